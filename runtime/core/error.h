@@ -1,0 +1,26 @@
+/* Error text, and the checks that every public function shares. */
+#ifndef BF_CORE_ERROR_H
+#define BF_CORE_ERROR_H
+
+#include <batchfit/status.h>
+
+#define BF_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#define BF_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Writes the message, unless `error` is NULL. */
+void bf_error_write(bf_error *error, const char *format, ...) BF_PRINTF(2);
+
+/* A macro, so that the analyser sees which status comes back. */
+#define BF_FAIL(error, status, ...) (bf_error_write(error, __VA_ARGS__), (status))
+
+/* Whether a caller's struct reaches to the end of `field`. Checking for the last field of the
+ * first release refuses a struct that was not initialised; a field added later needs its own. */
+#define BF_HAS_FIELD(type, pointer, field)                                                         \
+    ((pointer)->struct_size >= offsetof(type, field) + sizeof(((type *)NULL)->field))
+
+/* Whether a smaller slice can cure it. */
+static inline bool bf_is_memory_fault(bf_status status) {
+    return status == BF_OUT_OF_MEMORY || status == BF_TOO_LARGE;
+}
+
+#endif

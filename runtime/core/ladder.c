@@ -1,0 +1,136 @@
+#include "ladder.h"
+
+/* What an adviser may ask for in one step: sizes in all, and sizes no smaller than what failed. */
+enum { MAX_ADVICE = 32, MAX_REPEATS = 3 };
+
+static const double FIRST_WAIT_SECONDS = 0.25;
+static const double LONGEST_WAIT_SECONDS = 16;
+/* Less than this is rounding, not time left to wait. */
+static const double SHORTEST_WAIT_SECONDS = 1e-6;
+
+static bf_move try_slice(int64_t slice) {
+    return (bf_move){BF_MOVE_TRY, slice};
+}
+
+static double seconds_left(const bf_machine *machine) {
+    return machine->options->max_wait_seconds - machine->step.waited_seconds;
+}
+
+static bool can_wait(const bf_machine *machine) {
+    const bf_fault *fault = &machine->step.fault;
+    return !fault->suspect && fault->status != BF_TOO_LARGE &&
+           seconds_left(machine) > SHORTEST_WAIT_SECONDS;
+}
+
+static double next_wait_seconds(const bf_machine *machine) {
+    double seconds = FIRST_WAIT_SECONDS;
+    for (int i = 0; i < machine->step.ladder.waits && seconds < LONGEST_WAIT_SECONDS; i++)
+        seconds *= 2;
+    return seconds < seconds_left(machine) ? seconds : seconds_left(machine);
+}
+
+static bf_move skip_or_give_up(const bf_machine *machine, bool wants_skip) {
+    bool skips = wants_skip && machine->step.job->skips_in_a_row < machine->options->max_skips;
+    return (bf_move){skips ? BF_MOVE_SKIP : BF_MOVE_GIVE_UP, 0};
+}
+
+static bf_move last_rungs(const bf_machine *machine, int64_t slice_after_wait) {
+    if (can_wait(machine)) return (bf_move){BF_MOVE_WAIT, slice_after_wait};
+    return skip_or_give_up(machine, machine->options->on_exhausted == BF_EXHAUSTED_SKIP);
+}
+
+/* The update needs the same memory whatever the slices were, so they stay as they are. */
+static bf_move after_update_fault(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    if (step->ladder.retried_same_size) return last_rungs(machine, step->plan.slice);
+    step->ladder.retried_same_size = true;
+    return try_slice(step->plan.slice);
+}
+
+static void learn(bf_step_state *step) {
+    bf_search *search = &step->job->search;
+    if (step->fault.status == BF_TOO_LARGE)
+        bf_search_note_too_large(search, &step->batch, &step->plan);
+    else
+        bf_search_note_failure(search, &step->batch, &step->plan, step->slice_index,
+                               step->reading.free_bytes);
+}
+
+/* Below the smallest slices there is still the whole batch, which holds no earlier gradients.
+ * After a wait the ladder starts from the top, since any amount of memory may be back. */
+static bf_move at_the_bottom(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bf_ladder *ladder = &step->ladder;
+    ladder->at_bottom = true;
+    bf_plan top = bf_search_allowed(&step->job->search, &step->batch, ladder->ceiling);
+    if (!ladder->retried_whole && top.slices == 1 && step->plan.slices > 1 &&
+        step->batch.accumulates) {
+        ladder->retried_whole = true;
+        return try_slice(top.slice);
+    }
+    return last_rungs(machine, top.slice);
+}
+
+static bf_move after_slice_fault(bf_machine *machine, bool reclaimed_memory) {
+    bf_step_state *step = &machine->step;
+    const bf_search *search = &step->job->search;
+    step->fault.had_fit = bf_search_has_fit(search, &step->batch, &step->plan);
+    bool retries = reclaimed_memory && step->fault.had_fit && step->fault.status != BF_TOO_LARGE &&
+                   !step->ladder.retried_same_size;
+    if (!retries) learn(step);
+    step->batch.samples = step->request.samples - step->first;
+    if (retries) {
+        step->ladder.retried_same_size = true;
+        return try_slice(step->plan.slice);
+    }
+    if (!step->ladder.at_bottom) {
+        bf_plan smaller = bf_search_fall_back(search, &step->batch, &step->plan);
+        if (smaller.slice < step->plan.slice) return try_slice(smaller.slice);
+    }
+    return at_the_bottom(machine);
+}
+
+static bf_move vet_size(bf_step_state *step, int64_t slice, bf_move suggested) {
+    bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, slice);
+    bool repeats = plan.slice >= step->plan.slice;
+    /* Asking for less than the rules allow is no mistake: halving ends at 0. */
+    bool none_smaller = repeats && slice < step->plan.slice;
+    if (none_smaller || step->ladder.advice_taken == MAX_ADVICE) return suggested;
+    if (repeats && step->ladder.repeats == MAX_REPEATS) return suggested;
+    step->ladder.advice_taken++;
+    step->ladder.repeats += repeats;
+    return try_slice(plan.slice);
+}
+
+static bf_move vet(bf_machine *machine, bf_move advice, bf_move suggested) {
+    bf_step_state *step = &machine->step;
+    if (advice.kind == suggested.kind &&
+        (advice.kind != BF_MOVE_TRY || advice.slice == suggested.slice))
+        return suggested;
+    switch (advice.kind) {
+    case BF_MOVE_TRY: return vet_size(step, advice.slice, suggested);
+    case BF_MOVE_WAIT:
+        return can_wait(machine) ? (bf_move){BF_MOVE_WAIT, step->plan.slice} : suggested;
+    case BF_MOVE_SKIP:
+    case BF_MOVE_GIVE_UP: return skip_or_give_up(machine, advice.kind == BF_MOVE_SKIP);
+    case BF_MOVE_NONE: break;
+    }
+    return suggested;
+}
+
+void bf_ladder_climb(bf_machine *machine, bool reclaimed_memory) {
+    bf_step_state *step = &machine->step;
+    const bf_adviser *adviser = &machine->adviser;
+    bf_move suggested = step->fault.in_update ? after_update_fault(machine)
+                                              : after_slice_fault(machine, reclaimed_memory);
+    step->move = suggested;
+    if (adviser->on_oom)
+        step->move = vet(machine, adviser->on_oom(adviser->context, step, suggested), suggested);
+    step->advised = step->move.kind != suggested.kind || step->move.slice != suggested.slice;
+    if (step->move.kind == BF_MOVE_TRY) return;
+    if (step->ladder.at_bottom) bf_search_note_exhausted(&step->job->search);
+    if (step->move.kind != BF_MOVE_WAIT) return;
+    step->wait_seconds = next_wait_seconds(machine);
+    step->ladder.waits++;
+    step->ladder.at_bottom = false;
+}

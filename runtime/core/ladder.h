@@ -1,0 +1,11 @@
+/* The recovery ladder: what follows a memory fault that has been rolled back. */
+#ifndef BF_CORE_LADDER_H
+#define BF_CORE_LADDER_H
+
+#include "machine.h"
+
+/* Learns from step.fault, and sets step.move; for a wait, step.wait_seconds too.
+ * Whatever the adviser says, a step takes a bounded number of moves. */
+void bf_ladder_climb(bf_machine *machine, bool reclaimed_memory);
+
+#endif

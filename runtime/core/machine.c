@@ -1,0 +1,218 @@
+#include "machine.h"
+
+#include "error.h"
+#include "ladder.h"
+
+static bf_action run_next_slice(bf_step_state *step) {
+    step->count = bf_plan_count(&step->plan, step->slice_index);
+    return BF_RUN_SLICE;
+}
+
+static void begin_attempt(bf_step_state *step, bf_plan plan) {
+    step->plan = plan;
+    step->slice_index = 0;
+    step->attempts++;
+    step->phase = BF_PHASE_SLICES;
+}
+
+static bf_action retry(bf_step_state *step) {
+    begin_attempt(step, bf_search_allowed(&step->job->search, &step->batch, step->move.slice));
+    return run_next_slice(step);
+}
+
+static bf_action choose_plan(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bf_search *search = &step->job->search;
+    begin_attempt(step, bf_search_choose(search, &step->batch, machine->options->grow,
+                                         step->reading.free_bytes));
+    if (!machine->adviser.plan) return BF_PREPARE;
+    bf_move suggested = {BF_MOVE_TRY, step->plan.slice};
+    bf_move advice = machine->adviser.plan(machine->adviser.context, step, suggested);
+    if (advice.kind != BF_MOVE_TRY || advice.slice == suggested.slice) return BF_PREPARE;
+    step->plan = bf_search_allowed(search, &step->batch, advice.slice);
+    step->ladder.ceiling = step->plan.slice;
+    step->advised = true;
+    return BF_PREPARE;
+}
+
+static void count_step(const bf_step_state *step) {
+    bf_job_record *job = step->job;
+    job->stats.attempts += step->attempts;
+    job->stats.faults += step->faults;
+    job->stats.waited_seconds += step->waited_seconds;
+    if (step->status == BF_OK) {
+        job->stats.steps++;
+        job->stats.samples += step->request.samples;
+        job->stats.faults_recovered += step->faults;
+        job->skips_in_a_row = 0;
+    } else if (step->exhausted && step->status == BF_SKIPPED) {
+        job->stats.skips++;
+        job->stats.samples_skipped += step->request.samples - step->first;
+        job->skips_in_a_row++;
+    } else if (step->exhausted) {
+        job->stats.give_ups++;
+    }
+}
+
+/* The status is final, and every rank has it. */
+static bf_action conclude(bf_machine *machine, bf_status status) {
+    bf_step_state *step = &machine->step;
+    step->status = status;
+    step->phase = BF_PHASE_END;
+    count_step(step);
+    if (status == BF_GAVE_UP && step->exhausted) return BF_GIVE_UP;
+    return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
+}
+
+static bf_action update(bf_machine *machine) {
+    if (machine->step.request.evaluates) return conclude(machine, BF_OK);
+    machine->step.phase = BF_PHASE_UPDATE;
+    return BF_UPDATE;
+}
+
+/* This rank is through with its slices: they all ran, or it has rolled back for good. */
+static bf_action end_slices(bf_machine *machine, bf_status status) {
+    bf_step_state *step = &machine->step;
+    if (!step->request.across_ranks)
+        return status == BF_OK ? update(machine) : conclude(machine, status);
+    step->phase = BF_PHASE_SLICES;
+    step->vote = (bf_outcome){.status = status, .undoable = true};
+    return BF_AGREE;
+}
+
+static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
+    bool in_update = step->phase == BF_PHASE_UPDATE;
+    step->fault = (bf_fault){.status = outcome->status,
+                             .suspect = outcome->suspect,
+                             .in_update = in_update,
+                             .slice = step->plan.slice,
+                             .first = step->first,
+                             .count = step->count};
+    step->faults += outcome->suspect || bf_is_memory_fault(outcome->status);
+    if (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed)
+        step->smallest_failed = step->plan.slice;
+    step->undo_update = in_update && outcome->undoable;
+    if (!step->request.evaluates) step->first = step->slices_done = step->largest_done = 0;
+    return BF_ROLL_BACK;
+}
+
+static void note_fit(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bf_job_record *job = step->job;
+    if (step->plan.slices != job->last_slices && job->last_slices > 0) {
+        bool grew = step->plan.slices < job->last_slices && step->faults == 0 && !step->advised &&
+                    !bf_search_has_fit(&job->search, &step->batch, &step->plan);
+        bf_machine_emit(machine, grew ? BF_EVENT_GREW : BF_EVENT_RESIZED);
+    }
+    job->last_slices = step->plan.slices;
+    bf_search_note_fit(&job->search, &step->batch, &step->plan);
+}
+
+static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
+    bf_step_state *step = &machine->step;
+    if (outcome->status != BF_OK) return roll_back(step, outcome);
+    step->first += step->count;
+    step->slices_done++;
+    step->largest_done = bf_max(step->largest_done, step->count);
+    if (++step->slice_index < step->plan.slices)
+        return step->request.evaluates ? BF_PREPARE : run_next_slice(step);
+    note_fit(machine);
+    return end_slices(machine, BF_OK);
+}
+
+static bf_action after_update(bf_machine *machine, const bf_outcome *outcome) {
+    return outcome->status == BF_OK ? conclude(machine, BF_OK) : roll_back(&machine->step, outcome);
+}
+
+static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) {
+    bf_step_state *step = &machine->step;
+    if (step->phase == BF_PHASE_UPDATE) return after_update(machine, agreed);
+    if (agreed->status == BF_OK) return update(machine);
+    step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP;
+    if (step->vote.status != BF_OK) return conclude(machine, agreed->status);
+    step->phase = BF_PHASE_END;
+    return roll_back(step, agreed);
+}
+
+static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
+    bf_step_state *step = &machine->step;
+    bf_fault *fault = &step->fault;
+    if (rolled_back != BF_OK && fault->status != BF_DEVICE_LOST) {
+        /* State that cannot be restored is lost, whatever stopped the restoring. */
+        fault->status = BF_DEVICE_LOST;
+        fault->suspect = step->exhausted = false;
+    }
+    if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
+    if (fault->in_update && !step->undo_update) return conclude(machine, BF_TORN_UPDATE);
+    if (fault->in_update && rolled_back != BF_OK) return end_slices(machine, BF_TORN_UPDATE);
+    if (fault->suspect || bf_is_memory_fault(fault->status)) return BF_RECLAIM;
+    return end_slices(machine, fault->status);
+}
+
+static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
+    bf_step_state *step = &machine->step;
+    step->reading = outcome->reading;
+    bf_ladder_climb(machine, outcome->freed_bytes > 0);
+    bf_machine_emit(machine, BF_EVENT_FAULT);
+    if (step->move.kind == BF_MOVE_TRY) return retry(step);
+    if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;
+    if (step->fault.suspect) return end_slices(machine, step->fault.status);
+    step->exhausted = true;
+    return end_slices(machine, step->move.kind == BF_MOVE_SKIP ? BF_SKIPPED : BF_GAVE_UP);
+}
+
+static bf_action after_measuring(bf_machine *machine, const bf_reading *reading) {
+    machine->step.reading = *reading;
+    if (machine->step.phase == BF_PHASE_START) return choose_plan(machine);
+    if (machine->adviser.on_commit)
+        machine->adviser.on_commit(machine->adviser.context, &machine->step);
+    return BF_FINISH;
+}
+
+static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
+    bf_step_state *step = &machine->step;
+    switch (machine->action) {
+    case BF_MEASURE: return after_measuring(machine, &outcome->reading);
+    case BF_PREPARE:
+        if (outcome->status == BF_OK) return run_next_slice(step);
+        step->fault = (bf_fault){.status = outcome->status};
+        return end_slices(machine, outcome->status);
+    case BF_RUN_SLICE: return after_slice(machine, outcome);
+    case BF_AGREE: return after_agreement(machine, outcome);
+    case BF_UPDATE:
+        if (!step->request.across_ranks) return after_update(machine, outcome);
+        step->vote = *outcome;
+        return BF_AGREE;
+    case BF_ROLL_BACK: return after_roll_back(machine, outcome->status);
+    case BF_RECLAIM: return after_reclaim(machine, outcome);
+    case BF_WAIT:
+        if (outcome->status != BF_OK) return end_slices(machine, outcome->status);
+        step->waited_seconds += step->wait_seconds;
+        return retry(step);
+    case BF_GIVE_UP:
+    case BF_FINISH: break;
+    }
+    return BF_FINISH;
+}
+
+bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
+    machine->action = advance(machine, outcome);
+    return machine->action;
+}
+
+bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
+    /* Copying a blank state is several times faster than the string instruction that clears one. */
+    static const bf_step_state blank = {.reading = {BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN}};
+    bf_step_state *step = &machine->step;
+    *step = blank;
+    step->request = *request;
+    step->job = bf_jobs_use(&machine->jobs, request->name);
+    step->index = ++step->job->steps_begun;
+    step->batch =
+        (bf_batch){&machine->options->rules, request->samples, request->size, !request->evaluates};
+    step->ladder.ceiling = request->samples;
+    bool wants_reading =
+        machine->adviser.plan || bf_search_wants_reading(&step->job->search, request->size);
+    machine->action = wants_reading ? BF_MEASURE : choose_plan(machine);
+    return machine->action;
+}

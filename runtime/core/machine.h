@@ -1,0 +1,142 @@
+/* The step state machine. It makes every decision, and has no I/O, clock or allocation.
+ *
+ * A host drives it:
+ *
+ *     bf_action action = bf_machine_begin(machine, &request);
+ *     while (action != BF_FINISH) {
+ *         bf_outcome outcome = carry_out(action, &machine->step);
+ *         action = bf_machine_report(machine, &outcome);
+ *     }
+ *
+ * Hosts, advisers and observers read `machine->step`, and never write it. */
+#ifndef BF_CORE_MACHINE_H
+#define BF_CORE_MACHINE_H
+
+#include "jobs.h"
+#include "options.h"
+
+/* Each comment names the fields of bf_outcome that the host fills in. */
+typedef enum bf_action {
+    BF_MEASURE,   /* read memory: reading */
+    BF_PREPARE,   /* save state; in training, also clear gradients: status */
+    BF_RUN_SLICE, /* run step.first and step.count: status, suspect */
+    BF_AGREE,     /* pool step.vote with the other ranks' votes: status, undoable */
+    BF_UPDATE,    /* reduce across ranks, if any, and update: status, suspect, undoable */
+    BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
+    BF_RECLAIM,   /* free caches, then read memory: freed_bytes, reading */
+    BF_WAIT,      /* sleep for step.wait_seconds: status */
+    BF_GIVE_UP,   /* run the give-up callback */
+    BF_FINISH     /* return step.status */
+} bf_action;
+
+/* Any figure may be BF_UNKNOWN. */
+typedef struct bf_reading {
+    int64_t free_bytes; /* counting caches that an allocation would flush */
+    int64_t total_bytes;
+    int64_t peak_bytes; /* the most that the latest attempt held, above what it began with */
+} bf_reading;
+
+#define BF_NO_READING ((bf_reading){BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN})
+
+/* Ranks agree on the worst status, and on `undoable` only if it holds for all. */
+typedef struct bf_outcome {
+    bf_status status;
+    bool suspect;  /* the failure only suggests a lack of memory */
+    bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
+    int64_t freed_bytes;
+    bf_reading reading;
+} bf_outcome;
+
+typedef struct bf_request {
+    const char *name;
+    int64_t samples;
+    int64_t size;
+    bool evaluates;    /* finished slices are kept, and there is no update */
+    bool across_ranks; /* the ranks agree after their slices, and again after the update */
+} bf_request;
+
+/* What to do next. BF_MOVE_NONE is an adviser's way to take the suggestion. */
+typedef struct bf_move {
+    enum { BF_MOVE_NONE, BF_MOVE_TRY, BF_MOVE_WAIT, BF_MOVE_SKIP, BF_MOVE_GIVE_UP } kind;
+    int64_t slice; /* for BF_MOVE_TRY, and for the attempt after a wait */
+} bf_move;
+
+typedef struct bf_fault {
+    bf_status status;
+    bool suspect;
+    bool in_update;
+    bool had_fit;         /* this plan, at this size, before it failed */
+    int64_t slice;        /* the plan's largest */
+    int64_t first, count; /* the slice that failed */
+} bf_fault;
+
+/* How far one step has come on the recovery ladder. */
+typedef struct bf_ladder {
+    int64_t ceiling; /* the largest slice to go back to */
+    int advice_taken;
+    int repeats;
+    int waits;
+    bool retried_same_size;
+    bool retried_whole;
+    bool at_bottom; /* the smallest slices have failed since the last wait */
+} bf_ladder;
+
+typedef struct bf_step_state {
+    bf_request request;
+    bf_job_record *job;
+    int64_t index;  /* the job's steps, from 1 */
+    bf_batch batch; /* in evaluation, what was left at the start of this attempt */
+    bf_plan plan;
+    int64_t slice_index; /* within the plan */
+    int64_t first, count;
+    int64_t slices_done, largest_done; /* since the last rollback; in evaluation, in all */
+    int64_t attempts, faults;
+    int64_t smallest_failed; /* slice */
+    double wait_seconds, waited_seconds;
+    bf_reading reading;
+    bf_fault fault; /* the latest; its status is BF_OK if there was none */
+    bf_move move;   /* the answer to it */
+    bf_ladder ladder;
+    bf_outcome vote;
+    bf_status status;
+    enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
+    bool undo_update;
+    bool advised;   /* the adviser chose the latest plan or move */
+    bool exhausted; /* `status` is this machine's own skip or give-up */
+} bf_step_state;
+
+/* Each may be NULL. The machine checks every answer. */
+typedef struct bf_adviser {
+    void *context;
+    bf_move (*plan)(void *context, const bf_step_state *step, bf_move suggested);
+    bf_move (*on_oom)(void *context, const bf_step_state *step, bf_move suggested);
+    void (*on_commit)(void *context, const bf_step_state *step);
+} bf_adviser;
+
+typedef enum bf_event {
+    BF_EVENT_FAULT,  /* step.fault happened, and step.move follows */
+    BF_EVENT_GREW,   /* a larger slice than before has fit, for the first time */
+    BF_EVENT_RESIZED /* any other commit with a different number of slices */
+} bf_event;
+
+/* Start from all zero, then set `options`. The adviser and the observer are optional. */
+typedef struct bf_machine {
+    const bf_options *options;
+    bf_adviser adviser;
+    void (*observe)(void *observer, bf_event event, const bf_step_state *step);
+    void *observer;
+    bf_action action;
+    bf_step_state step;
+    bf_jobs jobs;
+} bf_machine;
+
+/* The request is within the limits of step.h. */
+bf_action bf_machine_begin(bf_machine *machine, const bf_request *request);
+
+bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome);
+
+static inline void bf_machine_emit(const bf_machine *machine, bf_event event) {
+    if (machine->observe) machine->observe(machine->observer, event, &machine->step);
+}
+
+#endif

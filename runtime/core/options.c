@@ -1,0 +1,173 @@
+#include "options.h"
+
+#include <math.h>
+#include <string.h>
+
+#include <batchfit/step.h>
+
+#include "error.h"
+
+typedef enum { WHOLE, WHOLE_OR_NONE, SECONDS, BOOLEAN, CHOICE, PATH } option_type;
+
+typedef struct {
+    bf_option_info info;
+    option_type type;
+    size_t offset;
+    double low, high;
+    const char *choices[4]; /* in the order of the option's enum */
+} option;
+
+#define FIELD(name) .offset = offsetof(bf_options, name)
+
+static const option table[] = {
+    {{"min_slice", "a whole number from 1 to 2^40", "1",
+      "No slice is smaller, unless the batch is. Wins over max_slice."},
+     WHOLE,
+     FIELD(rules.min_slice),
+     .low = 1,
+     .high = BF_MAX_SAMPLES},
+    {{"max_slice", "a whole number from 1 to 2^40, or none", "none", "No slice is larger."},
+     WHOLE_OR_NONE,
+     FIELD(rules.max_slice),
+     .low = 1,
+     .high = BF_MAX_SAMPLES},
+    {{"slice_multiple", "a whole number from 1 to 2^40", "1",
+      "Slices are multiples of this, and the last takes the remainder. Wins over max_slice."},
+     WHOLE,
+     FIELD(rules.multiple),
+     .low = 1,
+     .high = BF_MAX_SAMPLES},
+    {{"grow", "true or false", "true", "Try larger slices again after a fault."},
+     BOOLEAN,
+     FIELD(grow)},
+    {{"max_wait_seconds", "a number from 0 to 604800", "300",
+      "How long one step may wait for memory, in all."},
+     SECONDS,
+     FIELD(max_wait_seconds),
+     .low = 0,
+     .high = 604800},
+    {{"on_exhausted", "give_up or skip", "give_up",
+      "What becomes of a batch when nothing fits and waiting is over."},
+     CHOICE,
+     FIELD(on_exhausted),
+     .choices = {"give_up", "skip"}},
+    {{"max_skips", "a whole number from 0 to 1000000000", "10",
+      "How many batches of one job may be skipped in a row. The next gives up."},
+     WHOLE,
+     FIELD(max_skips),
+     .low = 0,
+     .high = 1e9},
+    {{"update_guard", "auto, snapshot or none", "auto",
+      "With auto or snapshot, registered parameters are saved before each update."},
+     CHOICE,
+     FIELD(update_guard),
+     .choices = {"auto", "snapshot", "none"}},
+    {{"journal", "a path", "", "Reserved. This version writes no journal, and warns if it is set."},
+     PATH,
+     FIELD(journal)},
+    {{"profile", "a path", "", "Reserved. This version keeps no profile, and warns if it is set."},
+     PATH,
+     FIELD(profile)},
+    {{"log", "quiet, info or debug", "info",
+      "quiet shows warnings only, info adds faults and changes of size, debug adds every probe."},
+     CHOICE,
+     FIELD(log),
+     .choices = {"quiet", "info", "debug"}},
+    {{"policy", "a shipped name or a path", "default",
+      "The Lua policy. A policy cannot set this option."},
+     PATH,
+     FIELD(policy)},
+};
+
+_Static_assert(BF_COUNT(table) == BF_OPTION_COUNT, "BF_OPTION_COUNT must match the table");
+
+const bf_option_info *bf_option_at(size_t index) {
+    return index < BF_OPTION_COUNT ? &table[index].info : NULL;
+}
+
+int bf_option_find(const char *name) {
+    for (int i = 0; i < BF_OPTION_COUNT; i++)
+        if (bf_text_matches(name, table[i].info.name)) return i;
+    return -1;
+}
+
+bf_nearest bf_option_nearest(const char *name) {
+    bf_nearest nearest = {.word = name};
+    for (int i = 0; i < BF_OPTION_COUNT; i++) bf_nearest_offer(&nearest, table[i].info.name);
+    return nearest;
+}
+
+static bool parse_number(const option *entry, bf_value value, double *number) {
+    *number = value.number;
+    if (value.kind == BF_VALUE_BOOLEAN) return false;
+    if (value.kind == BF_VALUE_TEXT && !bf_text_to_number(value.text, number)) return false;
+    if (!(*number >= entry->low && *number <= entry->high)) return false;
+    return entry->type == SECONDS || *number == (double)(int64_t)*number;
+}
+
+static bool parse_word(const char *const *words, bf_value value, double *index) {
+    for (int i = 0; words[i]; i++) {
+        *index = i;
+        if (bf_text_matches(value.text, words[i])) return true;
+    }
+    return false;
+}
+
+static bool parse_boolean(bf_value value, double *truth) {
+    static const char *const falsehoods[] = {"false", "0", "no", "off", NULL};
+    static const char *const truths[] = {"true", "1", "yes", "on", NULL};
+    double index;
+    *truth = parse_word(truths, value, &index);
+    return *truth != 0 || parse_word(falsehoods, value, &index);
+}
+
+/* Every type but a path comes out as a number. */
+static bool parse(const option *entry, bf_value value, double *number) {
+    switch (entry->type) {
+    case WHOLE_OR_NONE:
+        *number = entry->high;
+        if (bf_text_matches(value.text, "none") || value.number == INFINITY) return true;
+        return parse_number(entry, value, number);
+    case WHOLE:
+    case SECONDS: return parse_number(entry, value, number);
+    case BOOLEAN: return parse_boolean(value, number);
+    case CHOICE: return parse_word(entry->choices, value, number);
+    case PATH: return value.kind == BF_VALUE_TEXT && strlen(value.text) < BF_PATH_BYTES;
+    }
+    return false;
+}
+
+static void store(const option *entry, void *field, const char *text, double number) {
+    switch (entry->type) {
+    case WHOLE:
+    case WHOLE_OR_NONE: *(int64_t *)field = (int64_t)number; break;
+    case SECONDS: *(double *)field = number; break;
+    case BOOLEAN: *(bool *)field = number != 0; break;
+    case CHOICE: *(int *)field = (int)number; break;
+    case PATH: memcpy(field, text, strlen(text) + 1); break;
+    }
+}
+
+bf_status bf_options_set(bf_options *options, const char *name, bf_value value, bf_source source,
+                         bf_error *error) {
+    int index = bf_option_find(name);
+    if (index < 0)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "unknown option '%.64s'; did you mean '%s'?",
+                       name, bf_option_nearest(name).best);
+    const option *entry = &table[index];
+    double number = 0;
+    if (!parse(entry, value, &number))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "%s must be %s, not '%.64s'", entry->info.name,
+                       entry->info.accepts, value.text);
+    if (source < options->sources[index]) return BF_OK;
+    options->sources[index] = source;
+    store(entry, (char *)options + entry->offset, value.text, number);
+    return BF_OK;
+}
+
+void bf_options_init(bf_options *options) {
+    memset(options, 0, sizeof *options);
+    for (int i = 0; i < BF_OPTION_COUNT; i++)
+        bf_options_set(options, table[i].info.name, bf_text_value(table[i].info.default_value),
+                       BF_FROM_DEFAULT, NULL);
+}

@@ -1,0 +1,59 @@
+/* The options' values, and the one table that defines them. */
+#ifndef BF_CORE_OPTIONS_H
+#define BF_CORE_OPTIONS_H
+
+#include <batchfit/options.h>
+
+#include "plan.h"
+#include "text.h"
+
+enum { BF_OPTION_COUNT = 12, BF_PATH_BYTES = 4096 };
+
+/* A later source wins, in whichever order they are read. */
+typedef enum bf_source {
+    BF_FROM_DEFAULT,
+    BF_FROM_POLICY,
+    BF_FROM_CODE,
+    BF_FROM_ENVIRONMENT
+} bf_source;
+
+enum { BF_EXHAUSTED_GIVE_UP, BF_EXHAUSTED_SKIP };
+enum { BF_GUARD_AUTO, BF_GUARD_SNAPSHOT, BF_GUARD_NONE };
+
+typedef struct bf_options {
+    bf_slice_rules rules;
+    int64_t max_skips;
+    double max_wait_seconds;
+    bool grow;
+    int on_exhausted;
+    int update_guard;
+    int log; /* the highest bf_log_level that is shown */
+    bf_source sources[BF_OPTION_COUNT];
+    char journal[BF_PATH_BYTES];
+    char profile[BF_PATH_BYTES];
+    char policy[BF_PATH_BYTES];
+} bf_options;
+
+/* Text is parsed as the option's type. A number or a boolean must already be of that type. */
+typedef struct bf_value {
+    enum { BF_VALUE_TEXT, BF_VALUE_NUMBER, BF_VALUE_BOOLEAN } kind;
+    const char *text; /* for every kind: how a message shows the value */
+    double number;
+} bf_value;
+
+static inline bf_value bf_text_value(const char *text) {
+    return (bf_value){.kind = BF_VALUE_TEXT, .text = text};
+}
+
+void bf_options_init(bf_options *options);
+
+/* The option's index in the table, or -1. Letter case does not matter. */
+int bf_option_find(const char *name);
+
+bf_nearest bf_option_nearest(const char *name);
+
+/* A bad value is refused even where a later source has set the option. */
+bf_status bf_options_set(bf_options *options, const char *name, bf_value value, bf_source source,
+                         bf_error *error);
+
+#endif

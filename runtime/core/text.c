@@ -1,0 +1,70 @@
+#include "text.h"
+
+#include <string.h>
+
+enum { MAX_COMPARED_BYTES = 64 };
+
+static int lower(char letter) {
+    return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+}
+
+static size_t smaller(size_t left, size_t right) {
+    return left < right ? left : right;
+}
+
+/* Levenshtein distance, ignoring case. */
+static size_t count_edits(const char *word, const char *candidate) {
+    size_t length = smaller(strlen(word), MAX_COMPARED_BYTES);
+    size_t row[MAX_COMPARED_BYTES + 1];
+    for (size_t i = 0; i <= length; i++) row[i] = i;
+    for (; *candidate; candidate++) {
+        size_t diagonal = row[0]++;
+        for (size_t i = 1; i <= length; i++) {
+            size_t replaced = diagonal + (lower(word[i - 1]) != lower(*candidate));
+            diagonal = row[i];
+            row[i] = smaller(replaced, smaller(row[i], row[i - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+void bf_nearest_offer(bf_nearest *nearest, const char *candidate) {
+    size_t edits = count_edits(nearest->word, candidate);
+    if (nearest->best && edits >= nearest->edits) return;
+    nearest->best = candidate;
+    nearest->edits = edits;
+}
+
+bool bf_text_matches(const char *left, const char *right) {
+    for (; *left && lower(*left) == lower(*right); left++) right++;
+    return *left == *right;
+}
+
+bool bf_text_to_number(const char *text, double *number) {
+    double sign = *text == '-' ? -1 : 1;
+    if (*text == '-' || *text == '+') text++;
+    double digits = 0;
+    double divisor = 1;
+    bool has_digit = false;
+    bool in_fraction = false;
+    for (; *text; text++) {
+        if (*text == '.' && !in_fraction) {
+            in_fraction = true;
+            continue;
+        }
+        if (*text < '0' || *text > '9') return false;
+        has_digit = true;
+        digits = digits * 10 + (*text - '0');
+        if (in_fraction) divisor *= 10;
+    }
+    *number = sign * digits / divisor;
+    return has_digit;
+}
+
+void bf_text_make_printable(char *text) {
+    for (unsigned char *byte = (unsigned char *)text; *byte; byte++) {
+        bool is_utf8_control = byte[0] == 0xC2 && byte[1] >= 0x80 && byte[1] <= 0x9F;
+        if (is_utf8_control) byte[0] = byte[1] = ' ';
+        if (*byte < ' ' || *byte == 0x7F) *byte = ' ';
+    }
+}

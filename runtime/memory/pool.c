@@ -1,0 +1,249 @@
+#include "pool.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+
+#include "backend.h"
+#include "core/error.h"
+
+enum { BUCKET_BITS = 10, BUCKETS = 1 << BUCKET_BITS };
+
+/* Only a block of the very size is reused, so that what fits never depends on history. Shapes
+ * that keep changing would then fill the cache without end: it is held to a multiple of the peak.
+ */
+enum { CACHE_PEAKS = 4, MIN_CACHE_BYTES = 64 << 20 };
+
+/* Kept apart from the memory, which the host may not be able to touch. */
+typedef struct block {
+    void *data;
+    size_t bytes;
+    int64_t taken_at; /* 0 once kept */
+    LIST_ENTRY(block) bucket;
+    TAILQ_ENTRY(block) order;
+} block;
+
+LIST_HEAD(block_bucket, block);
+TAILQ_HEAD(block_queue, block);
+
+struct bf_pool {
+    bf_backend backend;
+    bf_pool_stats stats;
+    atomic_size_t limit_bytes;
+    size_t attempt_peak_bytes;
+    int64_t injected_at; /* the take that fails, or 0 */
+    bool injected_for_good;
+    struct block_queue used;   /* kept ones first, then in the order taken */
+    struct block_queue cached; /* in the order released */
+    struct block_bucket used_by_address[BUCKETS];
+    struct block_bucket cached_by_size[BUCKETS];
+};
+
+static size_t bucket_of(uint64_t key) {
+    return (size_t)(key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - BUCKET_BITS));
+}
+
+static block *find_used(bf_pool *pool, const void *data) {
+    block *found;
+    LIST_FOREACH (found, &pool->used_by_address[bucket_of((uintptr_t)data)], bucket)
+        if (found->data == data) break;
+    return found;
+}
+
+static block *find_cached(bf_pool *pool, size_t bytes) {
+    block *found;
+    LIST_FOREACH (found, &pool->cached_by_size[bucket_of(bytes)], bucket)
+        if (found->bytes == bytes) break;
+    return found;
+}
+
+static void mark_used(bf_pool *pool, block *taken) {
+    taken->taken_at = pool->stats.takes;
+    LIST_INSERT_HEAD(&pool->used_by_address[bucket_of((uintptr_t)taken->data)], taken, bucket);
+    TAILQ_INSERT_TAIL(&pool->used, taken, order);
+    size_t used_bytes = pool->stats.used_bytes += taken->bytes;
+    if (used_bytes > pool->stats.peak_bytes) pool->stats.peak_bytes = used_bytes;
+    if (used_bytes > pool->attempt_peak_bytes) pool->attempt_peak_bytes = used_bytes;
+}
+
+static void move_to_cache(bf_pool *pool, block *released) {
+    LIST_REMOVE(released, bucket);
+    TAILQ_REMOVE(&pool->used, released, order);
+    pool->stats.used_bytes -= released->bytes;
+    LIST_INSERT_HEAD(&pool->cached_by_size[bucket_of(released->bytes)], released, bucket);
+    TAILQ_INSERT_TAIL(&pool->cached, released, order);
+    pool->stats.cached_bytes += released->bytes;
+}
+
+static void remove_from_cache(bf_pool *pool, block *cached) {
+    LIST_REMOVE(cached, bucket);
+    TAILQ_REMOVE(&pool->cached, cached, order);
+    pool->stats.cached_bytes -= cached->bytes;
+}
+
+static void shrink_cache(bf_pool *pool, size_t most_bytes) {
+    block *oldest = TAILQ_FIRST(&pool->cached);
+    while (pool->stats.cached_bytes > most_bytes) {
+        block *next = TAILQ_NEXT(oldest, order);
+        remove_from_cache(pool, oldest);
+        pool->backend.release(pool->backend.context, oldest->data, oldest->bytes);
+        free(oldest);
+        oldest = next;
+    }
+}
+
+static bf_status allocate_fresh(bf_pool *pool, size_t bytes, block **fresh) {
+    block *record = malloc(sizeof *record);
+    if (!record) return BF_OUT_OF_MEMORY;
+    bf_status status = pool->backend.allocate(pool->backend.context, bytes, &record->data);
+    if (status != BF_OK) {
+        free(record);
+        return status;
+    }
+    record->bytes = bytes;
+    pool->stats.allocations++;
+    *fresh = record;
+    return BF_OK;
+}
+
+/* A cached block is cheaper than a device call, and the cache may be all that stands in the way. */
+static bf_status obtain(bf_pool *pool, size_t bytes, block **obtained) {
+    size_t limit_bytes = atomic_load(&pool->limit_bytes);
+    size_t used_bytes = pool->stats.used_bytes;
+    if (used_bytes > limit_bytes || bytes > limit_bytes - used_bytes) return BF_OUT_OF_MEMORY;
+    *obtained = find_cached(pool, bytes);
+    if (*obtained) remove_from_cache(pool, *obtained);
+    shrink_cache(pool, limit_bytes - used_bytes - bytes);
+    if (*obtained) return BF_OK;
+
+    shrink_cache(pool, pool->stats.peak_bytes * CACHE_PEAKS + MIN_CACHE_BYTES);
+    bf_status status = allocate_fresh(pool, bytes, obtained);
+    if (status != BF_OUT_OF_MEMORY || bf_pool_trim(pool) == 0) return status;
+    return allocate_fresh(pool, bytes, obtained);
+}
+
+static bool is_injected(const bf_pool *pool) {
+    if (pool->injected_at == 0 || pool->stats.takes < pool->injected_at) return false;
+    return pool->injected_for_good || pool->stats.takes == pool->injected_at;
+}
+
+bf_status bf_pool_take(bf_pool *pool, size_t bytes, void **data) {
+    if (data) *data = NULL;
+    if (!pool || !data) return BF_INVALID_ARGUMENT;
+    if (bytes == 0) return BF_OK;
+    pool->stats.takes++;
+    block *taken = NULL;
+    bf_status status = is_injected(pool) ? BF_OUT_OF_MEMORY : obtain(pool, bytes, &taken);
+    if (status != BF_OK) {
+        pool->stats.failures++;
+        return status;
+    }
+    mark_used(pool, taken);
+    *data = taken->data;
+    return BF_OK;
+}
+
+bf_status bf_pool_release(bf_pool *pool, void *data) {
+    if (!data) return BF_OK;
+    block *released = pool ? find_used(pool, data) : NULL;
+    if (!released) return BF_INVALID_ARGUMENT;
+    move_to_cache(pool, released);
+    return BF_OK;
+}
+
+bf_status bf_pool_keep(bf_pool *pool, void *data) {
+    block *kept = pool ? find_used(pool, data) : NULL;
+    if (!kept) return BF_INVALID_ARGUMENT;
+    kept->taken_at = 0;
+    TAILQ_REMOVE(&pool->used, kept, order);
+    TAILQ_INSERT_HEAD(&pool->used, kept, order);
+    return BF_OK;
+}
+
+size_t bf_pool_trim(bf_pool *pool) {
+    if (!pool) return 0;
+    size_t cached_bytes = pool->stats.cached_bytes;
+    shrink_cache(pool, 0);
+    return cached_bytes;
+}
+
+void bf_pool_set_limit(bf_pool *pool, size_t limit_bytes) {
+    if (pool) atomic_store(&pool->limit_bytes, limit_bytes);
+}
+
+void bf_pool_inject_fault(bf_pool *pool, int64_t nth, bool for_good) {
+    if (!pool) return;
+    bool is_reachable = nth > 0 && nth <= INT64_MAX - pool->stats.takes;
+    pool->injected_at = is_reachable ? pool->stats.takes + nth : 0;
+    pool->injected_for_good = for_good;
+}
+
+bf_status bf_pool_get_stats(const bf_pool *pool, bf_pool_stats *stats) {
+    if (!pool || !stats || !BF_HAS_FIELD(bf_pool_stats, stats, allocations))
+        return BF_INVALID_ARGUMENT;
+    size_t struct_size = stats->struct_size;
+    *stats = pool->stats;
+    stats->struct_size = struct_size;
+    stats->limit_bytes = atomic_load(&pool->limit_bytes);
+    return BF_OK;
+}
+
+bf_status bf_pool_create(const bf_backend *backend, bf_pool **created, bf_error *error) {
+    if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the pool is NULL");
+    *created = NULL;
+    bf_backend complete;
+    bf_status status = bf_backend_complete(backend, &complete, error);
+    if (status != BF_OK) return status;
+    bf_pool *pool = calloc(1, sizeof *pool);
+    if (!pool) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a pool");
+    pool->backend = complete;
+    atomic_init(&pool->limit_bytes, BF_NO_LIMIT);
+    TAILQ_INIT(&pool->used);
+    TAILQ_INIT(&pool->cached);
+    *created = pool;
+    return BF_OK;
+}
+
+void bf_pool_destroy(bf_pool *pool) {
+    if (!pool) return;
+    bf_pool_roll_back(pool, &(bf_pool_mark){.takes = -1});
+    bf_pool_trim(pool);
+    free(pool);
+}
+
+const bf_backend *bf_pool_backend(const bf_pool *pool) {
+    return &pool->backend;
+}
+
+bf_pool_mark bf_pool_begin_attempt(bf_pool *pool) {
+    const bf_pool_stats *stats = &pool->stats;
+    pool->attempt_peak_bytes = stats->used_bytes;
+    return (bf_pool_mark){stats->takes, stats->failures, stats->used_bytes, stats->cached_bytes};
+}
+
+void bf_pool_roll_back(bf_pool *pool, const bf_pool_mark *mark) {
+    block *newest;
+    while ((newest = TAILQ_LAST(&pool->used, block_queue)) && newest->taken_at > mark->takes)
+        move_to_cache(pool, newest);
+}
+
+/* The cache was never in the way of a take, only of memory that the attempt sought elsewhere. */
+size_t bf_pool_reclaim(bf_pool *pool, const bf_pool_mark *mark) {
+    bf_pool_trim(pool);
+    return pool->stats.failures == mark->failures ? mark->cached_bytes : 0;
+}
+
+static int64_t tighter(int64_t reading, int64_t bound) {
+    return reading == BF_UNKNOWN ? bound : bf_min(reading, bound);
+}
+
+void bf_pool_measure(const bf_pool *pool, const bf_pool_mark *mark, bf_reading *reading) {
+    if (reading->free_bytes != BF_UNKNOWN) reading->free_bytes += (int64_t)pool->stats.cached_bytes;
+    if (pool->attempt_peak_bytes > mark->used_bytes)
+        reading->peak_bytes = (int64_t)(pool->attempt_peak_bytes - mark->used_bytes);
+    size_t limit_bytes = atomic_load(&pool->limit_bytes);
+    if (limit_bytes > INT64_MAX) return;
+    int64_t room = bf_max(0, (int64_t)limit_bytes - (int64_t)pool->stats.used_bytes);
+    reading->free_bytes = tighter(reading->free_bytes, room);
+    reading->total_bytes = tighter(reading->total_bytes, (int64_t)limit_bytes);
+}

@@ -1,0 +1,132 @@
+#include <inttypes.h>
+#include <stdio.h>
+
+#include <lauxlib.h>
+
+#include "core/error.h"
+#include "policy.h"
+#include "system/system.h"
+
+const char *const bf_hook_names[BF_HOOK_COUNT] = {"plan", "on_oom", "on_commit"};
+
+static const char *const move_words[] = {
+    [BF_MOVE_WAIT] = "wait", [BF_MOVE_SKIP] = "skip", [BF_MOVE_GIVE_UP] = "give_up"};
+
+typedef struct {
+    const bf_policy *policy;
+    bf_hook hook;
+    const bf_step_state *step;
+    bf_move suggested;
+    bf_move answer;
+} hook_call;
+
+static void set_integer(lua_State *lua, const char *field, int64_t value) {
+    if (value == BF_UNKNOWN) return;
+    lua_pushinteger(lua, value);
+    lua_setfield(lua, -2, field);
+}
+
+static void set_number(lua_State *lua, const char *field, double value) {
+    lua_pushnumber(lua, value);
+    lua_setfield(lua, -2, field);
+}
+
+static void set_text(lua_State *lua, const char *field, const char *value) {
+    lua_pushstring(lua, value);
+    lua_setfield(lua, -2, field);
+}
+
+static void set_boolean(lua_State *lua, const char *field, bool value) {
+    lua_pushboolean(lua, value);
+    lua_setfield(lua, -2, field);
+}
+
+static void push_step(lua_State *lua, const hook_call *call) {
+    const bf_step_state *step = call->step;
+    lua_createtable(lua, 0, 16);
+    set_text(lua, "name", step->job->name);
+    set_integer(lua, "index", step->index);
+    set_integer(lua, "samples", step->request.samples);
+    set_integer(lua, "size", step->request.size);
+    set_integer(lua, "slice", step->plan.slice);
+    set_integer(lua, "attempt", step->attempts);
+    if (call->suggested.kind == BF_MOVE_TRY)
+        set_integer(lua, "suggested", call->suggested.slice);
+    else
+        set_text(lua, "suggested", move_words[call->suggested.kind]);
+    set_number(lua, "waited_seconds", step->waited_seconds);
+    set_integer(lua, "free_bytes", step->reading.free_bytes);
+    set_integer(lua, "total_bytes", step->reading.total_bytes);
+    if (call->hook == BF_HOOK_PLAN) return;
+    set_number(lua, "seconds", bf_system_seconds() - call->policy->step_began_at);
+    set_integer(lua, "peak_bytes", step->reading.peak_bytes);
+    if (call->hook != BF_HOOK_ON_OOM) return;
+    set_boolean(lua, "had_fit", step->fault.had_fit);
+    set_boolean(lua, "in_update", step->fault.in_update);
+}
+
+/* A fraction is rounded down. The state machine brings any size within the rules. */
+static bool read_size(lua_State *lua, bf_move *answer) {
+    double size = lua_tonumber(lua, -1);
+    if (lua_type(lua, -1) != LUA_TNUMBER || !(size >= 0)) return false;
+    *answer = (bf_move){BF_MOVE_TRY, size < BF_MAX_SAMPLES ? (int64_t)size : BF_MAX_SAMPLES};
+    return true;
+}
+
+static bool read_word(lua_State *lua, bf_move *answer) {
+    if (lua_type(lua, -1) != LUA_TSTRING) return false;
+    for (answer->kind = BF_MOVE_WAIT; answer->kind <= BF_MOVE_GIVE_UP; answer->kind++)
+        if (bf_text_matches(lua_tostring(lua, -1), move_words[answer->kind])) return true;
+    return false;
+}
+
+static int run_hook(lua_State *lua) {
+    hook_call *call = lua_touserdata(lua, 1);
+    lua_rawgeti(lua, LUA_REGISTRYINDEX, call->policy->hooks[call->hook]);
+    push_step(lua, call);
+    lua_call(lua, 1, 1);
+    /* `return condition and 32` gives false for "no opinion". */
+    if (call->hook == BF_HOOK_ON_COMMIT || !lua_toboolean(lua, -1)) return 0;
+    bool takes_words = call->hook == BF_HOOK_ON_OOM;
+    if (read_size(lua, &call->answer) || (takes_words && read_word(lua, &call->answer))) return 0;
+    return luaL_error(lua, "it must return a size%s or nil, not '%s'",
+                      takes_words ? ", \"wait\", \"skip\", \"give_up\"" : "",
+                      luaL_tolstring(lua, -1, NULL));
+}
+
+static bf_move ask(bf_policy *policy, bf_hook hook, const bf_step_state *step, bf_move suggested) {
+    static const bf_move no_opinion = {BF_MOVE_NONE, 0};
+    if (policy->failed) return no_opinion;
+    hook_call call = {policy, hook, step, suggested, no_opinion};
+    const char *failure = bf_sandbox_run(&policy->sandbox, run_hook, &call);
+    if (!failure) return call.answer;
+    policy->failed = true;
+    char warning[BF_MESSAGE_BYTES];
+    snprintf(warning, sizeof warning,
+             "%s failed in step %" PRId64 " (%.300s); the built-in policy takes over",
+             bf_hook_names[hook], step->index, failure);
+    policy->sandbox.output.write(policy->sandbox.output.context, BF_LOG_WARNING, warning);
+    return no_opinion;
+}
+
+static bf_move plan(void *policy, const bf_step_state *step, bf_move suggested) {
+    return ask(policy, BF_HOOK_PLAN, step, suggested);
+}
+
+static bf_move on_oom(void *policy, const bf_step_state *step, bf_move suggested) {
+    return ask(policy, BF_HOOK_ON_OOM, step, suggested);
+}
+
+static void on_commit(void *policy, const bf_step_state *step) {
+    ask(policy, BF_HOOK_ON_COMMIT, step, (bf_move){BF_MOVE_TRY, step->plan.slice});
+}
+
+bf_adviser bf_policy_adviser(bf_policy *policy) {
+    return (bf_adviser){policy, policy->hooks[BF_HOOK_PLAN] ? plan : NULL,
+                        policy->hooks[BF_HOOK_ON_OOM] ? on_oom : NULL,
+                        policy->hooks[BF_HOOK_ON_COMMIT] ? on_commit : NULL};
+}
+
+void bf_policy_begin_step(bf_policy *policy) {
+    policy->step_began_at = bf_system_seconds();
+}

@@ -1,0 +1,73 @@
+#include "script.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <batchfit/options.h>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "system/system.h"
+
+enum { MAX_SCRIPT_BYTES = 1 << 20 };
+
+static const struct {
+    const char *name;
+    const char *text;
+} shipped[] = {
+#include "shipped_policies.inc"
+};
+
+const char *bf_policy_name_at(size_t index) {
+    return index < BF_COUNT(shipped) ? shipped[index].name : NULL;
+}
+
+static bool skip_prefix(bf_script *script, const char *prefix) {
+    size_t length = strlen(prefix);
+    if (script->length < length || memcmp(script->text, prefix, length) != 0) return false;
+    script->text += length;
+    script->length -= length;
+    return true;
+}
+
+static bf_status clean(bf_script *script, bf_error *error) {
+    if (script->length > MAX_SCRIPT_BYTES)
+        return BF_FAIL(error, BF_POLICY_ERROR, "the file is larger than the limit of 1 MiB");
+    if (skip_prefix(script, "\x1bLua"))
+        return BF_FAIL(error, BF_POLICY_ERROR, "the file is compiled Lua; give its source text");
+    if (memchr(script->text, '\0', script->length))
+        return BF_FAIL(error, BF_POLICY_ERROR, "the file is UTF-16 or binary; save it as UTF-8");
+    skip_prefix(script, "\xEF\xBB\xBF");
+    /* The line's end stays, so that line numbers do. */
+    if (skip_prefix(script, "#"))
+        for (; script->length > 0 && !strchr("\r\n", *script->text); script->length--)
+            script->text++;
+    return BF_OK;
+}
+
+static bf_status refuse_unreadable(const char *path, int cause, bf_error *error) {
+    if (cause == ENOMEM) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to read it");
+    if (cause != ENOENT || strchr(path, '/'))
+        return BF_FAIL(error, BF_POLICY_ERROR, "cannot read the file: %s", strerror(cause));
+    bf_nearest nearest = {.word = path};
+    for (size_t i = 0; i < BF_COUNT(shipped); i++) bf_nearest_offer(&nearest, shipped[i].name);
+    return BF_FAIL(error, BF_POLICY_ERROR,
+                   "no such file or shipped policy; the nearest shipped one is '%s'", nearest.best);
+}
+
+bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *error) {
+    const char *slash = strrchr(name_or_path, '/');
+    *script = (bf_script){.name = slash ? slash + 1 : name_or_path};
+    for (size_t i = 0; i < BF_COUNT(shipped); i++) {
+        if (!bf_text_matches(name_or_path, shipped[i].name)) continue;
+        script->text = shipped[i].text;
+        script->length = strlen(script->text);
+        return BF_OK;
+    }
+    script->text = script->buffer = malloc(MAX_SCRIPT_BYTES + 1);
+    if (!script->buffer) return refuse_unreadable(name_or_path, ENOMEM, error);
+    int cause =
+        bf_system_read_file(name_or_path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
+    return cause == 0 ? clean(script, error) : refuse_unreadable(name_or_path, cause, error);
+}

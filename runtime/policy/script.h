@@ -1,0 +1,18 @@
+/* Finding a policy's text, and undoing what editors add to it. */
+#ifndef BF_POLICY_SCRIPT_H
+#define BF_POLICY_SCRIPT_H
+
+#include <batchfit/status.h>
+
+typedef struct bf_script {
+    const char *name; /* what Lua's messages call it; points into the caller's string */
+    const char *text;
+    size_t length;
+    char *buffer; /* the caller frees it; NULL for a shipped policy */
+} bf_script;
+
+/* A shipped name wins over a file of that name; "./name" means the file.
+ * Returns BF_OK, BF_POLICY_ERROR or BF_OUT_OF_MEMORY. The message leaves the policy unnamed. */
+bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *error);
+
+#endif

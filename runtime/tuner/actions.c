@@ -1,0 +1,170 @@
+#include "actions.h"
+
+#include "messages.h"
+#include "system/system.h"
+
+/* How soon a wait notices an interruption from another thread. */
+static const double NAP_SECONDS = 0.02;
+
+static bool take_interruption(bf_tuner *tuner) {
+    return atomic_load(&tuner->interrupted) && atomic_exchange(&tuner->interrupted, false);
+}
+
+static void mark_pool(bf_run *run) {
+    if (run->tuner->pool) run->mark = bf_pool_begin_attempt(run->tuner->pool);
+}
+
+static bf_reading measure(const bf_run *run) {
+    const bf_backend *backend = &run->tuner->registry.backend;
+    bf_reading reading = BF_NO_READING;
+    backend->measure(backend->context, &reading.free_bytes, &reading.total_bytes);
+    if (run->tuner->pool) bf_pool_measure(run->tuner->pool, &run->mark, &reading);
+    return reading;
+}
+
+static bf_status prepare(bf_run *run) {
+    const bf_registry *registry = &run->tuner->registry;
+    bf_status status = bf_registry_save(registry, BF_HOST_STATE);
+    if (status == BF_OK) status = bf_registry_save(registry, BF_STATE);
+    if (status == BF_OK && !run->step->request.evaluates)
+        status = bf_registry_zero_gradients(registry);
+    if (status != BF_OK) run->detail = "the back end could not save state and clear gradients";
+    return status;
+}
+
+static double weigh_slice(const bf_run *run) {
+    const bf_step_state *step = run->step;
+    if (!run->job->weights) return (double)step->count / run->total_weight;
+    double sum = 0;
+    for (int64_t i = 0; i < step->count; i++) sum += run->job->weights[step->first + i];
+    return sum / run->total_weight;
+}
+
+static bf_status run_slice(bf_run *run) {
+    const bf_step_state *step = run->step;
+    if (step->slice_index == 0 || step->request.evaluates) mark_pool(run);
+    if (take_interruption(run->tuner)) return BF_INTERRUPTED;
+    bf_slice slice = {.struct_size = sizeof slice,
+                      .first = step->first,
+                      .count = step->count,
+                      .weight = weigh_slice(run),
+                      .index = step->slices_done,
+                      .slices = step->slices_done + step->plan.slices - step->slice_index,
+                      .attempt = step->attempts};
+    if (step->request.evaluates) return run->job->run_slice(run->job->user, &slice);
+    /* Its weighted mean would be 0 / 0. */
+    if (slice.weight == 0) return BF_OK;
+    bf_status status = run->job->run_slice(run->job->user, &slice);
+    return status == BF_OK ? bf_registry_accumulate(&run->tuner->registry, slice.weight) : status;
+}
+
+static bf_status vet_gradients(bf_run *run) {
+    if (!run->job->check_finite && run->job->max_grad_norm == 0) return BF_OK;
+    bool finite = true;
+    bf_status status = bf_registry_vet_gradients(&run->tuner->registry, run->job->max_grad_norm,
+                                                 &finite, &run->grad_norm);
+    if (status != BF_OK || finite) return status;
+    run->detail = "a gradient is infinite or NaN, so there was no update";
+    return BF_FAILED;
+}
+
+static void update(bf_run *run, bf_outcome *outcome) {
+    bf_tuner *tuner = run->tuner;
+    run->parameters_saved = false;
+    outcome->undoable = true;
+    outcome->status = take_interruption(tuner) ? BF_INTERRUPTED : vet_gradients(run);
+    if (outcome->status != BF_OK || !run->job->update) return;
+    if (tuner->registry.roles[BF_PARAMETER].count > 0 &&
+        tuner->options.update_guard != BF_GUARD_NONE) {
+        outcome->status = bf_registry_save(&tuner->registry, BF_PARAMETER);
+        if (outcome->status != BF_OK) return;
+        run->parameters_saved = true;
+    }
+    outcome->undoable = run->parameters_saved;
+    outcome->status = run->job->update(run->job->user);
+}
+
+static bf_status restore(const bf_run *run) {
+    const bf_registry *registry = &run->tuner->registry;
+    bf_status status = bf_registry_restore(registry, BF_STATE);
+    if (status == BF_OK && run->step->undo_update && run->parameters_saved)
+        status = bf_registry_restore(registry, BF_PARAMETER);
+    if (status == BF_OK && !run->step->request.evaluates)
+        status = bf_registry_zero_gradients(registry);
+    return status;
+}
+
+/* The caller's roll_back comes before the pool's, since it may release blocks itself. A torn
+ * update keeps its blocks: the half that was applied may point to them. */
+static bf_status roll_back(bf_run *run) {
+    bf_tuner *tuner = run->tuner;
+    const bf_backend *backend = &tuner->registry.backend;
+    bf_status status = backend->recover(backend->context);
+    if (run->job->roll_back) run->job->roll_back(run->job->user);
+    bool is_torn = run->step->fault.in_update && !run->step->undo_update;
+    if (tuner->pool && !is_torn) bf_pool_roll_back(tuner->pool, &run->mark);
+    bf_registry_restore(&tuner->registry, BF_HOST_STATE);
+    if (status == BF_OK) status = restore(run);
+    if (status != BF_OK) run->detail = "the device is lost, and state could not be restored";
+    return status;
+}
+
+static void warn_if_nothing_rolls_back(const bf_run *run) {
+    bf_tuner *tuner = run->tuner;
+    if (tuner->warned_of_no_rollback || run->step->request.evaluates || run->job->roll_back ||
+        tuner->registry.roles[BF_GRADIENT].count > 0)
+        return;
+    tuner->warned_of_no_rollback = true;
+    bf_log_write(&tuner->log, BF_LOG_WARNING,
+                 "no gradient is registered and the job has no roll_back, so a retry adds to what "
+                 "the failed attempt left, unless the first slice clears it");
+}
+
+/* The caller's caches go first, since they may hold pool blocks. */
+static void reclaim(const bf_run *run, bf_outcome *outcome) {
+    warn_if_nothing_rolls_back(run);
+    size_t freed_bytes = bf_caches_reclaim(&run->tuner->caches);
+    if (run->tuner->pool) freed_bytes += bf_pool_reclaim(run->tuner->pool, &run->mark);
+    outcome->freed_bytes = freed_bytes > INT64_MAX ? INT64_MAX : (int64_t)freed_bytes;
+    outcome->reading = measure(run);
+}
+
+static bf_status wait_for_memory(const bf_run *run) {
+    double ends_at = bf_system_seconds() + run->step->wait_seconds;
+    while (!take_interruption(run->tuner)) {
+        double seconds_left = ends_at - bf_system_seconds();
+        if (seconds_left <= 0) return BF_OK;
+        bf_system_sleep(seconds_left < NAP_SECONDS ? seconds_left : NAP_SECONDS);
+    }
+    return BF_INTERRUPTED;
+}
+
+static void give_up(const bf_run *run) {
+    if (!run->job->give_up) return;
+    char message[BF_MESSAGE_BYTES];
+    bf_messages_explain(run->step, NULL, message);
+    run->job->give_up(run->job->user, message);
+}
+
+static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
+    switch (action) {
+    case BF_MEASURE: outcome->reading = measure(run); break;
+    case BF_PREPARE: outcome->status = prepare(run); break;
+    case BF_RUN_SLICE: outcome->status = run_slice(run); break;
+    case BF_AGREE: *outcome = run->step->vote; break;
+    case BF_UPDATE: update(run, outcome); break;
+    case BF_ROLL_BACK: outcome->status = roll_back(run); break;
+    case BF_RECLAIM: reclaim(run, outcome); break;
+    case BF_WAIT: outcome->status = wait_for_memory(run); break;
+    case BF_GIVE_UP: give_up(run); break;
+    case BF_FINISH: break;
+    }
+}
+
+void bf_run_to_finish(bf_run *run, bf_action action) {
+    while (action != BF_FINISH) {
+        bf_outcome outcome = {.status = BF_OK};
+        carry_out(run, action, &outcome);
+        action = bf_machine_report(&run->tuner->machine, &outcome);
+    }
+}

@@ -1,0 +1,23 @@
+/* Carries out the state machine's actions for a C program. */
+#ifndef BF_TUNER_ACTIONS_H
+#define BF_TUNER_ACTIONS_H
+
+#include "memory/pool.h"
+#include "tuner.h"
+
+/* One call of bf_step or bf_map. */
+typedef struct bf_run {
+    bf_tuner *tuner;
+    const bf_job *job;
+    const bf_step_state *step;
+    double total_weight; /* what slices' weights are divided by */
+    double grad_norm;
+    const char *detail; /* why the library itself stopped the step, or NULL */
+    bool parameters_saved;
+    bf_pool_mark mark;
+} bf_run;
+
+/* Takes the machine from its first action to BF_FINISH. */
+void bf_run_to_finish(bf_run *run, bf_action action);
+
+#endif

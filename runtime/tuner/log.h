@@ -1,0 +1,22 @@
+/* Where messages go. */
+#ifndef BF_TUNER_LOG_H
+#define BF_TUNER_LOG_H
+
+#include <batchfit/tuner.h>
+
+#include "core/error.h"
+#include "core/options.h"
+
+typedef struct bf_log {
+    const bf_options *options;
+    void (*write)(void *user, bf_log_level level, const char *message); /* or standard error */
+    void *user;
+} bf_log;
+
+static inline bool bf_log_shows(const bf_log *log, bf_log_level level) {
+    return (int)level <= log->options->log;
+}
+
+void bf_log_write(const bf_log *log, bf_log_level level, const char *format, ...) BF_PRINTF(3);
+
+#endif

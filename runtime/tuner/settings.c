@@ -1,0 +1,110 @@
+#include "settings.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "system/system.h"
+
+static const char PREFIX[] = "BATCHFIT_";
+
+/* A variable this near to an option's name is taken for a slip. Others may be the user's own. */
+enum { MAX_SLIP_EDITS = 2 };
+
+typedef struct {
+    char name[72];
+    const char *value;
+} setting;
+
+static bool split(const char *text, setting *parts) {
+    const char *equals = strchr(text, '=');
+    if (!equals) return false;
+    snprintf(parts->name, sizeof parts->name, "%.*s", (int)bf_min(equals - text, 64), text);
+    parts->value = equals + 1;
+    return true;
+}
+
+/* An empty variable counts as unset. */
+static bool split_variable(const char *variable, setting *parts) {
+    return strncmp(variable, PREFIX, strlen(PREFIX)) == 0 &&
+           split(variable + strlen(PREFIX), parts) && parts->value[0] != '\0';
+}
+
+static bf_status read_code(const bf_config *config, bf_options *options, bf_error *error) {
+    bf_status status = BF_OK;
+    if (config->policy)
+        status =
+            bf_options_set(options, "policy", bf_text_value(config->policy), BF_FROM_CODE, error);
+    for (const char *const *text = config->options; status == BF_OK && text && *text; text++) {
+        setting parts;
+        if (!split(*text, &parts))
+            return BF_FAIL(error, BF_INVALID_ARGUMENT, "write the option '%.64s' as name=value",
+                           *text);
+        status =
+            bf_options_set(options, parts.name, bf_text_value(parts.value), BF_FROM_CODE, error);
+    }
+    return status;
+}
+
+static bf_status read_environment(bf_options *options, bf_error *error) {
+    for (char *const *variable = bf_system_environment(); *variable; variable++) {
+        setting parts;
+        if (!split_variable(*variable, &parts)) continue;
+        if (bf_option_nearest(parts.name).edits > MAX_SLIP_EDITS) continue;
+        bf_error cause = BF_ERROR_INIT;
+        bf_status status = bf_options_set(options, parts.name, bf_text_value(parts.value),
+                                          BF_FROM_ENVIRONMENT, &cause);
+        if (status != BF_OK)
+            return BF_FAIL(error, status, "environment variable %s%s: %s", PREFIX, parts.name,
+                           cause.message);
+    }
+    return BF_OK;
+}
+
+static void log_environment(const bf_log *log) {
+    for (char *const *variable = bf_system_environment(); *variable; variable++) {
+        setting parts;
+        if (!split_variable(*variable, &parts)) continue;
+        int option = bf_option_find(parts.name);
+        if (option >= 0)
+            bf_log_write(log, BF_LOG_INFO, "the environment overrides %s: %s",
+                         bf_option_at((size_t)option)->name, *variable);
+        else
+            bf_log_write(log, BF_LOG_WARNING, "ignoring %s%s: no such option; the nearest is '%s'",
+                         PREFIX, parts.name, bf_option_nearest(parts.name).best);
+    }
+}
+
+static void warn_of_reserved(const bf_log *log, const char *name, const char *path) {
+    if (path[0] != '\0' && (bf_text_matches(name, "journal") || bf_text_matches(name, "profile")))
+        bf_log_write(log, BF_LOG_WARNING, "this version writes no %s, so '%s' is not used", name,
+                     path);
+}
+
+static void write_for_policy(void *log, bf_log_level level, const char *text) {
+    bf_log_write(log, level, "policy: %s", text);
+}
+
+bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log *log,
+                           bf_policy **policy, bf_error *error) {
+    bf_options_init(options);
+    bf_status status = read_code(config, options, error);
+    if (status == BF_OK) status = read_environment(options, error);
+    if (status == BF_OK)
+        status = bf_policy_load(options, (bf_policy_output){write_for_policy, log}, policy, error);
+    if (status != BF_OK) return status;
+    log_environment(log);
+    warn_of_reserved(log, "journal", options->journal);
+    warn_of_reserved(log, "profile", options->profile);
+    return BF_OK;
+}
+
+bf_status bf_settings_change(bf_options *options, const bf_log *log, const char *name,
+                             const char *value, bf_error *error) {
+    if (!name || !value)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "the option's name or value is NULL");
+    if (bf_text_matches(name, "policy"))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "the policy is fixed once a tuner is created");
+    bf_status status = bf_options_set(options, name, bf_text_value(value), BF_FROM_CODE, error);
+    if (status == BF_OK) warn_of_reserved(log, name, value);
+    return status;
+}

@@ -1,0 +1,16 @@
+/* Gathers the options from the policy, the code and the environment. */
+#ifndef BF_TUNER_SETTINGS_H
+#define BF_TUNER_SETTINGS_H
+
+#include "log.h"
+#include "policy/policy.h"
+
+/* `log` reads `options`, and must outlive the policy, which the caller owns and may be NULL. */
+bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log *log,
+                           bf_policy **policy, bf_error *error);
+
+/* Sets one option from code, after loading. */
+bf_status bf_settings_change(bf_options *options, const bf_log *log, const char *name,
+                             const char *value, bf_error *error);
+
+#endif

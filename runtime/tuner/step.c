@@ -1,0 +1,115 @@
+/* bf_step and bf_map: checks the job, runs it, and fills in the result. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "actions.h"
+#include "messages.h"
+
+static bf_status check_job(const bf_tuner *tuner, const bf_job *job, bf_error *error) {
+    if (!job) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
+    if (!BF_HAS_FIELD(bf_job, job, max_grad_norm))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
+    if (!job->run_slice) return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.run_slice is NULL");
+    if (job->samples < 1 || job->samples > BF_MAX_SAMPLES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                       "job.samples must be from 1 to 2^40, not %" PRId64, job->samples);
+    if (job->size < 0)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.size must be 0 or more, not %" PRId64,
+                       job->size);
+    if (job->name && strnlen(job->name, BF_MAX_NAME_BYTES + 1) > BF_MAX_NAME_BYTES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.name is longer than %d bytes",
+                       BF_MAX_NAME_BYTES);
+    if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
+    if (!(job->max_grad_norm >= 0))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.max_grad_norm must be 0 or more, not %g",
+                       job->max_grad_norm);
+    if ((job->check_finite || job->max_grad_norm > 0) &&
+        tuner->registry.roles[BF_GRADIENT].count == 0)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                       "job.check_finite and job.max_grad_norm need registered gradients");
+    return BF_OK;
+}
+
+static bf_status weigh_batch(const bf_job *job, double *total_weight, bf_error *error) {
+    double sum = job->weights ? 0 : (double)job->samples;
+    for (int64_t i = 0; job->weights && i < job->samples; i++) {
+        if (!(job->weights[i] >= 0 && isfinite(job->weights[i])))
+            return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                           "job.weights[%" PRId64 "] must be finite and 0 or more, not %g", i,
+                           job->weights[i]);
+        sum += job->weights[i];
+    }
+    if (sum == 0 || !isfinite(sum))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                       "job.weights must have a finite sum above 0, not %g", sum);
+    *total_weight = job->reduction == BF_MEAN ? sum : 1;
+    return BF_OK;
+}
+
+/* Without a result to carry the message, the log does. */
+static bf_status refuse(const bf_tuner *tuner, bf_result *result, const char *message) {
+    if (result) {
+        *result = (bf_result){.struct_size = result->struct_size};
+        snprintf(result->message, sizeof result->message, "%s", message);
+    } else if (tuner) {
+        bf_log_write(&tuner->log, BF_LOG_WARNING, "%s", message);
+    }
+    return BF_INVALID_ARGUMENT;
+}
+
+static void fill_result(const bf_run *run, bf_result *result) {
+    const bf_step_state *step = run->step;
+    result->slices = step->slices_done;
+    result->slice = step->largest_done;
+    result->samples_done = step->first;
+    result->attempts = step->attempts;
+    result->waited_seconds = step->waited_seconds;
+    result->grad_norm = run->grad_norm;
+    result->cause = step->fault.status;
+    result->message[0] = '\0';
+}
+
+/* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
+static void report_failure(const bf_run *run, bf_result *result) {
+    const bf_step_state *step = run->step;
+    char message[BF_MESSAGE_BYTES];
+    bf_messages_explain(step, run->detail, message);
+    if (result) memcpy(result->message, message, strlen(message) + 1);
+    bool is_grave = step->exhausted || run->detail || step->status == BF_TORN_UPDATE ||
+                    step->status == BF_DEVICE_LOST;
+    bf_log_write(&run->tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
+}
+
+static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
+    if (result && !BF_HAS_FIELD(bf_result, result, message))
+        return refuse(tuner, NULL, "start the result from BF_RESULT_INIT");
+    bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
+    double total_weight;
+    if (bf_tuner_check_idle(tuner, &error) != BF_OK || check_job(tuner, job, &error) != BF_OK ||
+        weigh_batch(job, &total_weight, &error) != BF_OK)
+        return refuse(tuner, result, error.message);
+
+    const char *default_name = evaluates ? "eval" : "train";
+    bf_request request = {job->name ? job->name : default_name, job->samples, job->size, evaluates,
+                          false};
+    bf_run run = {
+        .tuner = tuner, .job = job, .step = &tuner->machine.step, .total_weight = total_weight};
+    tuner->in_step = true;
+    if (tuner->policy) bf_policy_begin_step(tuner->policy);
+    bf_run_to_finish(&run, bf_machine_begin(&tuner->machine, &request));
+    if (result) fill_result(&run, result);
+    if (run.step->status != BF_OK) report_failure(&run, result);
+    tuner->in_step = false;
+    return run.step->status;
+}
+
+bf_status bf_step(bf_tuner *tuner, const bf_job *job, bf_result *result) {
+    return run_job(tuner, job, false, result);
+}
+
+bf_status bf_map(bf_tuner *tuner, const bf_job *job, bf_result *result) {
+    return run_job(tuner, job, true, result);
+}

@@ -1,0 +1,130 @@
+#include "tuner.h"
+
+#include <stdlib.h>
+
+#include "memory/backend.h"
+#include "memory/pool.h"
+#include "messages.h"
+#include "settings.h"
+
+static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *error) {
+    atomic_init(&tuner->interrupted, false);
+    tuner->log = (bf_log){&tuner->options, config->log, config->log_user};
+    tuner->pool = config->pool;
+    tuner->machine.options = &tuner->options;
+    tuner->machine.observe = bf_messages_observe;
+    tuner->machine.observer = &tuner->log;
+    const bf_backend *backend = config->backend;
+    if (!backend && config->pool) backend = bf_pool_backend(config->pool);
+    bf_status status = bf_backend_complete(backend, &tuner->registry.backend, error);
+    if (status != BF_OK) return status;
+    status = bf_settings_load(config, &tuner->options, &tuner->log, &tuner->policy, error);
+    if (tuner->policy) tuner->machine.adviser = bf_policy_adviser(tuner->policy);
+    return status;
+}
+
+bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error *error) {
+    static const bf_config defaults = BF_CONFIG_INIT;
+    if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the tuner is NULL");
+    *created = NULL;
+    if (!config) config = &defaults;
+    if (!BF_HAS_FIELD(bf_config, config, log_user))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CONFIG_INIT");
+    bf_tuner *tuner = calloc(1, sizeof *tuner);
+    if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
+    bf_status status = set_up(tuner, config, error);
+    if (status == BF_OK)
+        *created = tuner;
+    else
+        bf_tuner_destroy(tuner);
+    return status;
+}
+
+void bf_tuner_destroy(bf_tuner *tuner) {
+    if (!tuner) return;
+    if (tuner->in_step) {
+        bf_log_write(&tuner->log, BF_LOG_WARNING,
+                     "a tuner cannot be destroyed inside its own step");
+        return;
+    }
+    bf_policy_destroy(tuner->policy);
+    bf_registry_free(&tuner->registry);
+    bf_caches_free(&tuner->caches);
+    free(tuner);
+}
+
+bf_status bf_tuner_check_idle(const bf_tuner *tuner, bf_error *error) {
+    if (!tuner) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the tuner is NULL");
+    if (!tuner->in_step) return BF_OK;
+    return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                   "the tuner is in the middle of a step, and calls are not re-entrant");
+}
+
+bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
+                              bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    return bf_settings_change(&tuner->options, &tuner->log, name, value, error);
+}
+
+static void note_change(bf_tuner *tuner, bf_role role) {
+    if (role == BF_GRADIENT || role == BF_PARAMETER) bf_jobs_forget_sizes(&tuner->machine.jobs);
+}
+
+static bf_status add_tensor(bf_tuner *tuner, bf_role role, bf_tensor tensor,
+                            const bf_tensor *slice_gradient, bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    bf_status status = bf_registry_add(&tuner->registry, role, tensor, slice_gradient, error);
+    if (status == BF_OK) note_change(tuner, role);
+    return status;
+}
+
+bf_status bf_tuner_register(bf_tuner *tuner, bf_role role, bf_tensor tensor, bf_error *error) {
+    return add_tensor(tuner, role, tensor, NULL, error);
+}
+
+bf_status bf_tuner_register_accumulator(bf_tuner *tuner, bf_tensor gradient,
+                                        bf_tensor slice_gradient, bf_error *error) {
+    return add_tensor(tuner, BF_GRADIENT, gradient, &slice_gradient, error);
+}
+
+bf_status bf_tuner_unregister(bf_tuner *tuner, const void *data, bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    bf_role role;
+    if (!bf_registry_remove(&tuner->registry, data, &role))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "no registered tensor starts at that address");
+    note_change(tuner, role);
+    return BF_OK;
+}
+
+bf_status bf_tuner_add_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user, bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (!reclaim) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the reclaim function is NULL");
+    if (bf_caches_add(&tuner->caches, (bf_cache){reclaim, user})) return BF_OK;
+    return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to add a cache");
+}
+
+bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user,
+                                bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (bf_caches_remove(&tuner->caches, (bf_cache){reclaim, user})) return BF_OK;
+    return BF_FAIL(error, BF_INVALID_ARGUMENT, "that cache was not added");
+}
+
+bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {
+    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    bf_jobs_forget_sizes(&tuner->machine.jobs);
+    return BF_OK;
+}
+
+void bf_tuner_interrupt(bf_tuner *tuner) {
+    if (tuner) atomic_store(&tuner->interrupted, true);
+}
+
+bf_status bf_tuner_get_stats(const bf_tuner *tuner, const char *name, bf_stats *stats) {
+    if (!tuner || !stats || !BF_HAS_FIELD(bf_stats, stats, waited_seconds))
+        return BF_INVALID_ARGUMENT;
+    bf_stats counted = bf_jobs_stats(&tuner->machine.jobs, name);
+    counted.struct_size = stats->struct_size;
+    *stats = counted;
+    return BF_OK;
+}
