@@ -30,5 +30,7 @@ add_subdirectory(runtime)
 
 if(PROJECT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   enable_testing()
+  find_package(PkgConfig QUIET)
   add_subdirectory(benchmarks)
+  add_subdirectory(examples)
 endif()

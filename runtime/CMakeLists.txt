@@ -15,8 +15,7 @@ foreach(policy IN LISTS policies)
 endforeach()
 file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 
-# Tests link these objects directly, to reach the internal headers.
-add_library(batchfit_objects OBJECT
+set(sources
   ../kernels/cpu.c
   core/error.c core/jobs.c core/ladder.c core/machine.c core/marks.c core/options.c core/plan.c
   core/search.c core/text.c
@@ -24,19 +23,27 @@ add_library(batchfit_objects OBJECT
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/sandbox.c policy/script.c
   system/system.c
   tuner/actions.c tuner/log.c tuner/messages.c tuner/settings.c tuner/step.c tuner/tuner.c)
-set_target_properties(batchfit_objects PROPERTIES
-  POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
-target_compile_definitions(batchfit_objects PRIVATE BF_VERSION="${PROJECT_VERSION}")
-target_include_directories(batchfit_objects
-  PUBLIC include . "${PROJECT_SOURCE_DIR}" PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-target_include_directories(batchfit_objects SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
-target_link_libraries(batchfit_objects PUBLIC ${LUA_LIBRARIES} m)
 # Below -O3, GCC leaves the kernels' loops scalar.
 set_source_files_properties(../kernels/cpu.c PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+# GCC's inline memset takes a quarter of a quiet step.
+set_source_files_properties(core/machine.c PROPERTIES COMPILE_OPTIONS -fno-builtin-memset)
 
-add_library(batchfit SHARED)
+add_library(batchfit SHARED ${sources})
 add_library(batchfit::batchfit ALIAS batchfit)
-target_link_libraries(batchfit PRIVATE $<BUILD_INTERFACE:batchfit_objects>)
+# The same code, for those who need the internal headers.
+add_library(batchfit_internal STATIC EXCLUDE_FROM_ALL ${sources})
+target_include_directories(batchfit_internal INTERFACE include . "${PROJECT_SOURCE_DIR}")
+foreach(library batchfit batchfit_internal)
+  set_target_properties(${library} PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${library} PRIVATE BF_VERSION="${PROJECT_VERSION}")
+  target_include_directories(${library} PRIVATE include . "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}")
+  target_include_directories(${library} SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
+  target_link_libraries(${library} PRIVATE ${LUA_LIBRARIES} m)
+endforeach()
+
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_link_time_optimisation LANGUAGES C)
+set_target_properties(batchfit PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_link_time_optimisation})
 target_include_directories(batchfit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

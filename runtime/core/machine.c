@@ -1,5 +1,7 @@
 #include "machine.h"
 
+#include <string.h>
+
 #include "error.h"
 #include "ladder.h"
 
@@ -201,10 +203,9 @@ bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
 }
 
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
-    /* Copying a blank state is several times faster than the string instruction that clears one. */
-    static const bf_step_state blank = {.reading = {BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN}};
     bf_step_state *step = &machine->step;
-    *step = blank;
+    memset(step, 0, sizeof *step);
+    step->reading = BF_NO_READING;
     step->request = *request;
     step->job = bf_jobs_use(&machine->jobs, request->name);
     step->index = ++step->job->steps_begun;
