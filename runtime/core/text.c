@@ -35,19 +35,24 @@ void bf_nearest_offer(bf_nearest *nearest, const char *candidate) {
     nearest->edits = edits;
 }
 
+static const char *skip_blanks(const char *text) {
+    return text + strspn(text, " \t\r\n");
+}
+
 bool bf_text_matches(const char *left, const char *right) {
-    for (; *left && lower(*left) == lower(*right); left++) right++;
-    return *left == *right;
+    for (left = skip_blanks(left); *left && lower(*left) == lower(*right); left++) right++;
+    return *right == '\0' && *skip_blanks(left) == '\0';
 }
 
 bool bf_text_to_number(const char *text, double *number) {
+    text = skip_blanks(text);
     double sign = *text == '-' ? -1 : 1;
     if (*text == '-' || *text == '+') text++;
     double digits = 0;
     double divisor = 1;
     bool has_digit = false;
     bool in_fraction = false;
-    for (; *text; text++) {
+    for (; *skip_blanks(text); text++) {
         if (*text == '.' && !in_fraction) {
             in_fraction = true;
             continue;

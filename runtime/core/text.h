@@ -14,10 +14,10 @@ typedef struct bf_nearest {
 
 void bf_nearest_offer(bf_nearest *nearest, const char *candidate);
 
-/* Equal but for the case of ASCII letters. */
+/* Equal but for the case of ASCII letters, and blanks around `left`. */
 bool bf_text_matches(const char *left, const char *right);
 
-/* Reads digits with an optional sign and decimal point, and nothing else. */
+/* Reads digits with an optional sign and decimal point, and nothing else but blanks around them. */
 bool bf_text_to_number(const char *text, double *number);
 
 /* Replaces control characters, so that users' text cannot add lines or drive a terminal. */

@@ -34,9 +34,9 @@ static bf_status prepare(bf_run *run) {
 
 static double weigh_slice(const bf_run *run) {
     const bf_step_state *step = run->step;
-    if (!run->job->weights) return (double)step->count / run->total_weight;
+    if (!run->job.weights) return (double)step->count / run->total_weight;
     double sum = 0;
-    for (int64_t i = 0; i < step->count; i++) sum += run->job->weights[step->first + i];
+    for (int64_t i = 0; i < step->count; i++) sum += run->job.weights[step->first + i];
     return sum / run->total_weight;
 }
 
@@ -51,17 +51,17 @@ static bf_status run_slice(bf_run *run) {
                       .index = step->slices_done,
                       .slices = step->slices_done + step->plan.slices - step->slice_index,
                       .attempt = step->attempts};
-    if (step->request.evaluates) return run->job->run_slice(run->job->user, &slice);
+    if (step->request.evaluates) return run->job.run_slice(run->job.user, &slice);
     /* Its weighted mean would be 0 / 0. */
     if (slice.weight == 0) return BF_OK;
-    bf_status status = run->job->run_slice(run->job->user, &slice);
+    bf_status status = run->job.run_slice(run->job.user, &slice);
     return status == BF_OK ? bf_registry_accumulate(&run->tuner->registry, slice.weight) : status;
 }
 
 static bf_status vet_gradients(bf_run *run) {
-    if (!run->job->check_finite && run->job->max_grad_norm == 0) return BF_OK;
+    if (!run->job.check_finite && run->job.max_grad_norm == 0) return BF_OK;
     bool finite = true;
-    bf_status status = bf_registry_vet_gradients(&run->tuner->registry, run->job->max_grad_norm,
+    bf_status status = bf_registry_vet_gradients(&run->tuner->registry, run->job.max_grad_norm,
                                                  &finite, &run->grad_norm);
     if (status != BF_OK || finite) return status;
     run->detail = "a gradient is infinite or NaN, so there was no update";
@@ -73,7 +73,7 @@ static void update(bf_run *run, bf_outcome *outcome) {
     run->parameters_saved = false;
     outcome->undoable = true;
     outcome->status = take_interruption(tuner) ? BF_INTERRUPTED : vet_gradients(run);
-    if (outcome->status != BF_OK || !run->job->update) return;
+    if (outcome->status != BF_OK || !run->job.update) return;
     if (tuner->registry.roles[BF_PARAMETER].count > 0 &&
         tuner->options.update_guard != BF_GUARD_NONE) {
         outcome->status = bf_registry_save(&tuner->registry, BF_PARAMETER);
@@ -81,7 +81,7 @@ static void update(bf_run *run, bf_outcome *outcome) {
         run->parameters_saved = true;
     }
     outcome->undoable = run->parameters_saved;
-    outcome->status = run->job->update(run->job->user);
+    outcome->status = run->job.update(run->job.user);
 }
 
 static bf_status restore(const bf_run *run) {
@@ -100,7 +100,7 @@ static bf_status roll_back(bf_run *run) {
     bf_tuner *tuner = run->tuner;
     const bf_backend *backend = &tuner->registry.backend;
     bf_status status = backend->recover(backend->context);
-    if (run->job->roll_back) run->job->roll_back(run->job->user);
+    if (run->job.roll_back) run->job.roll_back(run->job.user);
     bool is_torn = run->step->fault.in_update && !run->step->undo_update;
     if (tuner->pool && !is_torn) bf_pool_roll_back(tuner->pool, &run->mark);
     bf_registry_restore(&tuner->registry, BF_HOST_STATE);
@@ -111,7 +111,7 @@ static bf_status roll_back(bf_run *run) {
 
 static void warn_if_nothing_rolls_back(const bf_run *run) {
     bf_tuner *tuner = run->tuner;
-    if (tuner->warned_of_no_rollback || run->step->request.evaluates || run->job->roll_back ||
+    if (tuner->warned_of_no_rollback || run->step->request.evaluates || run->job.roll_back ||
         tuner->registry.roles[BF_GRADIENT].count > 0)
         return;
     tuner->warned_of_no_rollback = true;
@@ -140,10 +140,10 @@ static bf_status wait_for_memory(const bf_run *run) {
 }
 
 static void give_up(const bf_run *run) {
-    if (!run->job->give_up) return;
+    if (!run->job.give_up) return;
     char message[BF_MESSAGE_BYTES];
     bf_messages_explain(run->step, NULL, message);
-    run->job->give_up(run->job->user, message);
+    run->job.give_up(run->job.user, message);
 }
 
 static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {

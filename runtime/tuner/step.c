@@ -96,7 +96,7 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     bf_request request = {job->name ? job->name : default_name, job->samples, job->size, evaluates,
                           false};
     bf_run run = {
-        .tuner = tuner, .job = job, .step = &tuner->machine.step, .total_weight = total_weight};
+        .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
     tuner->in_step = true;
     if (tuner->policy) bf_policy_begin_step(tuner->policy);
     bf_run_to_finish(&run, bf_machine_begin(&tuner->machine, &request));

@@ -1,0 +1,115 @@
+#include "support/rig.h"
+
+static bf_status open_with(const char *option, rig **run) {
+    bf_config config = BF_CONFIG_INIT;
+    config.options = OPTIONS(option);
+    return rig_try_open(config, run);
+}
+
+static bf_status open_with_variable(const char *name, const char *value, rig **run) {
+    setenv(name, value, 1);
+    static const char policy[] = "return { max_slice = 128 }";
+    bf_status status = rig_try_policy(policy, strlen(policy), OPTIONS("max_slice=64"), run);
+    unsetenv(name);
+    return status;
+}
+
+TEST(policy_code_and_environment_win_in_that_order) {
+    rig_steps_until(rig_open_policy("return { max_slice = 128 }", NULL), 128, 0);
+    rig *run = rig_open_policy("return { max_slice = 128 }", OPTIONS("max_slice=64"));
+    rig_steps_until(run, 64, 0);
+    assert_ok(bf_tuner_set_option(run->tuner, "max_slice", "none", NULL));
+    rig_steps_until(run, 256, 0);
+
+    assert_ok(open_with_variable("BATCHFIT_MAX_SLICE", "32", &run));
+    assert_string_equal(run->log, "the environment overrides max_slice: BATCHFIT_MAX_SLICE=32");
+    assert_ok(bf_tuner_set_option(run->tuner, "max_slice", "8", NULL));
+    rig_steps_until(run, 32, 0);
+}
+
+TEST(the_environment_can_choose_the_policy) {
+    rig *run;
+    assert_ok(open_with_variable("BATCHFIT_POLICY", "overnight", &run));
+    run->limit = 0;
+    assert_int_equal(rig_step(run), BF_SKIPPED);
+    assert_refused(bf_tuner_set_option(run->tuner, "policy", "default", NULL));
+}
+
+TEST(a_bad_variable_is_named) {
+    rig *run;
+    assert_refused(open_with_variable("BATCHFIT_MAX_SLICE", "lots", &run));
+    assert_contains(run->error.message, "BATCHFIT_MAX_SLICE: max_slice must be");
+    assert_refused(open_with_variable("BATCHFIT_MAX_SLCIE", "4", &run));
+    assert_contains(run->error.message, "did you mean 'max_slice'");
+    assert_ok(open_with_variable("BATCHFIT_INSTALL_DIR", "x", &run));
+    assert_contains(run->log, "ignoring BATCHFIT_INSTALL_DIR");
+    assert_ok(open_with_variable("BATCHFIT_MAX_SLICE", "", &run));
+    rig_steps_until(run, 64, 0);
+}
+
+TEST(a_bad_option_is_refused_with_its_cause) {
+    const char *cases[][2] = {
+        {"min_slise=4", "unknown option 'min_slise'; did you mean 'min_slice'?"},
+        {"min_slice", "name=value"},
+        {"min_slice=0", "min_slice must be a whole number from 1 to 2^40, not '0'"},
+        {"min_slice=2.5", "not '2.5'"},
+        {"min_slice=", "not ''"},
+        {"min_slice=4x", "not '4x'"},
+        {"max_slice=99999999999999999999999", "or none"},
+        {"max_wait_seconds=-1", "from 0"},
+        {"max_wait_seconds=0,5", "not '0,5'"},
+        {"max_wait_seconds=nan", "not 'nan'"},
+        {"grow=maybe", "true or false"},
+        {"on_exhausted=retry", "give_up or skip"},
+    };
+    for (size_t i = 0; i < BF_COUNT(cases); i++) {
+        rig *run;
+        assert_refused(open_with(cases[i][0], &run));
+        assert_contains(run->error.message, cases[i][1]);
+    }
+}
+
+TEST(letter_case_and_stray_spaces_do_not_matter) {
+    rig *run = rig_open(OPTIONS("On_Exhausted=SKIP\r", "max_wait_seconds = .5 ", "policy=Default"));
+    run->limit = 0;
+    assert_int_equal(rig_step(run), BF_SKIPPED);
+    assert_near(run->result.waited_seconds, 0.5, 0);
+}
+
+TEST(a_reserved_option_says_that_it_does_nothing) {
+    rig *run = rig_open(OPTIONS("journal=run.jsonl"));
+    assert_contains(run->log, "writes no journal");
+    assert_ok(bf_tuner_set_option(run->tuner, "profile", "run.profile", NULL));
+    assert_int_equal(run->warnings, 2);
+}
+
+TEST(the_manual_has_the_table) {
+    static char manual[1 << 16];
+    FILE *file = fopen(SOURCE_DIR "/docs/options.md", "r");
+    assert_non_null(file);
+    assert_true(fread(manual, 1, sizeof manual - 1, file) > 0);
+    fclose(file);
+    for (size_t i = 0; bf_option_at(i); i++) {
+        const bf_option_info *option = bf_option_at(i);
+        rig *run;
+        char row[512];
+        snprintf(row, sizeof row, "%s=%s", option->name, option->default_value);
+        assert_ok(open_with(row, &run));
+        snprintf(row, sizeof row, "| `%s` | %s | %s | %s |", option->name, option->accepts,
+                 option->default_value, option->help);
+        if (!strstr(manual, row)) fail_msg("docs/options.md needs this row:\n%s", row);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(policy_code_and_environment_win_in_that_order),
+        RIG_TEST(the_environment_can_choose_the_policy),
+        RIG_TEST(a_bad_variable_is_named),
+        RIG_TEST(a_bad_option_is_refused_with_its_cause),
+        RIG_TEST(letter_case_and_stray_spaces_do_not_matter),
+        RIG_TEST(a_reserved_option_says_that_it_does_nothing),
+        RIG_TEST(the_manual_has_the_table),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
