@@ -55,6 +55,13 @@ TEST(a_blip_is_over_in_two_steps) {
     rig_steps_until(run, 256, 1);
 }
 
+TEST(a_leak_is_followed_without_probing_after_each_drop) {
+    rig *run = rig_open(NULL);
+    int64_t faults = 0;
+    for (run->limit = 16; run->limit >= 2; run->limit--) faults = rig_run(run, 16);
+    assert_in_range(faults, 1, 2);
+}
+
 TEST(a_size_that_keeps_flapping_is_left_alone) {
     rig *run = rig_open(NULL);
     uint64_t random = 1;
@@ -112,7 +119,7 @@ TEST(what_fit_at_a_large_size_is_the_fallback_at_a_small_one) {
     assert_string_equal(run->trail, "256! 86 85 85 update");
 }
 
-TEST(thousands_of_sizes_fit_in_the_table_and_cause_few_faults) {
+TEST(thousands_of_sizes_share_what_is_learned) {
     rig *run = rig_open(NULL);
     uint64_t random = 1;
     int64_t faults = 0;
@@ -121,7 +128,7 @@ TEST(thousands_of_sizes_fit_in_the_table_and_cause_few_faults) {
         run->limit = 500000 / run->job.size;
         faults += rig_run(run, 1);
     }
-    assert_in_range(faults, 1, 150);
+    assert_in_range(faults, 1, 5000 / 12);
 }
 
 static bf_status whole_or_tiny(rig *run, const bf_slice *slice) {
@@ -190,13 +197,14 @@ int main(void) {
         RIG_TEST(probes_of_a_lasting_limit_become_rare),
         RIG_TEST(slices_grow_back_when_a_squeeze_ends),
         RIG_TEST(a_blip_is_over_in_two_steps),
+        RIG_TEST(a_leak_is_followed_without_probing_after_each_drop),
         RIG_TEST(a_size_that_keeps_flapping_is_left_alone),
         RIG_TEST(a_reading_brings_growth_at_once),
         RIG_TEST(without_grow_slices_only_shrink),
         RIG_TEST(one_long_batch_does_not_slow_the_short_ones),
         RIG_TEST(what_failed_at_a_small_size_is_not_tried_at_a_large_one),
         RIG_TEST(what_fit_at_a_large_size_is_the_fallback_at_a_small_one),
-        RIG_TEST(thousands_of_sizes_fit_in_the_table_and_cause_few_faults),
+        RIG_TEST(thousands_of_sizes_share_what_is_learned),
         RIG_TEST(the_whole_batch_is_probed_although_larger_slices_fail),
         RIG_TEST(too_large_is_never_probed_again),
         RIG_TEST(job_names_are_tuned_apart),

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { BF_MAX_MARKS = 48 };
+enum { BF_MAX_MARKS = 128 };
 
 /* What one slice asks of memory. */
 typedef struct bf_load {

@@ -10,6 +10,7 @@ enum {
     PROBE_SHARE = 200,
     MIN_BLIND_INTERVAL = 16,
     MIN_WHOLE_INTERVAL = 128,
+    CREEPING_DROPS = 3,
     /* Readings are noisy, so free memory must rise by one part in this to count. */
     READING_NOISE = 8,
 };
@@ -71,6 +72,7 @@ bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, cons
 static void end_shortage(bf_search *search, int64_t since) {
     bf_marks_remove_heavier(&search->failures, NO_LOAD, since);
     search->changed_at = search->step;
+    search->drops_in_a_row = 0;
     search->room_came_back = true;
 }
 
@@ -79,6 +81,7 @@ static void heed_reading(bf_search *search, int64_t free_bytes) {
         int64_t then = search->failures.items[i].free_bytes;
         if (then == BF_UNKNOWN || free_bytes - then <= then / READING_NOISE) continue;
         bf_marks_remove(&search->failures, i);
+        search->drops_in_a_row = 0;
         search->room_came_back = true;
     }
 }
@@ -90,18 +93,28 @@ static bool is_due(const bf_search *search, int64_t since, int64_t last_probe, i
     return search->step - bf_max(last_probe, since) >= interval;
 }
 
+/* A leak brings drop after drop, and none of them ends. */
+static bool is_creeping(const bf_search *search) {
+    return search->drops_in_a_row > CREEPING_DROPS;
+}
+
 static bool is_probe_due(const bf_search *search, const bf_mark *failure, const bf_plan *safe,
                          const bf_plan *probe, const bf_plan *top, bool has_reading) {
-    /* Many drops last for one step only. */
-    if (failure->since == search->drop.step && search->step == failure->since + 1) return true;
     int64_t longest = MAX_INTERVAL;
     if (!has_reading)
         longest = clamp(failure_cost(probe) * PROBE_SHARE / step_cost(safe), MIN_BLIND_INTERVAL,
                         MAX_INTERVAL);
     /* No sooner than the extra slices have cost as much as a failed probe would. */
     int64_t break_even = failure_cost(probe) / bf_max(1, step_cost(safe) - step_cost(top));
-    int64_t shortest = bf_max(break_even, MIN_INTERVAL);
+    int64_t shortest = is_creeping(search) ? longest : bf_max(break_even, MIN_INTERVAL);
     return is_due(search, failure->since, search->probe_failed_at, shortest, longest);
+}
+
+/* Many drops last for one step only. The next step finds out, with the smallest size that failed,
+ * unless a whole step at that size would cost more than risking the size from before the drop. */
+static bf_plan test_for_blip(const bf_search *search, const bf_batch *batch, const bf_plan *probe) {
+    bf_plan before = bf_search_allowed(search, batch, search->drop.slice);
+    return 2 * (step_cost(probe) - step_cost(&before)) > failure_cost(&before) ? before : *probe;
 }
 
 /* The whole batch holds no earlier gradients, so it may fit where slices do not. That is likely
@@ -119,6 +132,11 @@ static bool retry_failure(const bf_search *search, const bf_batch *batch, const 
     bf_plan below = bf_search_allowed(search, batch, failure->load.slice - 1);
     *probe = bf_plan_next_larger(batch->rules, &below);
     if (probe->slice > top->slice) *probe = *top;
+    if (failure->since == search->drop.step && search->step == failure->since + 1 &&
+        !is_creeping(search)) {
+        *probe = test_for_blip(search, batch, probe);
+        return true;
+    }
     if (is_probe_due(search, failure, safe, probe, top, has_reading)) return true;
     *probe = *top;
     return top->slices == 1 && batch->accumulates && is_whole_due(search, failure);
@@ -177,7 +195,9 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
                             int64_t index, int64_t free_bytes) {
     bf_load load = {batch->size, plan->slice, batch->accumulates && index > 0};
     if (search->drop.step != search->step && bf_search_has_fit(search, batch, plan)) {
-        search->drop = (bf_drop){search->step, plan->slices, search->step - search->changed_at, 0};
+        search->drop = (bf_drop){search->step, plan->slice, plan->slices,
+                                 search->step - search->changed_at, 0};
+        search->drops_in_a_row++;
         search->changed_at = search->step;
     }
     bool dropped = search->drop.step == search->step;

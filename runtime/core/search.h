@@ -19,9 +19,9 @@ typedef struct bf_batch {
 /* The latest time that a size failed after it had fit. */
 typedef struct bf_drop {
     int64_t step;
-    int64_t slices;     /* of the plan that failed */
-    int64_t steps_held; /* how long that plan had lasted */
-    int64_t wasted;     /* the cost of that step's failed attempts */
+    int64_t slice, slices; /* of the plan that failed */
+    int64_t steps_held;    /* how long that plan had lasted */
+    int64_t wasted;        /* the cost of that step's failed attempts */
 } bf_drop;
 
 /* All zero is a search that knows nothing. Times are counted in the job's own steps. */
@@ -30,8 +30,9 @@ typedef struct bf_search {
     int64_t changed_at;      /* the latest drop, or return of memory */
     int64_t probe_failed_at; /* the latest failure of a size that was known to fail */
     int64_t whole_failed_at;
-    int64_t patience;    /* steps without probes after a drop, while sizes keep flapping */
-    bool room_came_back; /* so the next probe aims high */
+    int64_t drops_in_a_row; /* with no return of memory between them */
+    int64_t patience;       /* steps without probes after a drop, while sizes keep flapping */
+    bool room_came_back;    /* so the next probe aims high */
     bf_drop drop;
     bf_marks fits, failures, too_large;
 } bf_search;

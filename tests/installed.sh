@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Installs a build, and runs the manual's examples against it as an outside project would.
+# Usage: installed.sh <build folder>
+set -euo pipefail
+source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cmake --install "$1" --prefix "$work/prefix" >/dev/null
+cd "$work"
+
+fail() { echo "$*" && exit 1; }
+# Prints the first code block of that language.
+example() { awk -v fence="\`\`\`$1" '$0 == fence { on = 1; next } on && /^```/ { exit } on' "$source_dir/$2"; }
+
+library=$(find prefix -name libbatchfit.so)
+export PKG_CONFIG_PATH=$work/${library%/*}/pkgconfig LD_LIBRARY_PATH=$work/${library%/*}
+if nm -D --defined-only "$library" | grep -v ' bf_'; then fail "only bf_ names may be exported"; fi
+
+example c README.md >fit.c
+read -ra flags < <(pkg-config --cflags --libs batchfit)
+cc -std=c99 -Wall -Wextra -Werror fit.c "${flags[@]}" -o fit
+./fit >output 2>&1
+example text README.md | diff - output
+
+c++ -Wall -Wextra -Werror -x c++ - "${flags[@]}" -o from_cxx <<'END'
+#include <batchfit/batchfit.h>
+int main() {
+    bf_job job = BF_JOB_INIT;
+    bf_result result = BF_RESULT_INIT;
+    return bf_step(nullptr, &job, &result) != BF_INVALID_ARGUMENT;
+}
+END
+./from_cxx
+
+example cmake docs/c-guide.md >CMakeLists.txt
+cmake -S . -B build -DCMAKE_PREFIX_PATH="$work/prefix" >/dev/null
+cmake --build build >/dev/null
+build/fit 2>&1 | diff - output
+
+example lua README.md >readme.lua
+example lua docs/policies.md >manual.lua
+for path in readme.lua manual.lua prefix/share/batchfit/policies/*.lua; do
+  name=${path#prefix/share/batchfit/policies/}
+  [[ $name == "$path" ]] || name=${name%.lua}
+  BATCHFIT_POLICY=$name ./fit >policy_output 2>&1 || fail "$name: $(cat policy_output)"
+  if grep 'takes over' policy_output; then fail "a hook of $name failed"; fi
+  diff <(tail -n 1 output) <(tail -n 1 policy_output)
+done
