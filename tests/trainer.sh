@@ -6,13 +6,13 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 data="$work/mes données"
 
-# 300 images, and 300 labels of 0.
+# 512 images, and 512 labels of 0.
 write_files() {
   rm -rf "$data" && mkdir "$data"
   for part in train t10k; do
-    { printf '\0\0\10\3\0\0\1\54\0\0\0\34\0\0\0\34' && printf 'ab%.0s' $(seq $((300 * 392))); } \
+    { printf '\0\0\10\3\0\0\2\0\0\0\0\34\0\0\0\34' && printf 'ab%.0s' $(seq $((512 * 392))); } \
       >"$data/$part-images-idx3-ubyte"
-    { printf '\0\0\10\1\0\0\1\54' && head -c 300 /dev/zero; } >"$data/$part-labels-idx1-ubyte"
+    { printf '\0\0\10\1\0\0\2\0' && head -c 512 /dev/zero; } >"$data/$part-labels-idx1-ubyte"
   done
 }
 

@@ -102,7 +102,7 @@ void activate_and_pool(const float *normalised, shape of, const affine *by, floa
         }
         for (int64_t c = 0; c < of.channels; c++) {
             *pooled++ = best[c];
-            *winners++ = best[c] > 0 ? (uint8_t)best_corner[c] : NO_WINNER;
+            *winners++ = (uint8_t)(best[c] > 0 ? best_corner[c] : NO_WINNER);
         }
     }
 }

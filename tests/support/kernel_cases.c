@@ -116,9 +116,10 @@ static void check_and_close(layout *self) {
     free(actual.data);
 }
 
-#define FOR_EACH_ELEMENT(self, t, i)                                                               \
-    for (int t = 0; (t) < TENSORS; (t)++)                                                          \
-        for (int64_t i = 0; (i) < (self).tensors[t].elements; (i)++)
+/* Element i of tensor t, for every one. */
+#define FOR_EACH_ELEMENT(self)                                                                     \
+    for (int t = 0; t < TENSORS; t++)                                                              \
+        for (int64_t i = 0; i < (self).tensors[t].elements; i++)
 
 static layout target, source;
 
@@ -127,7 +128,7 @@ static void zero_and_copy(bf_type type) {
     open_layout(&source, type, 2);
     CHECK(backend->copy(backend->context, target.tensors, source.tensors, TENSORS) == BF_OK);
     CHECK(backend->zero(backend->context, source.tensors, TENSORS) == BF_OK);
-    FOR_EACH_ELEMENT(target, t, i) {
+    FOR_EACH_ELEMENT(target) {
         put(&target.mirror, target.starts[t] + i, get(&source.mirror, source.starts[t] + i));
         put(&source.mirror, source.starts[t] + i, 0);
     }
@@ -150,7 +151,7 @@ static void accumulate(bf_type target_type, bf_type source_type, double keep, do
     transfer(&source.block, &source.mirror);
     CHECK(backend->accumulate(backend->context, target.tensors, source.tensors, TENSORS, keep,
                               scale) == BF_OK);
-    FOR_EACH_ELEMENT(target, t, i) {
+    FOR_EACH_ELEMENT(target) {
         int64_t at = target.starts[t] + i;
         double term = get(&source.mirror, source.starts[t] + i);
         put(&target.mirror, at, combine(target_type, keep, get(&target.mirror, at), scale, term));
@@ -164,7 +165,7 @@ static void scale_in_place_and_measure(bf_type type) {
     CHECK(backend->accumulate(backend->context, target.tensors, target.tensors, TENSORS, 300, 0) ==
           BF_OK);
     long double squares = 0;
-    FOR_EACH_ELEMENT(target, t, i) {
+    FOR_EACH_ELEMENT(target) {
         int64_t at = target.starts[t] + i;
         put(&target.mirror, at, combine(type, 300, get(&target.mirror, at), 0, 0));
         squares += powl(get(&target.mirror, at), 2);

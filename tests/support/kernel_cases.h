@@ -5,6 +5,6 @@
 #include <batchfit/backend.h>
 
 /* The table is complete. Prints each failure to standard error, and gives their number. */
-int kernel_cases_run(const bf_backend *backend);
+int kernel_cases_run(const bf_backend *tested);
 
 #endif

@@ -31,7 +31,7 @@
 
 #define assert_near(actual, expected, tolerance)                                                   \
     do {                                                                                           \
-        if (!(fabs((actual) - (expected)) <= (tolerance)))                                         \
+        if (!(fabs((double)(actual) - (double)(expected)) <= (tolerance)))                         \
             fail_msg("%.17g is not near %.17g", (double)(actual), (double)(expected));             \
     } while (0)
 
