@@ -18,9 +18,10 @@ file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 set(sources
   ../kernels/cpu.c
   core/error.c core/jobs.c core/ladder.c core/machine.c core/marks.c core/options.c core/plan.c
-  core/search.c core/text.c
+  core/search.c core/status.c core/text.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
-  policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/sandbox.c policy/script.c
+  policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
+  policy/sandbox.c policy/script.c
   system/system.c
   tuner/actions.c tuner/log.c tuner/messages.c tuner/settings.c tuner/step.c tuner/tuner.c)
 # Below -O3, GCC leaves the kernels' loops scalar.
@@ -62,5 +63,5 @@ install(TARGETS batchfit EXPORT batchfit)
 install(EXPORT batchfit NAMESPACE batchfit:: FILE batchfitConfig.cmake DESTINATION "${package_dir}")
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/batchfitConfigVersion.cmake" DESTINATION "${package_dir}")
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/batchfit.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
-install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}" PATTERN "cud*.h" EXCLUDE)
 install(FILES ${policies} DESTINATION "${CMAKE_INSTALL_DATADIR}/batchfit/policies")

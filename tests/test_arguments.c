@@ -33,7 +33,7 @@ TEST(a_bad_job_is_refused_with_its_cause) {
     ASSERT_FIELD_REFUSED(check_finite, true, "registered gradients");
     ASSERT_FIELD_REFUSED(weights, ((double[]){1, -1}), "job.weights[1]");
     ASSERT_FIELD_REFUSED(weights, ((double[]){NAN, 1}), "job.weights[0]");
-    ASSERT_FIELD_REFUSED(weights, ((double[]){0, 0}), "sum above 0");
+    ASSERT_FIELD_REFUSED(weights, ((double[]){1e308, 1e308}), "overflows");
     rig_run(run, 1);
 }
 
@@ -127,6 +127,10 @@ TEST(a_bad_tensor_is_refused_with_its_cause) {
     bf_tensor sum = {data + 4, 2, BF_FLOAT32};
     assert_refused(bf_tuner_register_accumulator(run->tuner, sum, sum, &run->error));
     assert_contains(run->error.message, "memory of its own");
+    bf_tensor singles[] = {
+        {data + 4, 1, BF_FLOAT32}, {data + 5, 1, BF_FLOAT32}, {data + 6, 1, BF_FLOAT32}};
+    assert_ok(bf_tuner_register_accumulator(run->tuner, singles[0], singles[2], NULL));
+    assert_refused(bf_tuner_register_accumulator(run->tuner, singles[1], singles[2], NULL));
 }
 
 TEST(a_job_name_stays_text_in_the_log) {

@@ -93,6 +93,8 @@ static const char *const abuses[][2] = {
     {"local s = ('a'):rep(60) s:match(('a?'):rep(60) .. s)", "too much work"},
     {"local s = ('a'):rep(60) s:gsub(('[%]a]-'):rep(30) .. 'b', '')", "too much work"},
     {"for _ in ('[]' .. ('a'):rep(60)):gmatch('%b[]' .. ('.-'):rep(30) .. 'b') do end", "too much"},
+    {"local it = ('a'):rep(300):gmatch('a*b'); ('x'):rep(6e4):gsub('.', it) while 1 do it() end",
+     "too much"},
     {"table.move({}, 1, 1 << 60, 2)", "too much work"},
     {SPARSE "table.insert(t, 1, 0)", "too much work"},
     {SPARSE "table.remove(t, 1)", "too much work"},

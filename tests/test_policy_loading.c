@@ -34,6 +34,7 @@ TEST(a_wrong_file_is_refused_with_its_cause) {
         {BYTES("\nerror('no')"), "my policy.lua:2: no"},
         {BYTES("error({})"), "raised a table"},
         {BYTES("return { min_slise = 4 }"), "unknown option 'min_slise'; did you mean 'min_slice'"},
+        {BYTES("-- grow = 1\r\nreturn {\r\n grow = 7 }"), "my policy.lua:3: grow must be"},
         {BYTES("return { on_omm = print }"), "did you mean 'on_oom'"},
         {BYTES("return { min_slice = -1 }"), "min_slice must be a whole number from 1"},
         {BYTES("return { min_slice = 0/0 }"), "min_slice must be"},
@@ -69,6 +70,10 @@ TEST(a_file_past_the_limits_of_size_or_nesting_is_refused) {
     assert_contains(run->error.message, "1 MiB");
     assert_int_equal(rig_try_policy(text, 100000, NULL, &run), BF_POLICY_ERROR);
     assert_contains(run->error.message, "overflow");
+    size_t length = (size_t)sprintf(text, "local x = 1 local y = x");
+    while (length < 1000000) length += (size_t)sprintf(text + length, " or x");
+    assert_int_equal(rig_try_policy(text, length, NULL, &run), BF_POLICY_ERROR);
+    assert_contains(run->error.message, "too much work");
 }
 
 TEST(a_policy_that_is_not_there_is_refused) {
@@ -104,6 +109,10 @@ TEST(ordinary_use_of_the_bounded_functions_works) {
         "print(t[1], #t, a, b, ('x'):rep(3, '-'), ('a b'):gsub('%s+', '_'), pcall(error, 'e'))\n"
         "for word in ('p q'):gmatch('%S+') do print(word, ('a.b'):find('.', 1, true)) end\n"
         "print(table.unpack(table.move({1, 2}, 1, 2, 2)))\n"
+        "for _ in ('train = 128, eval = 512, '):rep(40):gmatch('(%w+)%s*=%s*(%d+)') do end\n"
+        "assert(('resnet_finetune_1024x768'):match('^(%w+)_(%w+)_(%d+)x(%d+)$'))\n"
+        "assert(('f(a) b b'):find('%f[%w]f%b() ([^]%s]) %1') and not pcall(string.find, 'a', "
+        "'[a'))\n"
         "return {}",
         NULL);
     assert_string_equal(run->log, "policy: -2000 1999 eval large x-x-x a_b false e\n"

@@ -22,6 +22,23 @@ TEST(a_fault_is_logged_with_the_old_and_the_new_size) {
                         "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8)");
 }
 
+static bf_status expect_last_two(rig *run, const bf_slice *slice) {
+    assert_int_equal(slice->slices, 2);
+    assert_int_equal(slice->index, slice->first / 2 - 2);
+    return BF_OK;
+}
+
+TEST(slices_of_weight_0_are_neither_run_nor_numbered) {
+    rig *run = batch_of_8(8, OPTIONS("max_slice=2"));
+    run->before_slice = expect_last_two;
+    run->job.weights = (double[8]){[5] = 1, [6] = 3};
+    rig_run(run, 1);
+    assert_string_equal(run->trail, "2 2 update");
+    run->job.weights = (double[8]){0};
+    rig_run(run, 1);
+    assert_string_equal(run->trail, "update");
+}
+
 TEST(other_errors_roll_back_and_come_back_unchanged) {
     const bf_status errors[] = {BF_FAILED,  BF_DEVICE_LOST, BF_INVALID_ARGUMENT,
                                 BF_GAVE_UP, BF_SKIPPED,     (bf_status)77};
@@ -61,14 +78,14 @@ static size_t claim_to_free(void *user) {
     return SIZE_MAX;
 }
 
-TEST(freeing_earns_one_retry_and_only_for_a_size_that_has_fit) {
+TEST(freeing_earns_one_retry_a_step) {
     rig *run = batch_of_8(4, NULL);
     assert_ok(bf_tuner_add_cache(run->tuner, claim_to_free, NULL, NULL));
     rig_run(run, 1);
-    assert_string_equal(run->trail, "8! 4 4 update");
-    run->limit = 2;
+    assert_string_equal(run->trail, "8! 8! 4 4 update");
+    run->limit = 1;
     rig_run(run, 1);
-    assert_string_equal(run->trail, "4! 4! 2 2 2 2 update");
+    assert_string_equal(run->trail, "4! 4! 2! 1 1 1 1 1 1 1 1 update");
 }
 
 TEST(the_pools_cache_earns_a_retry_only_for_memory_sought_elsewhere) {
@@ -235,6 +252,7 @@ TEST(evaluation_keeps_the_state_of_finished_slices_and_leaves_gradients) {
     run->before_slice = count_then_fail_from_6;
     assert_int_equal(rig_map(run), BF_GAVE_UP);
     assert_int_equal(run->result.samples_done, 6);
+    assert_contains(run->result.message, "the first 6 samples stay done");
     assert_int_equal(run->bytes_per_sample, 6);
     assert_near(gradient[0], 3, 0);
 }
@@ -268,9 +286,10 @@ TEST(a_retry_with_nothing_to_roll_back_warns_once) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(a_fault_is_logged_with_the_old_and_the_new_size),
+        RIG_TEST(slices_of_weight_0_are_neither_run_nor_numbered),
         RIG_TEST(other_errors_roll_back_and_come_back_unchanged),
         RIG_TEST(a_size_that_has_fit_is_retried_once_a_cache_is_freed),
-        RIG_TEST(freeing_earns_one_retry_and_only_for_a_size_that_has_fit),
+        RIG_TEST(freeing_earns_one_retry_a_step),
         RIG_TEST(the_pools_cache_earns_a_retry_only_for_memory_sought_elsewhere),
         RIG_TEST(giving_up_is_orderly_and_the_tuner_can_go_on),
         RIG_TEST(the_whole_batch_is_tried_again_before_waiting),

@@ -154,6 +154,14 @@ TEST(too_large_is_never_probed_again) {
     assert_int_equal(run->result.slice, 86);
 }
 
+TEST(a_batch_that_is_too_large_at_any_slice_does_not_pin_later_ones) {
+    rig *run = limited_to(0, NULL);
+    run->failure = BF_TOO_LARGE;
+    assert_int_equal(rig_step(run), BF_GAVE_UP);
+    run->limit = 256;
+    rig_steps_until(run, 256, 1);
+}
+
 TEST(job_names_are_tuned_apart) {
     rig *run = limited_to(64, NULL);
     rig_run(run, 1);
@@ -207,6 +215,7 @@ int main(void) {
         RIG_TEST(thousands_of_sizes_share_what_is_learned),
         RIG_TEST(the_whole_batch_is_probed_although_larger_slices_fail),
         RIG_TEST(too_large_is_never_probed_again),
+        RIG_TEST(a_batch_that_is_too_large_at_any_slice_does_not_pin_later_ones),
         RIG_TEST(job_names_are_tuned_apart),
         RIG_TEST(totals_outlast_the_table_of_names),
         RIG_TEST(a_new_parameter_set_forgets_all),

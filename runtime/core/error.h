@@ -13,10 +13,15 @@ void bf_error_write(bf_error *error, const char *format, ...) BF_PRINTF(2);
 /* A macro, so that the analyser sees which status comes back. */
 #define BF_FAIL(error, status, ...) (bf_error_write(error, __VA_ARGS__), (status))
 
-/* Whether a caller's struct reaches to the end of `field`. Checking for the last field of the
- * first release refuses a struct that was not initialised; a field added later needs its own. */
-#define BF_HAS_FIELD(type, pointer, field)                                                         \
-    ((pointer)->struct_size >= offsetof(type, field) + sizeof(((type *)NULL)->field))
+/* Refuses a struct that was not initialised. `last` is its last field, with no padding after it:
+ * a field added there would not change the size. When a struct grows, accept the older sizes too.
+ */
+#define BF_IS_WHOLE(type, pointer, last)                                                           \
+    ((pointer)->struct_size >= sizeof(struct {                                                     \
+         _Static_assert(offsetof(type, last) + sizeof(((type *)NULL)->last) == sizeof(type),       \
+                        #type " must end with " #last);                                            \
+         type whole;                                                                               \
+     }))
 
 /* Whether a smaller slice can cure it. */
 static inline bool bf_is_memory_fault(bf_status status) {

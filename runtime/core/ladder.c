@@ -71,12 +71,15 @@ static bf_move at_the_bottom(bf_machine *machine) {
     return last_rungs(machine, top.slice);
 }
 
-static bf_move after_slice_fault(bf_machine *machine, bool reclaimed_memory) {
+static bf_move after_slice_fault(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
     const bf_search *search = &step->job->search;
     step->fault.had_fit = bf_search_has_fit(search, &step->batch, &step->plan);
-    bool retries = reclaimed_memory && step->fault.had_fit && step->fault.status != BF_TOO_LARGE &&
-                   !step->ladder.retried_same_size;
+    /* An allocator nearly always has something cached, so that alone says little. */
+    bool made_room =
+        reclaimed->freed_own_cache || (reclaimed->freed_allocator_cache && step->fault.had_fit);
+    bool retries =
+        made_room && step->fault.status != BF_TOO_LARGE && !step->ladder.retried_same_size;
     if (!retries) learn(step);
     step->batch.samples = step->request.samples - step->first;
     if (retries) {
@@ -118,11 +121,11 @@ static bf_move vet(bf_machine *machine, bf_move advice, bf_move suggested) {
     return suggested;
 }
 
-void bf_ladder_climb(bf_machine *machine, bool reclaimed_memory) {
+void bf_ladder_climb(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
     const bf_adviser *adviser = &machine->adviser;
-    bf_move suggested = step->fault.in_update ? after_update_fault(machine)
-                                              : after_slice_fault(machine, reclaimed_memory);
+    bf_move suggested =
+        step->fault.in_update ? after_update_fault(machine) : after_slice_fault(machine, reclaimed);
     step->move = suggested;
     if (adviser->on_oom)
         step->move = vet(machine, adviser->on_oom(adviser->context, step, suggested), suggested);

@@ -6,6 +6,6 @@
 
 /* Learns from step.fault, and sets step.move; for a wait, step.wait_seconds too.
  * Whatever the adviser says, a step takes a bounded number of moves. */
-void bf_ladder_climb(bf_machine *machine, bool reclaimed_memory);
+void bf_ladder_climb(bf_machine *machine, const bf_outcome *reclaimed);
 
 #endif

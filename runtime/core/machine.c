@@ -154,7 +154,7 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
 static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     step->reading = outcome->reading;
-    bf_ladder_climb(machine, outcome->freed_bytes > 0);
+    bf_ladder_climb(machine, outcome);
     bf_machine_emit(machine, BF_EVENT_FAULT);
     if (step->move.kind == BF_MOVE_TRY) return retry(step);
     if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;

@@ -23,10 +23,10 @@ typedef enum bf_action {
     BF_AGREE,     /* pool step.vote with the other ranks' votes: status, undoable */
     BF_UPDATE,    /* reduce across ranks, if any, and update: status, suspect, undoable */
     BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
-    BF_RECLAIM,   /* free caches, then read memory: freed_bytes, reading */
-    BF_WAIT,      /* sleep for step.wait_seconds: status */
-    BF_GIVE_UP,   /* run the give-up callback */
-    BF_FINISH     /* return step.status */
+    BF_RECLAIM, /* free caches, then read memory: freed_own_cache, freed_allocator_cache, reading */
+    BF_WAIT,    /* sleep for step.wait_seconds: status */
+    BF_GIVE_UP, /* run the give-up callback */
+    BF_FINISH   /* return step.status */
 } bf_action;
 
 /* Any figure may be BF_UNKNOWN. */
@@ -41,9 +41,10 @@ typedef struct bf_reading {
 /* Ranks agree on the worst status, and on `undoable` only if it holds for all. */
 typedef struct bf_outcome {
     bf_status status;
-    bool suspect;  /* the failure only suggests a lack of memory */
-    bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
-    int64_t freed_bytes;
+    bool suspect;         /* the failure only suggests a lack of memory */
+    bool undoable;        /* BF_ROLL_BACK can undo this update, whether it failed or not */
+    bool freed_own_cache; /* one that the caller registered */
+    bool freed_allocator_cache;
     bf_reading reading;
 } bf_outcome;
 

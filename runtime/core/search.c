@@ -187,6 +187,8 @@ void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan 
     if (bf_marks_find_heavier(&search->fits, load)) return;
     bf_marks_remove_lighter(&search->fits, load);
     bf_marks_add(&search->fits, (bf_mark){.load = load});
+    /* Only the smallest slices can run against such a mark: it came from an odd sample. */
+    bf_marks_remove_lighter(&search->too_large, load);
     const bf_mark *disproved = bf_marks_find_lighter(&search->failures, load);
     if (disproved) end_shortage(search, disproved->since);
 }

@@ -16,6 +16,16 @@ static void host_release(void *context, void *block, size_t bytes) {
     free(block);
 }
 
+static void host_trim(void *context) {}
+
+static bool host_can_reach(void *context, const void *data) {
+    return true;
+}
+
+static bf_status host_admit_step(void *context, bf_error *error) {
+    return BF_OK;
+}
+
 static void host_measure(void *context, int64_t *free_bytes, int64_t *total_bytes) {}
 
 static bf_status host_recover(void *context) {
@@ -47,13 +57,19 @@ static bf_status host_finite(void *context, const bf_tensor *tensors, size_t cou
 bf_status bf_backend_complete(const bf_backend *given, bf_backend *complete, bf_error *error) {
     static const bf_backend empty = BF_BACKEND_INIT;
     if (!given) given = &empty;
-    if (!BF_HAS_FIELD(bf_backend, given, finite))
+    if (!BF_IS_WHOLE(bf_backend, given, finite))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the back end from BF_BACKEND_INIT");
-    if (!given->allocate != !given->release)
+    if (!given->allocate != !given->release ||
+        !given->allocate_snapshot != !given->release_snapshot)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "a back end needs both allocate and release");
     *complete = *given;
     if (!given->allocate) complete->allocate = host_allocate;
     if (!given->release) complete->release = host_release;
+    if (!given->trim) complete->trim = host_trim;
+    if (!given->allocate_snapshot) complete->allocate_snapshot = host_allocate;
+    if (!given->release_snapshot) complete->release_snapshot = host_release;
+    if (!given->can_reach) complete->can_reach = host_can_reach;
+    if (!given->admit_step) complete->admit_step = host_admit_step;
     if (!given->measure) complete->measure = host_measure;
     if (!given->recover) complete->recover = host_recover;
     if (!given->zero) complete->zero = host_zero;

@@ -20,11 +20,11 @@ bool bf_caches_remove(bf_caches *caches, bf_cache cache) {
     return false;
 }
 
-size_t bf_caches_reclaim(const bf_caches *caches) {
-    size_t freed_bytes = 0;
+bool bf_caches_reclaim(const bf_caches *caches) {
+    bool freed = false;
     for (size_t i = 0; i < caches->count; i++)
-        freed_bytes += caches->items[i].reclaim(caches->items[i].user);
-    return freed_bytes;
+        freed |= caches->items[i].reclaim(caches->items[i].user) > 0;
+    return freed;
 }
 
 void bf_caches_free(bf_caches *caches) {

@@ -21,8 +21,8 @@ bool bf_caches_add(bf_caches *caches, bf_cache cache);
 /* False if it is not there. */
 bool bf_caches_remove(bf_caches *caches, bf_cache cache);
 
-/* Gives the bytes freed. */
-size_t bf_caches_reclaim(const bf_caches *caches);
+/* Whether any of them freed memory. */
+bool bf_caches_reclaim(const bf_caches *caches);
 
 void bf_caches_free(bf_caches *caches);
 

@@ -31,6 +31,8 @@ struct bf_pool {
     bf_pool_stats stats;
     atomic_size_t limit_bytes;
     size_t attempt_peak_bytes;
+    size_t round_peak_bytes; /* of the last attempt that was not undone */
+    bool attempt_stands;
     int64_t injected_at; /* the take that fails, or 0 */
     bool injected_for_good;
     struct block_queue used;   /* kept ones first, then in the order taken */
@@ -164,6 +166,7 @@ size_t bf_pool_trim(bf_pool *pool) {
     if (!pool) return 0;
     size_t cached_bytes = pool->stats.cached_bytes;
     shrink_cache(pool, 0);
+    pool->backend.trim(pool->backend.context);
     return cached_bytes;
 }
 
@@ -179,8 +182,7 @@ void bf_pool_inject_fault(bf_pool *pool, int64_t nth, bool for_good) {
 }
 
 bf_status bf_pool_get_stats(const bf_pool *pool, bf_pool_stats *stats) {
-    if (!pool || !stats || !BF_HAS_FIELD(bf_pool_stats, stats, allocations))
-        return BF_INVALID_ARGUMENT;
+    if (!pool || !stats || !BF_IS_WHOLE(bf_pool_stats, stats, rounds)) return BF_INVALID_ARGUMENT;
     size_t struct_size = stats->struct_size;
     *stats = pool->stats;
     stats->struct_size = struct_size;
@@ -212,25 +214,31 @@ void bf_pool_destroy(bf_pool *pool) {
 }
 
 const bf_backend *bf_pool_backend(const bf_pool *pool) {
-    return &pool->backend;
+    return pool ? &pool->backend : NULL;
 }
 
 bf_pool_mark bf_pool_begin_attempt(bf_pool *pool) {
     const bf_pool_stats *stats = &pool->stats;
+    if (pool->attempt_stands) {
+        pool->stats.rounds++;
+        pool->round_peak_bytes = pool->attempt_peak_bytes;
+    }
+    pool->attempt_stands = true;
     pool->attempt_peak_bytes = stats->used_bytes;
     return (bf_pool_mark){stats->takes, stats->failures, stats->used_bytes, stats->cached_bytes};
 }
 
 void bf_pool_roll_back(bf_pool *pool, const bf_pool_mark *mark) {
+    pool->attempt_stands = false;
     block *newest;
     while ((newest = TAILQ_LAST(&pool->used, block_queue)) && newest->taken_at > mark->takes)
         move_to_cache(pool, newest);
 }
 
 /* The cache was never in the way of a take, only of memory that the attempt sought elsewhere. */
-size_t bf_pool_reclaim(bf_pool *pool, const bf_pool_mark *mark) {
+bool bf_pool_reclaim(bf_pool *pool, const bf_pool_mark *mark) {
     bf_pool_trim(pool);
-    return pool->stats.failures == mark->failures ? mark->cached_bytes : 0;
+    return pool->stats.failures == mark->failures && mark->cached_bytes > 0;
 }
 
 static int64_t tighter(int64_t reading, int64_t bound) {
@@ -246,4 +254,14 @@ void bf_pool_measure(const bf_pool *pool, const bf_pool_mark *mark, bf_reading *
     int64_t room = bf_max(0, (int64_t)limit_bytes - (int64_t)pool->stats.used_bytes);
     reading->free_bytes = tighter(reading->free_bytes, room);
     reading->total_bytes = tighter(reading->total_bytes, (int64_t)limit_bytes);
+}
+
+int64_t bf_pool_headroom(const bf_pool *pool) {
+    if (!pool) return BF_UNKNOWN;
+    bf_reading reading = BF_NO_READING;
+    pool->backend.measure(pool->backend.context, &reading.free_bytes, &reading.total_bytes);
+    bf_pool_measure(pool, &(bf_pool_mark){0}, &reading);
+    if (reading.free_bytes == BF_UNKNOWN) return BF_UNKNOWN;
+    int64_t still_to_take = (int64_t)pool->round_peak_bytes - (int64_t)pool->stats.used_bytes;
+    return bf_max(0, reading.free_bytes - bf_max(0, still_to_take));
 }

@@ -14,15 +14,13 @@ typedef struct bf_pool_mark {
     size_t cached_bytes;
 } bf_pool_mark;
 
-const bf_backend *bf_pool_backend(const bf_pool *pool);
-
 bf_pool_mark bf_pool_begin_attempt(bf_pool *pool);
 
 /* Releases every block that was taken since the mark and not kept. */
 void bf_pool_roll_back(bf_pool *pool, const bf_pool_mark *mark);
 
-/* Trims, and gives the bytes that this frees for a retry which the failed attempt did not have. */
-size_t bf_pool_reclaim(bf_pool *pool, const bf_pool_mark *mark);
+/* Trims, and tells whether that gives a retry memory which the failed attempt did not have. */
+bool bf_pool_reclaim(bf_pool *pool, const bf_pool_mark *mark);
 
 /* Adjusts the back end's reading for the pool's cache and limit, and adds the peak. */
 void bf_pool_measure(const bf_pool *pool, const bf_pool_mark *mark, bf_reading *reading);

@@ -58,7 +58,7 @@ static bool is_registered(const bf_registry *registry, const bf_tensor *tensor) 
     for (int role = 0; role < BF_ROLE_COUNT; role++)
         if (overlaps_any(tensor, registry->roles[role].tensors, registry->roles[role].count))
             return true;
-    return false;
+    return overlaps_any(tensor, registry->accumulators.partners, registry->accumulators.count);
 }
 
 static const char *find_mistake(const bf_registry *registry, bf_role role, const bf_tensor *tensor,
@@ -68,15 +68,36 @@ static const char *find_mistake(const bf_registry *registry, bf_role role, const
         return "it needs a bf_type, at least one element, and data that is aligned to the type";
     if (role == BF_GRADIENT && tensor->type == BF_BYTES)
         return "a gradient needs a floating-point type";
-    if (is_registered(registry, tensor) ||
-        overlaps_any(tensor, registry->accumulators.partners, registry->accumulators.count))
-        return "it overlaps a registered tensor";
+    if (is_registered(registry, tensor)) return "it overlaps a registered tensor";
+    const bf_backend *backend = &registry->backend;
+    if (role != BF_HOST_STATE && !backend->can_reach(backend->context, tensor->data))
+        return "it is not in the back end's memory; state in ordinary memory is BF_HOST_STATE";
     if (!slice_gradient) return NULL;
+    if (!backend->can_reach(backend->context, slice_gradient->data))
+        return "the slice gradient is not in the back end's memory";
     if (!bf_can_accumulate(tensor, slice_gradient))
         return "the slice gradient must have its length, and its type or 16 bits for float32";
     if (overlap(tensor, slice_gradient) || is_registered(registry, slice_gradient))
         return "the slice gradient needs memory of its own";
     return NULL;
+}
+
+static bf_status allocate_snapshot(const bf_registry *registry, bf_role role, bf_tensor *snapshot) {
+    const bf_backend *backend = &registry->backend;
+    if (role == BF_GRADIENT) return BF_OK;
+    if (role != BF_HOST_STATE)
+        return backend->allocate_snapshot(backend->context, bf_tensor_bytes(snapshot),
+                                          &snapshot->data);
+    snapshot->data = malloc(bf_tensor_bytes(snapshot));
+    return snapshot->data ? BF_OK : BF_OUT_OF_MEMORY;
+}
+
+static void release_snapshot(const bf_registry *registry, bf_role role, const bf_tensor *snapshot) {
+    const bf_backend *backend = &registry->backend;
+    if (role == BF_HOST_STATE)
+        free(snapshot->data);
+    else if (role != BF_GRADIENT)
+        backend->release_snapshot(backend->context, snapshot->data, bf_tensor_bytes(snapshot));
 }
 
 bf_status bf_registry_add(bf_registry *registry, bf_role role, bf_tensor tensor,
@@ -88,12 +109,10 @@ bf_status bf_registry_add(bf_registry *registry, bf_role role, bf_tensor tensor,
     if (!reserve_one(list) || (slice_gradient && !reserve_one(&registry->accumulators)))
         return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to register a tensor");
     bf_tensor snapshot = {NULL, tensor.elements, tensor.type};
-    if (role != BF_GRADIENT) {
-        snapshot.data = malloc(bf_tensor_bytes(&tensor));
-        if (!snapshot.data)
-            return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a snapshot of %zu bytes",
-                           bf_tensor_bytes(&tensor));
-    }
+    bf_status status = allocate_snapshot(registry, role, &snapshot);
+    if (status != BF_OK)
+        return BF_FAIL(error, status, "no host memory for a snapshot of %zu bytes (%s)",
+                       bf_tensor_bytes(&tensor), bf_status_text(status));
     append(list, tensor, snapshot);
     if (slice_gradient) append(&registry->accumulators, tensor, *slice_gradient);
     return BF_OK;
@@ -104,8 +123,8 @@ bool bf_registry_remove(bf_registry *registry, const void *data, bf_role *role) 
     take_out(&registry->accumulators, data, &partner);
     for (int i = 0; i < BF_ROLE_COUNT; i++) {
         if (!take_out(&registry->roles[i], data, &partner)) continue;
-        free(partner.data);
         *role = (bf_role)i;
+        release_snapshot(registry, *role, &partner);
         return true;
     }
     return false;
@@ -119,7 +138,8 @@ static void free_arrays(bf_tensor_list *list) {
 void bf_registry_free(bf_registry *registry) {
     for (int role = 0; role < BF_ROLE_COUNT; role++) {
         bf_tensor_list *list = &registry->roles[role];
-        for (size_t i = 0; i < list->count; i++) free(list->partners[i].data);
+        for (size_t i = 0; i < list->count; i++)
+            release_snapshot(registry, (bf_role)role, &list->partners[i]);
         free_arrays(list);
     }
     free_arrays(&registry->accumulators);

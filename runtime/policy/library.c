@@ -9,6 +9,7 @@
 #include <lualib.h>
 
 #include "core/error.h"
+#include "pattern.h"
 #include "sandbox.h"
 
 static double integer_at(lua_State *lua, int index, lua_Integer absent) {
@@ -57,35 +58,8 @@ static double rep_cost(lua_State *lua) {
     return integer_at(lua, 2, 0) * (double)(1 + lua_rawlen(lua, 1) + lua_rawlen(lua, 3));
 }
 
-/* Steps over one pattern item: an escape, a balance, a set or a byte. */
-static const char *skip_item(const char *item, const char *end) {
-    if (*item == '%') return item + (item[1] == 'b' && end - item >= 4 ? 4 : 2);
-    if (*item++ != '[') return item;
-    if (item < end && *item == '^') item++;
-    do item += *item == '%' ? 2 : 1;
-    while (item < end && *item != ']');
-    return item + 1;
-}
-
-/* Backtracking can try every way to share the subject among the pattern's repetitions. The start
- * of the match, a balance and a back reference each count as one more. */
 static double pattern_cost(lua_State *lua) {
-    size_t subject_bytes;
-    size_t pattern_bytes;
-    luaL_checklstring(lua, 1, &subject_bytes);
-    const char *item = luaL_checklstring(lua, 2, &pattern_bytes);
-    const char *end = item + pattern_bytes;
-    double ways = (double)subject_bytes + 1;
-    int shares = 1;
-    for (; item < end && ways < INFINITY; item = skip_item(item, end)) {
-        bool scans = item[0] == '%' && item[1] != '\0' && strchr("b123456789", item[1]);
-        if (scans || *item == '*' || *item == '+' || *item == '-') {
-            shares++;
-            ways *= ((double)subject_bytes + shares) / shares;
-        }
-        if (*item == '?') ways *= 2;
-    }
-    return ways * (double)pattern_bytes;
+    return bf_pattern_cost(lua, lua_tocfunction(lua, lua_upvalueindex(3)));
 }
 
 static double find_cost(lua_State *lua) {
@@ -113,9 +87,22 @@ static const charged_function charged_functions[] = {
     {"string", "rep", rep_cost},
 };
 
+/* gmatch's iterator scans again on each call after its last match, so each call meets the clock. */
+static int call_iterator(lua_State *lua) {
+    bf_sandbox_charge(lua, 1);
+    lua_settop(lua, 0);
+    lua_pushvalue(lua, lua_upvalueindex(1));
+    lua_call(lua, 0, LUA_MULTRET);
+    return lua_gettop(lua);
+}
+
+/* Its upvalues are Lua's own function, its place in the table above, and Lua's own gsub. */
 static int call_charged(lua_State *lua) {
-    bf_sandbox_charge(lua, charged_functions[lua_tointeger(lua, lua_upvalueindex(2))].cost(lua));
-    return lua_tocfunction(lua, lua_upvalueindex(1))(lua);
+    const charged_function *called = &charged_functions[lua_tointeger(lua, lua_upvalueindex(2))];
+    bf_sandbox_charge(lua, called->cost(lua));
+    int results = lua_tocfunction(lua, lua_upvalueindex(1))(lua);
+    if (strcmp(called->name, "gmatch") == 0) lua_pushcclosure(lua, call_iterator, 1);
+    return results;
 }
 
 /* Catches the script's own errors, but not the end of its work or memory. */
@@ -184,11 +171,15 @@ void bf_library_open(lua_State *lua) {
                     "type"));
     lua_register(lua, "pcall", limited_pcall);
     lua_register(lua, "print", print_to_log);
+    lua_getglobal(lua, "string");
+    lua_getfield(lua, -1, "gsub");
+    int gsub = lua_gettop(lua);
     for (size_t i = 0; i < BF_COUNT(charged_functions); i++) {
         lua_getglobal(lua, charged_functions[i].library);
         lua_getfield(lua, -1, charged_functions[i].name);
         lua_pushinteger(lua, (lua_Integer)i);
-        lua_pushcclosure(lua, call_charged, 2);
+        lua_pushvalue(lua, gsub);
+        lua_pushcclosure(lua, call_charged, 3);
         lua_setfield(lua, -2, charged_functions[i].name);
         lua_pop(lua, 1);
     }

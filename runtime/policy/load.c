@@ -12,6 +12,8 @@ typedef struct {
     bf_policy *policy;
     const bf_script *script;
     bf_options *options;
+    size_t compiled_bytes;
+    const char *key; /* of the entry that is being taken, or NULL */
     bool seen[BF_OPTION_COUNT + BF_HOOK_COUNT];
 } loading;
 
@@ -54,6 +56,7 @@ static void take_entry(lua_State *lua, loading *load) {
     if (lua_type(lua, -2) != LUA_TSTRING)
         luaL_error(lua, "every entry needs a name, as in { min_slice = 4 }");
     const char *key = lua_tostring(lua, -2);
+    load->key = key;
     int index = find_key(lua, key);
     if (load->seen[index]) luaL_error(lua, "'%s' is set twice, in different letter case", key);
     load->seen[index] = true;
@@ -61,14 +64,25 @@ static void take_entry(lua_State *lua, loading *load) {
         take_option(lua, load->options, key);
     else
         take_hook(lua, load->policy, index - BF_OPTION_COUNT);
+    load->key = NULL;
+}
+
+/* In small pieces, since compiling some texts takes quadratic time. */
+static const char *read_piece(lua_State *lua, void *context, size_t *length) {
+    enum { PIECE_BYTES = 1024 };
+    loading *load = context;
+    bf_sandbox_charge(lua, 0);
+    size_t left = load->script->length - load->compiled_bytes;
+    *length = left < PIECE_BYTES ? left : PIECE_BYTES;
+    load->compiled_bytes += *length;
+    return load->script->text + load->compiled_bytes - *length;
 }
 
 static int run_script(lua_State *lua) {
     loading *load = lua_touserdata(lua, 1);
     bf_library_open(lua);
     const char *chunk_name = lua_pushfstring(lua, "@%s", load->script->name);
-    if (luaL_loadbufferx(lua, load->script->text, load->script->length, chunk_name, "t") != LUA_OK)
-        lua_error(lua);
+    if (lua_load(lua, read_piece, load, chunk_name, "t") != LUA_OK) lua_error(lua);
     lua_call(lua, 0, 1);
     if (!lua_istable(lua, -1))
         luaL_error(lua, "it must return a table, as in return { min_slice = 4 }, but returns %s",
@@ -86,7 +100,10 @@ static bf_status run(const bf_script *script, bf_options *options, bf_policy_out
         return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to run it");
     loading load = {.policy = *policy, .script = script, .options = options};
     const char *failure = bf_sandbox_run(&(*policy)->sandbox, run_script, &load);
-    return failure ? BF_FAIL(error, BF_POLICY_ERROR, "%s", failure) : BF_OK;
+    if (!failure) return BF_OK;
+    int line = load.key ? bf_script_line_of(script, load.key) : 0;
+    if (line == 0) return BF_FAIL(error, BF_POLICY_ERROR, "%s", failure);
+    return BF_FAIL(error, BF_POLICY_ERROR, "%s:%d: %s", script->name, line, failure);
 }
 
 static bool has_hooks(const bf_policy *policy) {

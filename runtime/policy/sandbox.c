@@ -25,21 +25,23 @@ bf_sandbox *bf_sandbox_of(lua_State *lua) {
 
 void bf_sandbox_charge(lua_State *lua, double work) {
     bf_sandbox *sandbox = bf_sandbox_of(lua);
+    double now = bf_system_work_seconds();
+    if (sandbox->stops_at == 0) sandbox->stops_at = now + SECONDS_PER_CALL;
     if (work > 0) sandbox->work_left -= work;
-    if (sandbox->work_left >= 0) return;
+    if (sandbox->work_left >= 0 && now <= sandbox->stops_at) return;
     lua_Debug frame;
-    for (int level = 0; lua_getstack(lua, level, &frame); level++)
-        if (lua_getinfo(lua, "Sl", &frame) && frame.currentline > 0)
-            luaL_error(lua, "%s:%d: too much work: an endless loop, or a costly call?",
-                       frame.short_src, frame.currentline);
-    luaL_error(lua, "too much work");
+    int level = 0;
+    while (lua_getstack(lua, level, &frame) && lua_getinfo(lua, "l", &frame) &&
+           frame.currentline <= 0)
+        level++;
+    luaL_where(lua, level);
+    lua_pushliteral(lua, "too much work: an endless loop, or a costly call?");
+    lua_concat(lua, 2);
+    lua_error(lua);
 }
 
 static void check_budget(lua_State *lua, lua_Debug *frame) {
-    bf_sandbox *sandbox = bf_sandbox_of(lua);
-    double now = bf_system_work_seconds();
-    if (sandbox->stops_at == 0) sandbox->stops_at = now + SECONDS_PER_CALL;
-    bf_sandbox_charge(lua, now > sandbox->stops_at ? WORK_PER_CALL : INSTRUCTIONS_PER_CHECK);
+    bf_sandbox_charge(lua, INSTRUCTIONS_PER_CHECK);
 }
 
 /* Gives a value that is not a string a text, while errors can still be caught. */

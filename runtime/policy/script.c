@@ -71,3 +71,23 @@ bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *
         bf_system_read_file(name_or_path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
     return cause == 0 ? clean(script, error) : refuse_unreadable(name_or_path, cause, error);
 }
+
+static bool assigns_at(const char *text, const char *end, const char *key) {
+    size_t length = strlen(key);
+    if ((size_t)(end - text) <= length || memcmp(text, key, length) != 0) return false;
+    for (text += length; text + 1 < end && *text == ' ';) text++;
+    return *text == '=';
+}
+
+int bf_script_line_of(const bf_script *script, const char *key) {
+    const char *end = script->text + script->length;
+    bool in_comment = false;
+    int line = 1;
+    for (const char *at = script->text; at + 1 < end; at++) {
+        if (!in_comment && assigns_at(at, end, key)) return line;
+        bool ends_line = at[0] == '\n' || (at[0] == '\r' && at[1] != '\n');
+        line += ends_line;
+        in_comment = !ends_line && (in_comment || (at[0] == '-' && at[1] == '-'));
+    }
+    return 0;
+}

@@ -15,4 +15,7 @@ typedef struct bf_script {
  * Returns BF_OK, BF_POLICY_ERROR or BF_OUT_OF_MEMORY. The message leaves the policy unnamed. */
 bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *error);
 
+/* The first line that assigns to `key` outside a line comment, or 0. */
+int bf_script_line_of(const bf_script *script, const char *key);
+
 #endif

@@ -32,30 +32,44 @@ static bf_status prepare(bf_run *run) {
     return status;
 }
 
-static double weigh_slice(const bf_run *run) {
-    const bf_step_state *step = run->step;
-    if (!run->job.weights) return (double)step->count / run->total_weight;
-    double sum = 0;
-    for (int64_t i = 0; i < step->count; i++) sum += run->job.weights[step->first + i];
+static double weigh(const bf_run *run, int64_t first, int64_t count) {
+    double sum = run->job.weights ? 0 : (double)count;
+    for (int64_t i = 0; run->job.weights && i < count; i++) sum += run->job.weights[first + i];
     return sum / run->total_weight;
+}
+
+/* Training leaves out a slice of weight 0, whose weighted mean would be 0 / 0. The others are
+ * numbered without it, so that the caller still sees a first and a last. */
+static int64_t count_slices_to_run(const bf_run *run) {
+    const bf_plan *plan = &run->step->plan;
+    if (!run->job.weights || run->step->request.evaluates) return plan->slices;
+    int64_t slices = 0;
+    for (int64_t i = 0, first = 0; i < plan->slices; first += bf_plan_count(plan, i++))
+        slices += weigh(run, first, bf_plan_count(plan, i)) > 0;
+    return slices;
 }
 
 static bf_status run_slice(bf_run *run) {
     const bf_step_state *step = run->step;
-    if (step->slice_index == 0 || step->request.evaluates) mark_pool(run);
+    bool evaluates = step->request.evaluates;
+    if (step->slice_index == 0) {
+        run->slices_run = step->slices_done;
+        run->slices_to_run = step->slices_done + count_slices_to_run(run);
+    }
+    if (step->slice_index == 0 || evaluates) mark_pool(run);
     if (take_interruption(run->tuner)) return BF_INTERRUPTED;
+    double weight = weigh(run, step->first, step->count);
+    if (weight == 0 && !evaluates) return BF_OK;
     bf_slice slice = {.struct_size = sizeof slice,
                       .first = step->first,
                       .count = step->count,
-                      .weight = weigh_slice(run),
-                      .index = step->slices_done,
-                      .slices = step->slices_done + step->plan.slices - step->slice_index,
+                      .weight = weight,
+                      .index = run->slices_run++,
+                      .slices = run->slices_to_run,
                       .attempt = step->attempts};
-    if (step->request.evaluates) return run->job.run_slice(run->job.user, &slice);
-    /* Its weighted mean would be 0 / 0. */
-    if (slice.weight == 0) return BF_OK;
     bf_status status = run->job.run_slice(run->job.user, &slice);
-    return status == BF_OK ? bf_registry_accumulate(&run->tuner->registry, slice.weight) : status;
+    if (status != BF_OK || evaluates) return status;
+    return bf_registry_accumulate(&run->tuner->registry, weight);
 }
 
 static bf_status vet_gradients(bf_run *run) {
@@ -105,7 +119,9 @@ static bf_status roll_back(bf_run *run) {
     if (tuner->pool && !is_torn) bf_pool_roll_back(tuner->pool, &run->mark);
     bf_registry_restore(&tuner->registry, BF_HOST_STATE);
     if (status == BF_OK) status = restore(run);
-    if (status != BF_OK) run->detail = "the device is lost, and state could not be restored";
+    if (status == BF_OK) status = backend->recover(backend->context);
+    if (status != BF_OK)
+        run->detail = "the device is lost or a stream is being captured, so state was not restored";
     return status;
 }
 
@@ -123,9 +139,9 @@ static void warn_if_nothing_rolls_back(const bf_run *run) {
 /* The caller's caches go first, since they may hold pool blocks. */
 static void reclaim(const bf_run *run, bf_outcome *outcome) {
     warn_if_nothing_rolls_back(run);
-    size_t freed_bytes = bf_caches_reclaim(&run->tuner->caches);
-    if (run->tuner->pool) freed_bytes += bf_pool_reclaim(run->tuner->pool, &run->mark);
-    outcome->freed_bytes = freed_bytes > INT64_MAX ? INT64_MAX : (int64_t)freed_bytes;
+    outcome->freed_own_cache = bf_caches_reclaim(&run->tuner->caches);
+    outcome->freed_allocator_cache =
+        run->tuner->pool && bf_pool_reclaim(run->tuner->pool, &run->mark);
     outcome->reading = measure(run);
 }
 

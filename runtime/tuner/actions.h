@@ -10,7 +10,8 @@ typedef struct bf_run {
     bf_tuner *tuner;
     bf_job job; /* a copy, since a callback may change the caller's */
     const bf_step_state *step;
-    double total_weight; /* what slices' weights are divided by */
+    double total_weight;               /* what slices' weights are divided by */
+    int64_t slices_run, slices_to_run; /* as the caller counts them */
     double grad_norm;
     const char *detail; /* why the library itself stopped the step, or NULL */
     bool parameters_saved;

@@ -116,10 +116,11 @@ static void explain_failure(char *message, const bf_step_state *step, const char
     else
         append(message, "samples %" PRId64 " to %" PRId64 ": %s", fault->first,
                fault->first + fault->count - 1, bf_status_text(fault->status));
-    if (step->status == BF_TORN_UPDATE)
-        append(message, "; the weights may be half updated, so reload a checkpoint");
-    else if (step->status == BF_DEVICE_LOST)
+    if (step->status == BF_TORN_UPDATE) append(message, "; the weights may be half updated");
+    if (fault->status == BF_DEVICE_LOST)
         append(message, "; restart the process from a checkpoint");
+    else if (step->status == BF_TORN_UPDATE)
+        append(message, ", so reload a checkpoint");
     else
         append(message, "; rolled back");
 }
@@ -131,5 +132,6 @@ void bf_messages_explain(const bf_step_state *step, const char *detail,
         explain_exhaustion(message, step);
     else
         explain_failure(message, step, detail);
+    if (step->first > 0) append(message, "; the first %" PRId64 " samples stay done", step->first);
     bf_text_make_printable(message);
 }

@@ -9,7 +9,7 @@
 
 static bf_status check_job(const bf_tuner *tuner, const bf_job *job, bf_error *error) {
     if (!job) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
-    if (!BF_HAS_FIELD(bf_job, job, max_grad_norm))
+    if (!BF_IS_WHOLE(bf_job, job, max_grad_norm))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
     if (!job->run_slice) return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.run_slice is NULL");
     if (job->samples < 1 || job->samples > BF_MAX_SAMPLES)
@@ -42,22 +42,22 @@ static bf_status weigh_batch(const bf_job *job, double *total_weight, bf_error *
                            job->weights[i]);
         sum += job->weights[i];
     }
-    if (sum == 0 || !isfinite(sum))
-        return BF_FAIL(error, BF_INVALID_ARGUMENT,
-                       "job.weights must have a finite sum above 0, not %g", sum);
-    *total_weight = job->reduction == BF_MEAN ? sum : 1;
+    if (!isfinite(sum))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "the sum of job.weights overflows");
+    *total_weight = job->reduction == BF_MEAN && sum > 0 ? sum : 1;
     return BF_OK;
 }
 
 /* Without a result to carry the message, the log does. */
-static bf_status refuse(const bf_tuner *tuner, bf_result *result, const char *message) {
+static bf_status refuse(const bf_tuner *tuner, bf_result *result, bf_status status,
+                        const char *message) {
     if (result) {
         *result = (bf_result){.struct_size = result->struct_size};
         snprintf(result->message, sizeof result->message, "%s", message);
     } else if (tuner) {
         bf_log_write(&tuner->log, BF_LOG_WARNING, "%s", message);
     }
-    return BF_INVALID_ARGUMENT;
+    return status;
 }
 
 static void fill_result(const bf_run *run, bf_result *result) {
@@ -84,13 +84,17 @@ static void report_failure(const bf_run *run, bf_result *result) {
 }
 
 static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
-    if (result && !BF_HAS_FIELD(bf_result, result, message))
-        return refuse(tuner, NULL, "start the result from BF_RESULT_INIT");
+    if (result && !BF_IS_WHOLE(bf_result, result, message))
+        return refuse(tuner, NULL, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
     double total_weight;
     if (bf_tuner_check_idle(tuner, &error) != BF_OK || check_job(tuner, job, &error) != BF_OK ||
         weigh_batch(job, &total_weight, &error) != BF_OK)
-        return refuse(tuner, result, error.message);
+        return refuse(tuner, result, BF_INVALID_ARGUMENT, error.message);
+    const bf_backend *backend = &tuner->registry.backend;
+    error.message[0] = '\0';
+    bf_status admitted = backend->admit_step(backend->context, &error);
+    if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
     const char *default_name = evaluates ? "eval" : "train";
     bf_request request = {job->name ? job->name : default_name, job->samples, job->size, evaluates,

@@ -28,7 +28,7 @@ bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error 
     if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the tuner is NULL");
     *created = NULL;
     if (!config) config = &defaults;
-    if (!BF_HAS_FIELD(bf_config, config, log_user))
+    if (!BF_IS_WHOLE(bf_config, config, log_user))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CONFIG_INIT");
     bf_tuner *tuner = calloc(1, sizeof *tuner);
     if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
@@ -121,7 +121,7 @@ void bf_tuner_interrupt(bf_tuner *tuner) {
 }
 
 bf_status bf_tuner_get_stats(const bf_tuner *tuner, const char *name, bf_stats *stats) {
-    if (!tuner || !stats || !BF_HAS_FIELD(bf_stats, stats, waited_seconds))
+    if (!tuner || !stats || !BF_IS_WHOLE(bf_stats, stats, waited_seconds))
         return BF_INVALID_ARGUMENT;
     bf_stats counted = bf_jobs_stats(&tuner->machine.jobs, name);
     counted.struct_size = stats->struct_size;

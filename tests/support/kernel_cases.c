@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "check.h"
 #include "examples/random.h"
 #include "kernels/tensor.h"
 
@@ -19,13 +20,6 @@ typedef struct {
 } layout;
 
 static const bf_backend *backend;
-static int failures;
-
-#define CHECK(condition)                                                                           \
-    do {                                                                                           \
-        if (!(condition) && failures++ < 20)                                                       \
-            fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition);                        \
-    } while (0)
 
 static int fraction_bits(bf_type type) {
     return type == BF_FLOAT16 ? 10 : 7;
@@ -74,21 +68,20 @@ static void put(const bf_tensor *into, int64_t index, double value) {
 }
 
 static void transfer(const bf_tensor *target, const bf_tensor *source) {
-    CHECK(backend->copy(backend->context, target, source, 1) == BF_OK);
-    CHECK(backend->recover(backend->context) == BF_OK);
+    CHECK_OK(backend->copy(backend->context, target, source, 1));
+    CHECK_OK(backend->recover(backend->context));
 }
 
 static bf_tensor host_tensor(bf_type type) {
-    bf_tensor tensor = {calloc(MAX_ELEMENTS, sizeof(double)), MAX_ELEMENTS, type};
-    if (!tensor.data) abort();
+    bf_tensor tensor = {NULL, MAX_ELEMENTS, type};
+    CHECK_OK(backend->allocate_snapshot(backend->context, bf_tensor_bytes(&tensor), &tensor.data));
     return tensor;
 }
 
 /* One tensor has 65,536 elements, so that it can hold every value of 16 bits. */
 static void open_layout(layout *self, bf_type type, uint64_t seed) {
     self->block = self->mirror = host_tensor(type);
-    if (backend->allocate(backend->context, bf_tensor_bytes(&self->block), &self->block.data))
-        abort();
+    CHECK_OK(backend->allocate(backend->context, bf_tensor_bytes(&self->block), &self->block.data));
     int64_t end = 0;
     for (int t = 0; t < TENSORS; t++) {
         int64_t elements = t == 0 ? 65536 : t == 150 ? 70001 : t - 1;
@@ -111,9 +104,10 @@ static void check_and_close(layout *self) {
         double expected = get(&self->mirror, i);
         CHECK(isnan(expected) ? isnan(get(&actual, i)) : get(&actual, i) == expected);
     }
-    backend->release(backend->context, self->block.data, MAX_ELEMENTS * bf_type_bytes(actual.type));
-    free(self->mirror.data);
-    free(actual.data);
+    size_t bytes = MAX_ELEMENTS * bf_type_bytes(actual.type);
+    backend->release(backend->context, self->block.data, bytes);
+    backend->release_snapshot(backend->context, self->mirror.data, bytes);
+    backend->release_snapshot(backend->context, actual.data, bytes);
 }
 
 /* Element i of tensor t, for every one. */
@@ -126,8 +120,8 @@ static layout target, source;
 static void zero_and_copy(bf_type type) {
     open_layout(&target, type, 1);
     open_layout(&source, type, 2);
-    CHECK(backend->copy(backend->context, target.tensors, source.tensors, TENSORS) == BF_OK);
-    CHECK(backend->zero(backend->context, source.tensors, TENSORS) == BF_OK);
+    CHECK_OK(backend->copy(backend->context, target.tensors, source.tensors, TENSORS));
+    CHECK_OK(backend->zero(backend->context, source.tensors, TENSORS));
     FOR_EACH_ELEMENT(target) {
         put(&target.mirror, target.starts[t] + i, get(&source.mirror, source.starts[t] + i));
         put(&source.mirror, source.starts[t] + i, 0);
@@ -149,8 +143,8 @@ static void accumulate(bf_type target_type, bf_type source_type, double keep, do
     for (int bits = 0; bf_type_bytes(source_type) == 2 && bits < 65536; bits++)
         ((uint16_t *)source.mirror.data)[source.starts[0] + bits] = (uint16_t)bits;
     transfer(&source.block, &source.mirror);
-    CHECK(backend->accumulate(backend->context, target.tensors, source.tensors, TENSORS, keep,
-                              scale) == BF_OK);
+    CHECK_OK(backend->accumulate(backend->context, target.tensors, source.tensors, TENSORS, keep,
+                                 scale));
     FOR_EACH_ELEMENT(target) {
         int64_t at = target.starts[t] + i;
         double term = get(&source.mirror, source.starts[t] + i);
@@ -162,8 +156,8 @@ static void accumulate(bf_type target_type, bf_type source_type, double keep, do
 
 static void scale_in_place_and_measure(bf_type type) {
     open_layout(&target, type, 5);
-    CHECK(backend->accumulate(backend->context, target.tensors, target.tensors, TENSORS, 300, 0) ==
-          BF_OK);
+    CHECK_OK(
+        backend->accumulate(backend->context, target.tensors, target.tensors, TENSORS, 300, 0));
     long double squares = 0;
     FOR_EACH_ELEMENT(target) {
         int64_t at = target.starts[t] + i;
@@ -172,7 +166,7 @@ static void scale_in_place_and_measure(bf_type type) {
     }
     double norms[2] = {0, 0};
     for (int i = 0; i < 2; i++)
-        CHECK(backend->norm(backend->context, target.tensors, TENSORS, &norms[i]) == BF_OK);
+        CHECK_OK(backend->norm(backend->context, target.tensors, TENSORS, &norms[i]));
     CHECK(fabsl(norms[0] / sqrtl(squares) - 1) <= (type == BF_FLOAT64 ? 1e-13 : 1e-6));
     CHECK(norms[0] == norms[1]);
     check_and_close(&target);
@@ -185,8 +179,8 @@ static bool is_finite_with(int64_t at, double value) {
     put(&target.mirror, at, before);
     bool finite = false;
     double norm = 0;
-    CHECK(backend->finite(backend->context, target.tensors, TENSORS, &finite) == BF_OK);
-    CHECK(backend->norm(backend->context, target.tensors, TENSORS, &norm) == BF_OK);
+    CHECK_OK(backend->finite(backend->context, target.tensors, TENSORS, &finite));
+    CHECK_OK(backend->norm(backend->context, target.tensors, TENSORS, &norm));
     CHECK(finite == !!isfinite(norm));
     return finite;
 }
@@ -224,9 +218,8 @@ static void refuse_bad_lists(void) {
     check_and_close(&target);
 }
 
-int kernel_cases_run(const bf_backend *tested) {
+void kernel_cases_run(const bf_backend *tested) {
     backend = tested;
-    failures = 0;
     for (bf_type type = BF_FLOAT16; type <= BF_FLOAT64; type++) {
         zero_and_copy(type);
         accumulate(type, type, 1, 1 / 3.0, 4);
@@ -237,5 +230,4 @@ int kernel_cases_run(const bf_backend *tested) {
         find_what_is_not_finite(type);
     }
     refuse_bad_lists();
-    return failures;
 }

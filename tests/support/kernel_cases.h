@@ -4,7 +4,7 @@
 
 #include <batchfit/backend.h>
 
-/* The table is complete. Prints each failure to standard error, and gives their number. */
-int kernel_cases_run(const bf_backend *tested);
+/* Every function of the table is set. A failure ends the process. */
+void kernel_cases_run(const bf_backend *tested);
 
 #endif

@@ -15,14 +15,27 @@ typedef struct bf_backend {
     bf_status (*allocate)(void *context, size_t bytes, void **block);
     void (*release)(void *context, void *block, size_t bytes);
 
+    /* Hands released memory on to other programs, where releasing alone does not. */
+    void (*trim)(void *context);
+
+    /* Host memory that `copy` can reach. Set both or neither. */
+    bf_status (*allocate_snapshot)(void *context, size_t bytes, void **block);
+    void (*release_snapshot)(void *context, void *block, size_t bytes);
+
+    /* Whether the operations below can work on this address. */
+    bool (*can_reach)(void *context, const void *data);
+
     /* Leaves a figure that it cannot tell unwritten. The host tells neither. */
     void (*measure)(void *context, int64_t *free_bytes, int64_t *total_bytes);
 
-    /* Runs first in every rollback: finishes pending work and clears the error.
+    /* Runs before every step. A failure refuses the step, with the reason in `error`. */
+    bf_status (*admit_step)(void *context, bf_error *error);
+
+    /* Runs first and last in every rollback: finishes pending work and clears the error.
      * BF_DEVICE_LOST when the device cannot go on. */
     bf_status (*recover)(void *context);
 
-    /* As in kernels.h. One side of a copy is a snapshot, which lies in host memory. */
+    /* As in kernels.h. Either side of a copy may be a snapshot. */
     bf_status (*zero)(void *context, const bf_tensor *tensors, size_t count);
     bf_status (*copy)(void *context, const bf_tensor *targets, const bf_tensor *sources,
                       size_t count);
@@ -33,6 +46,9 @@ typedef struct bf_backend {
 } bf_backend;
 
 #define BF_BACKEND_INIT                                                                            \
-    { sizeof(bf_backend), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL }
+    {                                                                                              \
+        sizeof(bf_backend), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,      \
+            NULL, NULL, NULL, NULL                                                                 \
+    }
 
 #endif

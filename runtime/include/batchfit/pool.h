@@ -19,10 +19,11 @@ typedef struct bf_pool_stats {
     int64_t takes;       /* calls of bf_pool_take for one byte or more */
     int64_t failures;    /* of those, the ones that failed */
     int64_t allocations; /* of those, the ones that got a new block from the back end */
+    int64_t rounds; /* attempts, or slices of an evaluation, that a tuner ran and did not undo */
 } bf_pool_stats;
 
 #define BF_POOL_STATS_INIT                                                                         \
-    { sizeof(bf_pool_stats), 0, 0, 0, 0, 0, 0, 0 }
+    { sizeof(bf_pool_stats), 0, 0, 0, 0, 0, 0, 0, 0 }
 
 /* A NULL back end means host memory, aligned to 64 bytes. The caller owns the pool.
  * Returns BF_OK, BF_OUT_OF_MEMORY or BF_INVALID_ARGUMENT. */
@@ -52,6 +53,13 @@ BF_API void bf_pool_set_limit(bf_pool *pool, size_t limit_bytes);
 /* For tests: the nth take from now runs out of memory, and with `for_good` so does every later
  * one. An nth of 0 ends the injection. */
 BF_API void bf_pool_inject_fault(bf_pool *pool, int64_t nth, bool for_good);
+
+/* How many bytes would stay free, with memory as it is now, at the peak of a round like the last.
+ * BF_UNKNOWN without a reading. */
+BF_API int64_t bf_pool_headroom(const bf_pool *pool);
+
+/* The pool's own table, with every function set. It lasts as long as the pool. */
+BF_API const bf_backend *bf_pool_backend(const bf_pool *pool);
 
 /* Returns BF_OK or BF_INVALID_ARGUMENT. */
 BF_API bf_status bf_pool_get_stats(const bf_pool *pool, bf_pool_stats *stats);

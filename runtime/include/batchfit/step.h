@@ -39,8 +39,8 @@ typedef struct bf_job {
     /* Optional. Runs before BF_GAVE_UP is returned, on the state of the last committed step. */
     void (*give_up)(void *user, const char *message);
 
-    /* Optional: one weight a sample, finite, not negative and not all 0. A slice's mean is then
-     * its weighted mean. bf_step does not run a slice whose weights are all 0. */
+    /* Optional: one weight a sample, finite and not negative. A slice's mean is then
+     * its weighted mean. bf_step neither runs nor numbers a slice whose weights are all 0. */
     const double *weights;
     /* Whether the loss is the mean or the sum over samples. */
     bf_reduction reduction;
@@ -61,13 +61,14 @@ typedef struct bf_result {
     int64_t samples_done; /* in them; only bf_map can keep part of a batch */
     int64_t attempts;     /* 1 when nothing failed */
     double waited_seconds;
-    double grad_norm;               /* before clipping; 0 without max_grad_norm */
-    bf_status cause;                /* the last failure of a callback, or BF_OK */
+    double grad_norm; /* before clipping; 0 without max_grad_norm */
+    bf_status cause;  /* the last failure of a callback, or BF_OK */
+    int reserved;
     char message[BF_MESSAGE_BYTES]; /* empty after BF_OK */
 } bf_result;
 
 #define BF_RESULT_INIT                                                                             \
-    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, "" }
+    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, 0, "" }
 
 /* Runs one training step: every slice, then the update. `result` may be NULL.
  * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_TORN_UPDATE, BF_INTERRUPTED, BF_INVALID_ARGUMENT, or a
@@ -77,7 +78,8 @@ BF_API bf_status bf_step(bf_tuner *tuner, const bf_job *job, bf_result *result);
 
 /* Evaluates a batch. Finished slices are kept, and a retry goes on from the one that failed, so
  * `roll_back` undoes that slice alone. Gradients and `update` are left alone.
- * Statuses are those of bf_step. */
+ * Statuses are those of bf_step, but after a failure the first result->samples_done samples stay
+ * done. */
 BF_API bf_status bf_map(bf_tuner *tuner, const bf_job *job, bf_result *result);
 
 #endif
