@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(batchfit VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Training steps that survive running out of memory")
 
+option(BATCHFIT_CUDA "Build libbatchfit_cuda if the CUDA Toolkit is found" ON)
 option(BATCHFIT_WERROR "Treat warnings as errors" OFF)
 option(BATCHFIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -14,12 +15,12 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Callbacks often ignore a parameter. Fused multiply-adds would make bits depend on the processor.
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
-                    -Wno-unused-parameter -ffp-contract=off)
-add_compile_definitions(_POSIX_C_SOURCE=200809L)
+set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-unused-parameter)
 if(BATCHFIT_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND warnings -Werror)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${warnings};-ffp-contract=off>")
+add_compile_definitions(_POSIX_C_SOURCE=200809L)
 if(BATCHFIT_SANITIZE)
   add_compile_options(-g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
@@ -27,6 +28,12 @@ endif()
 
 include(GNUInstallDirs)
 add_subdirectory(runtime)
+if(BATCHFIT_CUDA)
+  include(runtime/cuda/find.cmake)
+endif()
+if(BATCHFIT_HAS_CUDA)
+  add_subdirectory(runtime/cuda)
+endif()
 
 if(PROJECT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   enable_testing()
