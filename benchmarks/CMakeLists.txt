@@ -7,3 +7,8 @@ endforeach()
 
 # Goodput counts simulated cost, not time, so it can be a test.
 add_test(NAME goodput COMMAND goodput 3)
+
+if(TARGET batchfit_cuda)
+  add_executable(gpu_speed gpu_speed.c)
+  target_link_libraries(gpu_speed PRIVATE batchfit_cuda m)
+endif()

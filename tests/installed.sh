@@ -14,7 +14,10 @@ example() { awk -v fence="\`\`\`$1" '$0 == fence { on = 1; next } on && /^```/ {
 
 library=$(find prefix -name libbatchfit.so)
 export PKG_CONFIG_PATH=$work/${library%/*}/pkgconfig LD_LIBRARY_PATH=$work/${library%/*}
-if nm -D --defined-only "$library" | grep -v ' bf_'; then fail "only bf_ names may be exported"; fi
+for each in "${library%/*}"/*.so; do
+  if nm -D --defined-only "$each" | grep -v ' bf_'; then fail "only bf_ names may be exported"; fi
+done
+if readelf --dynamic "$library" | grep -i cuda; then fail "the core must not need CUDA"; fi
 
 example c README.md >fit.c
 read -ra flags < <(pkg-config --cflags --libs batchfit)
@@ -46,3 +49,18 @@ for path in readme.lua manual.lua prefix/share/batchfit/policies/*.lua; do
   if grep 'takes over' policy_output; then fail "a hook of $name failed"; fi
   diff <(tail -n 1 output) <(tail -n 1 policy_output)
 done
+
+pkg-config --exists batchfit-cuda || exit 0
+{ example cuda README.md && example c docs/cuda.md; } >device.c
+cat >>device.c <<'END'
+void launch_backward(model *net, void *activations, int64_t first, int64_t count, double weight) {}
+int main(void) { return bf_cuda_status(cudaErrorIllegalAddress) != BF_DEVICE_LOST; }
+END
+read -ra flags < <(pkg-config --cflags --libs batchfit-cuda)
+cc -Wall -Werror device.c "${flags[@]}" -Wl,-rpath,"$(pkg-config --variable=cudart_dir batchfit-cuda)" -o device
+./device
+echo 'add_executable(device device.c)
+target_link_libraries(device PRIVATE batchfit::cuda)' >>CMakeLists.txt
+cmake --build build >/dev/null
+build/device
+if command -v nvcc >/dev/null; then nvcc -x cu -c device.c -I prefix/include; fi

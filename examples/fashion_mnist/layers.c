@@ -3,10 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include <cblas.h>
-
 enum { NO_WINNER = 4 };
-static const float EPSILON = 1e-5F;
 
 /* The row of the pixel at one place of another's patch, or -1 outside the image. */
 static int64_t neighbour_row(shape of, int64_t row, int64_t y, int64_t x, int place) {
@@ -39,21 +36,6 @@ void col2im(const float *patches, shape of, float *images) {
             for (int64_t c = 0; c < of.channels; c++) images[to * of.channels + c] += patches[c];
         }
     }
-}
-
-void linear(const float *input, const float *weights, int64_t rows, int64_t inputs, int64_t outputs,
-            float *output) {
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, (int)rows, (int)outputs, (int)inputs, 1,
-                input, (int)inputs, weights, (int)outputs, 0, output, (int)outputs);
-}
-
-void linear_backward(const float *input, const float *weights, const float *d_output, int64_t rows,
-                     int64_t inputs, int64_t outputs, float *d_weights, float *d_input) {
-    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, (int)inputs, (int)outputs, (int)rows, 1,
-                input, (int)inputs, d_output, (int)outputs, 0, d_weights, (int)outputs);
-    if (!d_input) return;
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, (int)rows, (int)inputs, (int)outputs, 1,
-                d_output, (int)outputs, weights, (int)outputs, 0, d_input, (int)inputs);
 }
 
 moments measure_moments(const float *values, shape of) {

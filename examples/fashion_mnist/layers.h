@@ -7,6 +7,9 @@
 
 enum { PATCH_PIXELS = 9, MAX_CHANNELS = 32 };
 
+/* BatchNorm adds it to the variance. */
+#define EPSILON 1e-5F
+
 typedef struct shape {
     int64_t count;
     int64_t side;
@@ -25,7 +28,7 @@ static inline int64_t shape_elements(shape of) {
 void im2col(const float *images, shape of, float *patches);
 void col2im(const float *patches, shape of, float *images);
 
-/* `weights` is inputs x outputs. `d_input` may be NULL. */
+/* `weights` is outputs x inputs. `d_input` may be NULL, or `input` itself. */
 void linear(const float *input, const float *weights, int64_t rows, int64_t inputs, int64_t outputs,
             float *output);
 void linear_backward(const float *input, const float *weights, const float *d_output, int64_t rows,

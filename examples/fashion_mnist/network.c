@@ -1,6 +1,7 @@
 #include "network.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "examples/random.h"
@@ -9,46 +10,52 @@ static const float DROPOUT = 0.25F;
 static const float MOMENTUM = 0.9F;
 static const double BATCH_NORM_MOMENTUM = 0.1;
 
-/* Takes `count` elements from the pool, or leaves the function with the status. */
-#define TAKE(pointer, count)                                                                       \
-    do {                                                                                           \
-        void *block;                                                                               \
-        bf_status took = bf_pool_take(net->pool, (size_t)(count) * sizeof *(pointer), &block);     \
-        if (took != BF_OK) return took;                                                            \
-        (pointer) = block;                                                                         \
-    } while (0)
+shape block_output(int b, int64_t count) {
+    return (shape){count, IMAGE_SIDE >> b, MAX_CHANNELS >> (BLOCKS - 1 - b)};
+}
 
-/* What a block's forward pass leaves for its backward pass. */
-typedef struct {
-    shape input, output;
-    float *patches, *normalised;
-    uint8_t *winners;
-    moments used;
-} block_pass;
-
-typedef struct {
-    block_pass blocks[BLOCKS];
-    float *features; /* the latest layer's output; on the way back, its gradient */
-    float *logits;
-} pass;
+shape block_input(int b, int64_t count) {
+    return (shape){count, IMAGE_SIDE >> b, b == 0 ? 1 : block_output(b - 1, count).channels};
+}
 
 static void fill_randomly(float *weights, int count, int inputs, uint64_t *random) {
     for (int i = 0; i < count; i++)
         weights[i] = (float)((2 * random_fraction(random) - 1) / sqrt(inputs));
 }
 
-void network_init(network *net, bf_pool *pool, uint64_t seed) {
-    memset(net, 0, sizeof *net);
-    net->pool = pool;
-    net->random = seed;
-    for (int b = 0, inputs = PATCH_PIXELS; b < BLOCKS; b++) {
-        int channels = MAX_CHANNELS >> (BLOCKS - 1 - b);
-        fill_randomly(net->weights.filters[b], inputs * channels, inputs, &net->random);
+static void draw_model(model *first, uint64_t *random) {
+    memset(first, 0, sizeof *first);
+    for (int b = 0; b < BLOCKS; b++) {
+        int inputs = PATCH_PIXELS * (int)block_input(b, 1).channels;
+        int channels = (int)block_output(b, 1).channels;
+        fill_randomly(first->weights.filters[b], inputs * channels, inputs, random);
         for (int c = 0; c < channels; c++)
-            net->weights.affines[b].scale[c] = net->running[b].variance[c] = 1;
-        inputs = PATCH_PIXELS * channels;
+            first->weights.affines[b].scale[c] = first->running[b].variance[c] = 1;
     }
-    fill_randomly(net->weights.classifier, FEATURES * CLASSES, FEATURES, &net->random);
+    fill_randomly(first->weights.classifier, FEATURES * CLASSES, FEATURES, random);
+}
+
+/* A snapshot is host memory that any back end can copy from. */
+static bf_status place_model(network *net) {
+    const bf_backend *backend = bf_pool_backend(net->pool);
+    TAKE(net->state, 1);
+    bf_tensor placed = {net->state, sizeof(model), BF_BYTES};
+    bf_tensor staged = placed;
+    TRY(backend->allocate_snapshot(backend->context, sizeof(model), &staged.data));
+    net->random = 1;
+    draw_model(staged.data, &net->random);
+    bf_status status = backend->copy(backend->context, &placed, &staged, 1);
+    backend->release_snapshot(backend->context, staged.data, sizeof(model));
+    return status;
+}
+
+bf_status network_init(network *net, const bf_backend *backend, bf_error *error) {
+    TRY(bf_pool_create(backend, &net->pool, error));
+    bf_status status = place_model(net);
+    if (status != BF_OK)
+        snprintf(error->message, sizeof error->message, "cannot place the model: %s",
+                 bf_status_text(status));
+    return status;
 }
 
 static bf_tensor as_tensor(parameters *values) {
@@ -56,100 +63,40 @@ static bf_tensor as_tensor(parameters *values) {
 }
 
 bf_status network_register(network *net, bf_tuner *tuner, bf_error *error) {
-    const struct {
-        bf_role role;
-        bf_tensor tensor;
-    } changed[] = {
-        {BF_STATE, {net->running, sizeof net->running, BF_BYTES}},
-        {BF_HOST_STATE, {&net->random, sizeof net->random, BF_BYTES}},
-        {BF_PARAMETER, as_tensor(&net->weights)},
-        {BF_PARAMETER, as_tensor(&net->velocity)},
-    };
-    bf_status status = bf_tuner_register_accumulator(tuner, as_tensor(&net->gradient),
-                                                     as_tensor(&net->slice_gradient), error);
-    for (size_t i = 0; status == BF_OK && i < sizeof changed / sizeof changed[0]; i++)
-        status = bf_tuner_register(tuner, changed[i].role, changed[i].tensor, error);
-    return status;
+    model *state = net->state;
+    bf_tensor running = {state->running, sizeof state->running, BF_BYTES};
+    bf_tensor random = {&net->random, sizeof net->random, BF_BYTES};
+    TRY(bf_tuner_register_accumulator(tuner, as_tensor(&state->gradient),
+                                      as_tensor(&state->slice_gradient), error));
+    TRY(bf_tuner_register(tuner, BF_STATE, running, error));
+    TRY(bf_tuner_register(tuner, BF_HOST_STATE, random, error));
+    TRY(bf_tuner_register(tuner, BF_PARAMETER, as_tensor(&state->weights), error));
+    TRY(bf_tuner_register(tuner, BF_PARAMETER, as_tensor(&state->velocity), error));
+    return net->reclaim ? bf_tuner_add_cache(tuner, net->reclaim, net, error) : BF_OK;
 }
 
-/* Running statistics age by the same amount in each step, however many slices it has. */
-static void update_running(moments *running, const moments *measured, int64_t slices) {
-    float rate = (float)(1 - pow(1 - BATCH_NORM_MOMENTUM, 1 / (double)slices));
-    for (int c = 0; c < MAX_CHANNELS; c++) {
-        running->mean[c] += rate * (measured->mean[c] - running->mean[c]);
-        running->variance[c] += rate * (measured->variance[c] - running->variance[c]);
-    }
+bf_status network_update(network *net, float learning_rate) {
+    const bf_backend *backend = bf_pool_backend(net->pool);
+    bf_tensor weights = as_tensor(&net->state->weights);
+    bf_tensor velocity = as_tensor(&net->state->velocity);
+    bf_tensor gradient = as_tensor(&net->state->gradient);
+    TRY(backend->accumulate(backend->context, &velocity, &gradient, 1, MOMENTUM, 1));
+    return backend->accumulate(backend->context, &weights, &velocity, 1, 1, -learning_rate);
 }
 
-static bf_status block_forward(network *net, int b, bool training, pass *run) {
-    block_pass *own = &run->blocks[b];
-    int64_t rows = shape_rows(own->input);
-    int64_t inputs = PATCH_PIXELS * own->input.channels;
-    TAKE(own->patches, rows * inputs);
-    im2col(run->features, own->input, own->patches);
-    bf_pool_release(net->pool, run->features);
-
-    TAKE(own->normalised, shape_elements(own->output));
-    linear(own->patches, net->weights.filters[b], rows, inputs, own->output.channels,
-           own->normalised);
-    own->used = training ? measure_moments(own->normalised, own->output) : net->running[b];
-    normalise(own->normalised, own->output, &own->used);
-
-    TAKE(run->features, shape_elements(own->output) / 4);
-    TAKE(own->winners, shape_elements(own->output) / 4);
-    activate_and_pool(own->normalised, own->output, &net->weights.affines[b], run->features,
-                      own->winners);
-    return BF_OK;
-}
-
-static void release_block(network *net, const block_pass *own) {
-    bf_pool_release(net->pool, own->patches);
-    bf_pool_release(net->pool, own->normalised);
-    bf_pool_release(net->pool, own->winners);
-}
-
-static bf_status block_backward(network *net, int b, pass *run) {
-    block_pass *own = &run->blocks[b];
-    batch_norm_pool_backward(own->normalised, own->output, &own->used, &net->weights.affines[b],
-                             own->winners, run->features, &net->slice_gradient.affines[b]);
-    bf_pool_release(net->pool, run->features);
-
-    int64_t rows = shape_rows(own->input);
-    int64_t inputs = PATCH_PIXELS * own->input.channels;
-    float *d_patches = NULL;
-    if (b > 0) TAKE(d_patches, rows * inputs);
-    linear_backward(own->patches, net->weights.filters[b], own->normalised, rows, inputs,
-                    own->output.channels, net->slice_gradient.filters[b], d_patches);
-    release_block(net, own);
-    if (b == 0) return BF_OK;
-
-    TAKE(run->features, shape_elements(own->input));
-    col2im(d_patches, own->input, run->features);
-    return bf_pool_release(net->pool, d_patches);
-}
-
-static bf_status forward(network *net, const sample *samples, int64_t count, bool training,
-                         pass *run) {
-    TAKE(run->features, count * IMAGE_PIXELS);
+void load_pixels(const sample *samples, int64_t count, float *pixels) {
     for (int64_t i = 0; i < count; i++)
-        for (int p = 0; p < IMAGE_PIXELS; p++)
-            run->features[i * IMAGE_PIXELS + p] = (float)samples[i].pixels[p] / 255;
+        for (int p = 0; p < IMAGE_PIXELS; p++) *pixels++ = (float)samples[i].pixels[p] / 255;
+}
 
-    shape input = {count, IMAGE_SIDE, 1};
-    for (int b = 0; b < BLOCKS; b++) {
-        shape output = {count, input.side, MAX_CHANNELS >> (BLOCKS - 1 - b)};
-        run->blocks[b] = (block_pass){.input = input, .output = output};
-        bf_status status = block_forward(net, b, training, run);
-        if (status != BF_OK) return status;
-        if (!training) release_block(net, &run->blocks[b]);
-        input = (shape){count, output.side / 2, output.channels};
-    }
+void draw_dropout(network *net, int64_t count, float *factors) {
+    for (int64_t i = 0; i < count; i++)
+        factors[i] = (float)(random_fraction(&net->random) >= DROPOUT) / (1 - DROPOUT);
+}
 
-    for (int64_t i = 0; training && i < count * FEATURES; i++)
-        run->features[i] *= (float)(random_fraction(&net->random) >= DROPOUT) / (1 - DROPOUT);
-    TAKE(run->logits, count * CLASSES);
-    linear(run->features, net->weights.classifier, count, FEATURES, CLASSES, run->logits);
-    return BF_OK;
+/* The statistics age by the same amount in each step, however many slices it has. */
+double running_rate(const bf_slice *slice) {
+    return 1 - pow(1 - BATCH_NORM_MOMENTUM, 1 / (double)slice->slices);
 }
 
 static int best_class(const float *logits) {
@@ -159,8 +106,7 @@ static int best_class(const float *logits) {
     return best;
 }
 
-/* Gives the mean cross-entropy, and overwrites the logits with its gradient. */
-static double cross_entropy(float *logits, const sample *samples, int64_t count) {
+double cross_entropy(float *logits, const sample *samples, int64_t count) {
     double loss = 0;
     for (int64_t i = 0; i < count; i++, logits += CLASSES) {
         float highest = logits[best_class(logits)];
@@ -175,45 +121,9 @@ static double cross_entropy(float *logits, const sample *samples, int64_t count)
     return loss / (double)count;
 }
 
-bf_status network_backward(network *net, const sample *batch, const bf_slice *slice, double *loss) {
-    const sample *samples = batch + slice->first;
-    pass run;
-    bf_status status = forward(net, samples, slice->count, true, &run);
-    if (status != BF_OK) return status;
-    for (int b = 0; b < BLOCKS; b++)
-        update_running(&net->running[b], &run.blocks[b].used, slice->slices);
-    *loss = cross_entropy(run.logits, samples, slice->count);
-
-    float *d_features;
-    TAKE(d_features, slice->count * FEATURES);
-    linear_backward(run.features, net->weights.classifier, run.logits, slice->count, FEATURES,
-                    CLASSES, net->slice_gradient.classifier, d_features);
-    /* A feature is 0 where dropout or ReLU stopped it, and then it passes no gradient back. */
-    for (int64_t i = 0; i < slice->count * FEATURES; i++)
-        run.features[i] = (float)(run.features[i] > 0) * d_features[i] / (1 - DROPOUT);
-    bf_pool_release(net->pool, d_features);
-    bf_pool_release(net->pool, run.logits);
-
-    for (int b = BLOCKS - 1; b >= 0 && status == BF_OK; b--) status = block_backward(net, b, &run);
-    return status;
-}
-
-bf_status network_count_correct(network *net, const sample *samples, int64_t count,
-                                int64_t *correct) {
-    pass run;
-    bf_status status = forward(net, samples, count, false, &run);
-    if (status != BF_OK) return status;
-    *correct = 0;
+int64_t count_best_guesses(const float *logits, const sample *samples, int64_t count) {
+    int64_t correct = 0;
     for (int64_t i = 0; i < count; i++)
-        *correct += best_class(run.logits + i * CLASSES) == samples[i].label;
-    bf_pool_release(net->pool, run.features);
-    return bf_pool_release(net->pool, run.logits);
-}
-
-void network_update(network *net, float learning_rate) {
-    bf_tensor weights = as_tensor(&net->weights);
-    bf_tensor velocity = as_tensor(&net->velocity);
-    bf_tensor gradient = as_tensor(&net->gradient);
-    bf_tensors_accumulate(&velocity, &gradient, 1, MOMENTUM, 1);
-    bf_tensors_accumulate(&weights, &velocity, 1, 1, -learning_rate);
+        correct += best_class(logits + i * CLASSES) == samples[i].label;
+    return correct;
 }

@@ -1,4 +1,5 @@
-/* Two blocks of convolution, BatchNorm, ReLU and pooling, then dropout and a linear layer. */
+/* Two blocks of convolution, BatchNorm, ReLU and pooling, then dropout and a linear layer.
+ * It comes in two kinds, for the CPU and for a GPU, which compute the same thing. */
 #ifndef FASHION_MNIST_NETWORK_H
 #define FASHION_MNIST_NETWORK_H
 
@@ -18,26 +19,73 @@ typedef struct parameters {
 
 enum { PARAMETER_COUNT = sizeof(parameters) / sizeof(float) };
 
-typedef struct network {
-    bf_pool *pool; /* for activations */
+typedef struct model {
     parameters weights, velocity, gradient, slice_gradient;
     moments running[BLOCKS];
+} model;
+
+typedef struct network network;
+
+/* After a failure, the pool blocks that a pass took are the tuner's to release. */
+struct network {
+    char device[300];
+    bf_pool *pool;
+    model *state; /* in the pool's memory */
     uint64_t random;
-} network;
+    bf_reclaim_fn reclaim; /* or NULL; takes the network */
 
-void network_init(network *net, bf_pool *pool, uint64_t seed);
+    /* Writes the mean gradient of one slice of `batch` to slice_gradient, and gives its loss. */
+    bf_status (*backward)(network *net, const sample *batch, const bf_slice *slice, double *loss);
+    bf_status (*count_correct)(network *net, const sample *samples, int64_t count,
+                               int64_t *correct);
+    /* After the tuner. */
+    void (*destroy)(network *net);
+};
 
-/* Tells the tuner what a step changes. */
+/* *net is NULL after a failure. */
+bf_status cpu_network_create(network **net, bf_error *error);
+bf_status gpu_network_create(network **net, bf_error *error);
+
+/* Tells the tuner what a step changes, and what can be freed. */
 bf_status network_register(network *net, bf_tuner *tuner, bf_error *error);
 
-/* Writes the mean gradient of one slice of `batch` to slice_gradient, and gives its mean loss.
- * After a failure, here and below, the pool blocks that were taken are the tuner's to release. */
-bf_status network_backward(network *net, const sample *batch, const bf_slice *slice, double *loss);
-
-bf_status network_count_correct(network *net, const sample *samples, int64_t count,
-                                int64_t *correct);
-
 /* SGD with momentum. */
-void network_update(network *net, float learning_rate);
+bf_status network_update(network *net, float learning_rate);
+
+/* ---- For the two kinds ---- */
+
+/* Leaves the function unless the call succeeds. */
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        bf_status tried = (call);                                                                  \
+        if (tried != BF_OK) return tried;                                                          \
+    } while (0)
+
+/* Takes `count` elements from the pool of `net`. */
+#define TAKE(pointer, count)                                                                       \
+    do {                                                                                           \
+        void *block;                                                                               \
+        TRY(bf_pool_take(net->pool, (size_t)(count) * sizeof *(pointer), &block));                 \
+        (pointer) = block;                                                                         \
+    } while (0)
+
+/* Makes the pool, and puts the first weights into it. */
+bf_status network_init(network *net, const bf_backend *backend, bf_error *error);
+
+shape block_input(int b, int64_t count);
+shape block_output(int b, int64_t count); /* before pooling */
+
+void load_pixels(const sample *samples, int64_t count, float *pixels);
+
+/* Each is 0, or what makes up for those that are. */
+void draw_dropout(network *net, int64_t count, float *factors);
+
+/* How far one slice moves BatchNorm's running statistics. */
+double running_rate(const bf_slice *slice);
+
+/* Gives the mean cross-entropy, and overwrites the logits with its gradient. */
+double cross_entropy(float *logits, const sample *samples, int64_t count);
+
+int64_t count_best_guesses(const float *logits, const sample *samples, int64_t count);
 
 #endif

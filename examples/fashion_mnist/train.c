@@ -1,5 +1,5 @@
 /* Trains a small convolutional network on Fashion-MNIST while its memory limit falls and returns.
- * The allocations really fail; batchfit keeps every batch at 256.
+ * The allocations really fail; batchfit keeps every batch at 256. It uses a GPU if it can.
  *
  * Usage: train_fashion_mnist [folder of IDX files] */
 #include <inttypes.h>
@@ -23,7 +23,7 @@ static const struct {
 } squeeze[] = {{0, 128}, {25, 16}, {45, 44}, {65, 128}};
 
 typedef struct {
-    network net;
+    network *net;
     const sample *batch;
     float learning_rate;
     /* Slices add to this, so it is registered: a failed attempt must not count. */
@@ -42,7 +42,7 @@ static bf_tuner *tuner;
 static bf_status train_slice(void *user, const bf_slice *slice) {
     trainer *run = user;
     double loss;
-    bf_status status = network_backward(&run->net, run->batch, slice, &loss);
+    bf_status status = run->net->backward(run->net, run->batch, slice, &loss);
     if (status != BF_OK) return status;
     run->tally.loss += slice->weight * loss;
     for (int64_t i = 0; i < slice->count; i++) run->tally.times_seen[slice->first + i]++;
@@ -51,15 +51,14 @@ static bf_status train_slice(void *user, const bf_slice *slice) {
 
 static bf_status update(void *user) {
     trainer *run = user;
-    network_update(&run->net, run->learning_rate);
-    return BF_OK;
+    return network_update(run->net, run->learning_rate);
 }
 
 static bf_status evaluate_slice(void *user, const bf_slice *slice) {
     trainer *run = user;
     int64_t correct;
     bf_status status =
-        network_count_correct(&run->net, run->batch + slice->first, slice->count, &correct);
+        run->net->count_correct(run->net, run->batch + slice->first, slice->count, &correct);
     if (status == BF_OK) run->tally.correct += correct;
     return status;
 }
@@ -107,7 +106,7 @@ static bf_status train(trainer *run, dataset *data, bf_result *result) {
     for (int64_t step = 0; step < steps; step++) {
         int64_t first = step % steps_per_epoch * BATCH;
         if (first == 0) shuffle(data, &random);
-        follow_squeeze(run->net.pool, step, steps);
+        follow_squeeze(run->net->pool, step, steps);
         run->batch = data->samples + first;
         run->learning_rate = PEAK_LEARNING_RATE * (float)(steps - step) / (float)steps;
 
@@ -158,16 +157,23 @@ static void interrupt(int signal_number) {
     bf_tuner_interrupt(tuner); /* NOLINT(bugprone-signal-handler): documented as safe here */
 }
 
+static bf_status create_network(network **net, bf_error *error) {
+#ifdef HAS_GPU_NETWORK
+    bf_status status = gpu_network_create(net, error);
+    if (status != BF_DEVICE_LOST) return status;
+    printf("%s\n", error->message);
+#endif
+    return cpu_network_create(net, error);
+}
+
 static bf_status set_up(trainer *run, bf_error *error) {
     bf_config config = BF_CONFIG_INIT;
     config.options = (const char *const[]){"min_slice=2", "log=debug", NULL};
     config.log = show_decision;
-    bf_status status = bf_pool_create(NULL, &config.pool, error);
-    if (status != BF_OK) return status;
-    network_init(&run->net, config.pool, 1);
-    status = bf_tuner_create(&config, &tuner, error);
-    if (status == BF_OK) status = network_register(&run->net, tuner, error);
-    if (status != BF_OK) return status;
+    TRY(create_network(&run->net, error));
+    config.pool = run->net->pool;
+    TRY(bf_tuner_create(&config, &tuner, error));
+    TRY(network_register(run->net, tuner, error));
     bf_tensor tally = {&run->tally, sizeof run->tally, BF_BYTES};
     return bf_tuner_register(tuner, BF_HOST_STATE, tally, error);
 }
@@ -189,13 +195,14 @@ int main(int argc, char **argv) {
     if (set_up(&run, &error) != BF_OK) {
         fprintf(stderr, "%s\n", error.message);
     } else if (dataset_load(folder, "train", &training) && dataset_load(folder, "t10k", &test)) {
-        printf("training on the CPU: %" PRId64 " images, %d epochs\n", training.count, EPOCHS);
+        printf("training on %s: %" PRId64 " images, %d epochs\n", run.net->device, training.count,
+               EPOCHS);
         signal(SIGINT, interrupt);
         succeeded = train_and_report(&run, &training, &test);
         signal(SIGINT, SIG_DFL);
     }
     bf_tuner_destroy(tuner);
-    bf_pool_destroy(run.net.pool);
+    if (run.net) run.net->destroy(run.net);
     free(training.samples);
     free(test.samples);
     return succeeded ? 0 : 1;

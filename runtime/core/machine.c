@@ -145,8 +145,8 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
-    if (fault->in_update && !step->undo_update) return conclude(machine, BF_TORN_UPDATE);
-    if (fault->in_update && rolled_back != BF_OK) return end_slices(machine, BF_TORN_UPDATE);
+    if (fault->in_update && !step->undo_update)
+        return conclude(machine, fault->status == BF_DEVICE_LOST ? BF_DEVICE_LOST : BF_TORN_UPDATE);
     if (fault->suspect || bf_is_memory_fault(fault->status)) return BF_RECLAIM;
     return end_slices(machine, fault->status);
 }

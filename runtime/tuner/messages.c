@@ -116,7 +116,8 @@ static void explain_failure(char *message, const bf_step_state *step, const char
     else
         append(message, "samples %" PRId64 " to %" PRId64 ": %s", fault->first,
                fault->first + fault->count - 1, bf_status_text(fault->status));
-    if (step->status == BF_TORN_UPDATE) append(message, "; the weights may be half updated");
+    if (step->status == BF_TORN_UPDATE || (fault->in_update && step->status == BF_DEVICE_LOST))
+        append(message, "; the weights may be half updated");
     if (fault->status == BF_DEVICE_LOST)
         append(message, "; restart the process from a checkpoint");
     else if (step->status == BF_TORN_UPDATE)
