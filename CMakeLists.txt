@@ -3,6 +3,7 @@ project(batchfit VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Training steps that survive running out of memory")
 
 option(BATCHFIT_CUDA "Build libbatchfit_cuda if the CUDA Toolkit is found" ON)
+option(BATCHFIT_PYTHON "Build the Python extension, as pip does" OFF)
 option(BATCHFIT_WERROR "Treat warnings as errors" OFF)
 option(BATCHFIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
@@ -28,6 +29,12 @@ endif()
 
 include(GNUInstallDirs)
 add_subdirectory(runtime)
+if(SKBUILD OR BATCHFIT_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
+if(SKBUILD)
+  return()
+endif()
 if(BATCHFIT_CUDA)
   include(runtime/cuda/find.cmake)
 endif()

@@ -33,6 +33,7 @@ add_library(batchfit SHARED ${sources})
 add_library(batchfit::batchfit ALIAS batchfit)
 # The same code, for those who need the internal headers.
 add_library(batchfit_internal STATIC EXCLUDE_FROM_ALL ${sources})
+target_include_directories(batchfit_internal SYSTEM INTERFACE ${LUA_INCLUDE_DIR})
 target_include_directories(batchfit_internal INTERFACE include . "${PROJECT_SOURCE_DIR}")
 foreach(library batchfit batchfit_internal)
   set_target_properties(${library} PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)

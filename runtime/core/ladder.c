@@ -40,10 +40,11 @@ static bf_move last_rungs(const bf_machine *machine, int64_t slice_after_wait) {
 }
 
 /* The update needs the same memory whatever the slices were, so they stay as they are. */
-static bf_move after_update_fault(bf_machine *machine) {
+static bf_move after_update_fault(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
-    if (step->ladder.retried_same_size) return last_rungs(machine, step->plan.slice);
-    step->ladder.retried_same_size = true;
+    if (step->ladder.update_retries > reclaimed->freed_own_cache)
+        return last_rungs(machine, step->plan.slice);
+    step->ladder.update_retries++;
     return try_slice(step->plan.slice);
 }
 
@@ -74,7 +75,6 @@ static bf_move at_the_bottom(bf_machine *machine) {
 static bf_move after_slice_fault(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
     const bf_search *search = &step->job->search;
-    step->fault.had_fit = bf_search_has_fit(search, &step->batch, &step->plan);
     /* An allocator nearly always has something cached, so that alone says little. */
     bool made_room =
         reclaimed->freed_own_cache || (reclaimed->freed_allocator_cache && step->fault.had_fit);
@@ -124,8 +124,8 @@ static bf_move vet(bf_machine *machine, bf_move advice, bf_move suggested) {
 void bf_ladder_climb(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
     const bf_adviser *adviser = &machine->adviser;
-    bf_move suggested =
-        step->fault.in_update ? after_update_fault(machine) : after_slice_fault(machine, reclaimed);
+    bf_move suggested = step->fault.in_update ? after_update_fault(machine, reclaimed)
+                                              : after_slice_fault(machine, reclaimed);
     step->move = suggested;
     if (adviser->on_oom)
         step->move = vet(machine, adviser->on_oom(adviser->context, step, suggested), suggested);

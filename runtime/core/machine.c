@@ -1,5 +1,6 @@
 #include "machine.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "error.h"
@@ -90,6 +91,10 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
                              .slice = step->plan.slice,
                              .first = step->first,
                              .count = step->count};
+    step->fault.had_fit =
+        !in_update && bf_search_has_fit(&step->job->search, &step->batch, &step->plan);
+    step->fault.was_probe = !in_update && !step->fault.had_fit && step->attempts == 1 &&
+                            bf_search_has_fallback(&step->job->search, &step->batch, &step->plan);
     step->faults += outcome->suspect || bf_is_memory_fault(outcome->status);
     if (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed)
         step->smallest_failed = step->plan.slice;
@@ -98,9 +103,13 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
     return BF_ROLL_BACK;
 }
 
-static void note_fit(bf_machine *machine) {
+static void note_fit(bf_machine *machine, bool strained) {
     bf_step_state *step = &machine->step;
     bf_job_record *job = step->job;
+    if (bf_search_note_strain(&job->search, &step->batch, &step->plan, strained)) {
+        bf_machine_emit(machine, BF_EVENT_STRAINED);
+        return;
+    }
     if (step->plan.slices != job->last_slices && job->last_slices > 0) {
         bool grew = step->plan.slices < job->last_slices && step->faults == 0 && !step->advised &&
                     !bf_search_has_fit(&job->search, &step->batch, &step->plan);
@@ -118,7 +127,7 @@ static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     step->largest_done = bf_max(step->largest_done, step->count);
     if (++step->slice_index < step->plan.slices)
         return step->request.evaluates ? BF_PREPARE : run_next_slice(step);
-    note_fit(machine);
+    note_fit(machine, outcome->strained);
     return end_slices(machine, BF_OK);
 }
 
@@ -154,6 +163,8 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
 static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     step->reading = outcome->reading;
+    if (bf_jobs_note_held(step->job, step->reading.held_bytes))
+        bf_machine_emit(machine, BF_EVENT_LEAKING);
     bf_ladder_climb(machine, outcome);
     bf_machine_emit(machine, BF_EVENT_FAULT);
     if (step->move.kind == BF_MOVE_TRY) return retry(step);
@@ -202,6 +213,19 @@ bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
     return machine->action;
 }
 
+bf_status bf_request_check(const bf_request *request, const char *prefix, bf_error *error) {
+    if (request->samples < 1 || request->samples > BF_MAX_SAMPLES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "%ssamples must be from 1 to 2^40, not %" PRId64,
+                       prefix, request->samples);
+    if (request->size < 0)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "%ssize must be 0 or more, not %" PRId64, prefix,
+                       request->size);
+    if (strnlen(request->name, BF_MAX_NAME_BYTES + 1) > BF_MAX_NAME_BYTES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "%sname is longer than %d bytes", prefix,
+                       BF_MAX_NAME_BYTES);
+    return BF_OK;
+}
+
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     bf_step_state *step = &machine->step;
     memset(step, 0, sizeof *step);
@@ -209,8 +233,9 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->request = *request;
     step->job = bf_jobs_use(&machine->jobs, request->name);
     step->index = ++step->job->steps_begun;
-    step->batch =
-        (bf_batch){&machine->options->rules, request->samples, request->size, !request->evaluates};
+    step->rules = machine->options->rules;
+    step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
+    step->batch = (bf_batch){&step->rules, request->samples, request->size, !request->evaluates};
     step->ladder.ceiling = request->samples;
     bool wants_reading =
         machine->adviser.plan || bf_search_wants_reading(&step->job->search, request->size);

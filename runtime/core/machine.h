@@ -19,7 +19,7 @@
 typedef enum bf_action {
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
-    BF_RUN_SLICE, /* run step.first and step.count: status, suspect */
+    BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained */
     BF_AGREE,     /* pool step.vote with the other ranks' votes: status, undoable */
     BF_UPDATE,    /* reduce across ranks, if any, and update: status, suspect, undoable */
     BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
@@ -34,15 +34,17 @@ typedef struct bf_reading {
     int64_t free_bytes; /* counting caches that an allocation would flush */
     int64_t total_bytes;
     int64_t peak_bytes; /* the most that the latest attempt held, above what it began with */
+    int64_t held_bytes; /* in use by this program, between attempts */
 } bf_reading;
 
-#define BF_NO_READING ((bf_reading){BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN})
+#define BF_NO_READING ((bf_reading){BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN})
 
 /* Ranks agree on the worst status, and on `undoable` only if it holds for all. */
 typedef struct bf_outcome {
     bf_status status;
-    bool suspect;         /* the failure only suggests a lack of memory */
-    bool undoable;        /* BF_ROLL_BACK can undo this update, whether it failed or not */
+    bool suspect;  /* the failure only suggests a lack of memory */
+    bool strained; /* last slice: the attempt passed only because the allocator flushed its cache */
+    bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
     bool freed_own_cache; /* one that the caller registered */
     bool freed_allocator_cache;
     bf_reading reading;
@@ -52,6 +54,7 @@ typedef struct bf_request {
     const char *name;
     int64_t samples;
     int64_t size;
+    int64_t min_slice; /* what the model needs, on top of the option; may be 0 */
     bool evaluates;    /* finished slices are kept, and there is no update */
     bool across_ranks; /* the ranks agree after their slices, and again after the update */
 } bf_request;
@@ -67,6 +70,7 @@ typedef struct bf_fault {
     bool suspect;
     bool in_update;
     bool had_fit;         /* this plan, at this size, before it failed */
+    bool was_probe;       /* and so no surprise: BF_RECLAIM may leave out what is slow */
     int64_t slice;        /* the plan's largest */
     int64_t first, count; /* the slice that failed */
 } bf_fault;
@@ -77,6 +81,7 @@ typedef struct bf_ladder {
     int advice_taken;
     int repeats;
     int waits;
+    int update_retries;
     bool retried_same_size;
     bool retried_whole;
     bool at_bottom; /* the smallest slices have failed since the last wait */
@@ -85,7 +90,8 @@ typedef struct bf_ladder {
 typedef struct bf_step_state {
     bf_request request;
     bf_job_record *job;
-    int64_t index;  /* the job's steps, from 1 */
+    int64_t index; /* the job's steps, from 1 */
+    bf_slice_rules rules;
     bf_batch batch; /* in evaluation, what was left at the start of this attempt */
     bf_plan plan;
     int64_t slice_index; /* within the plan */
@@ -115,9 +121,11 @@ typedef struct bf_adviser {
 } bf_adviser;
 
 typedef enum bf_event {
-    BF_EVENT_FAULT,  /* step.fault happened, and step.move follows */
-    BF_EVENT_GREW,   /* a larger slice than before has fit, for the first time */
-    BF_EVENT_RESIZED /* any other commit with a different number of slices */
+    BF_EVENT_FAULT,    /* step.fault happened, and step.move follows */
+    BF_EVENT_STRAINED, /* this plan keeps straining the allocator, and is given up */
+    BF_EVENT_LEAKING,  /* memory held between attempts has risen from fault to fault */
+    BF_EVENT_GREW,     /* a larger slice than before has fit, for the first time */
+    BF_EVENT_RESIZED   /* any other commit with a different number of slices */
 } bf_event;
 
 /* Start from all zero, then set `options`. The adviser and the observer are optional. */
@@ -131,7 +139,10 @@ typedef struct bf_machine {
     bf_jobs jobs;
 } bf_machine;
 
-/* The request is within the limits of step.h. */
+/* Checks the limits of step.h. A message puts `prefix` before the name of the field. */
+bf_status bf_request_check(const bf_request *request, const char *prefix, bf_error *error);
+
+/* The request has passed that check. */
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request);
 
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome);

@@ -58,7 +58,7 @@ static const option table[] = {
      .low = 0,
      .high = 1e9},
     {{"update_guard", "auto, snapshot or none", "auto",
-      "With auto or snapshot, registered parameters are saved before each update."},
+      "Whether an update is saved so that it can be undone: where it may fail, always, or never."},
      CHOICE,
      FIELD(update_guard),
      .choices = {"auto", "snapshot", "none"}},

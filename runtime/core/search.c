@@ -11,6 +11,8 @@ enum {
     MIN_BLIND_INTERVAL = 16,
     MIN_WHOLE_INTERVAL = 128,
     CREEPING_DROPS = 3,
+    /* One flush of the allocator may only follow a change of shapes. */
+    MAX_STRAINED_STEPS = 3,
     /* Readings are noisy, so free memory must rise by one part in this to count. */
     READING_NOISE = 8,
 };
@@ -66,6 +68,11 @@ static int64_t smallest_failed_slice(const bf_search *search, const bf_batch *ba
 
 bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, const bf_plan *failed) {
     return plan_below(search, batch, bf_min(failed->slice, smallest_failed_slice(search, batch)));
+}
+
+bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
+    bf_plan next = bf_search_fall_back(search, batch, plan);
+    return bf_search_has_fit(search, batch, &next);
 }
 
 /* One failure that no longer holds discredits all that were met in the same shortage or later. */
@@ -216,6 +223,20 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
     int64_t since = is_new_shortage ? search->step : failures->items[failures->count - 1].since;
     bf_marks_remove_heavier(failures, load, since);
     bf_marks_add(failures, (bf_mark){load, since, free_bytes});
+}
+
+bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_plan *plan,
+                           bool strained) {
+    search->strained_in_a_row = strained ? search->strained_in_a_row + 1 : 0;
+    if (!strained) return false;
+    bf_load load = load_of(batch, plan);
+    bool was_probe = bf_marks_find_lighter(&search->failures, load) != NULL;
+    if (!was_probe && search->strained_in_a_row < MAX_STRAINED_STEPS) return false;
+    search->strained_in_a_row = 0;
+    /* Without its fit it is no drop, and so is not tested for a blip. */
+    bf_marks_remove_heavier(&search->fits, load, 0);
+    bf_search_note_failure(search, batch, plan, plan->slices - 1, BF_UNKNOWN);
+    return true;
 }
 
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan) {

@@ -32,7 +32,8 @@ typedef struct bf_search {
     int64_t whole_failed_at;
     int64_t drops_in_a_row; /* with no return of memory between them */
     int64_t patience;       /* steps without probes after a drop, while sizes keep flapping */
-    bool room_came_back;    /* so the next probe aims high */
+    int64_t strained_in_a_row;
+    bool room_came_back; /* so the next probe aims high */
     bf_drop drop;
     bf_marks fits, failures, too_large;
 } bf_search;
@@ -52,6 +53,13 @@ bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_
 bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, const bf_plan *failed);
 
 bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan);
+
+/* Whether the plan to try after this one is known to fit. */
+bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, const bf_plan *plan);
+
+/* For a plan that ran through. Tells whether it counts as a failure all the same. */
+bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_plan *plan,
+                           bool strained);
 
 void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan);
 

@@ -247,6 +247,7 @@ static int64_t tighter(int64_t reading, int64_t bound) {
 
 void bf_pool_measure(const bf_pool *pool, const bf_pool_mark *mark, bf_reading *reading) {
     if (reading->free_bytes != BF_UNKNOWN) reading->free_bytes += (int64_t)pool->stats.cached_bytes;
+    reading->held_bytes = (int64_t)pool->stats.used_bytes;
     if (pool->attempt_peak_bytes > mark->used_bytes)
         reading->peak_bytes = (int64_t)(pool->attempt_peak_bytes - mark->used_bytes);
     size_t limit_bytes = atomic_load(&pool->limit_bytes);

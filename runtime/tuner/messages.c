@@ -40,8 +40,7 @@ static void append_plan(char *message, const bf_plan *plan) {
 static void log_fault(const bf_log *log, const bf_step_state *step) {
     bf_plan next = bf_search_allowed(&step->job->search, &step->batch, step->move.slice);
     bool retries = step->move.kind == BF_MOVE_TRY;
-    bool was_probe = retries && !step->fault.had_fit && !step->fault.in_update &&
-                     step->attempts == 1 && next.slices == step->job->last_slices;
+    bool was_probe = retries && step->fault.was_probe;
     /* Each wait is followed by the whole ladder again, which needs telling only once. */
     bool is_repeat = retries && step->ladder.waits > 0;
     bf_log_level level = was_probe || is_repeat ? BF_LOG_DEBUG : BF_LOG_INFO;
@@ -71,11 +70,34 @@ static void log_resize(const bf_log *log, const bf_step_state *step, bool grew) 
     bf_log_write(log, level, "%s", message);
 }
 
+static void log_strain(const bf_log *log, const bf_step_state *step) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_log_write(log, BF_LOG_INFO,
+                 "%sslice %" PRId64 " fits only because the allocator keeps flushing its cache, "
+                 "which is slow; the next step takes smaller slices",
+                 message, step->plan.slice);
+}
+
+static void log_leak(const bf_log *log, const bf_step_state *step) {
+    const bf_rise *rise = &step->job->rise;
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_log_write(log, BF_LOG_WARNING,
+                 "%sthe memory held between steps is rising, from %.1f MiB at step %" PRId64
+                 " to %.1f MiB; look for a leak, such as a list of tensors that keeps growing",
+                 message, (double)rise->first_bytes / MIB, rise->first_step,
+                 (double)rise->last_bytes / MIB);
+}
+
 void bf_messages_observe(void *log, bf_event event, const bf_step_state *step) {
-    if (event == BF_EVENT_FAULT)
-        log_fault(log, step);
-    else
-        log_resize(log, step, event == BF_EVENT_GREW);
+    switch (event) {
+    case BF_EVENT_FAULT: log_fault(log, step); break;
+    case BF_EVENT_STRAINED: log_strain(log, step); break;
+    case BF_EVENT_LEAKING: log_leak(log, step); break;
+    case BF_EVENT_GREW:
+    case BF_EVENT_RESIZED: log_resize(log, step, event == BF_EVENT_GREW); break;
+    }
 }
 
 static const char *likely_cause(const bf_step_state *step) {

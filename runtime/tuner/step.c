@@ -7,20 +7,16 @@
 #include "actions.h"
 #include "messages.h"
 
-static bf_status check_job(const bf_tuner *tuner, const bf_job *job, bf_error *error) {
+static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
+                          bf_error *error) {
     if (!job) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
     if (!BF_IS_WHOLE(bf_job, job, max_grad_norm))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
     if (!job->run_slice) return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.run_slice is NULL");
-    if (job->samples < 1 || job->samples > BF_MAX_SAMPLES)
-        return BF_FAIL(error, BF_INVALID_ARGUMENT,
-                       "job.samples must be from 1 to 2^40, not %" PRId64, job->samples);
-    if (job->size < 0)
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.size must be 0 or more, not %" PRId64,
-                       job->size);
-    if (job->name && strnlen(job->name, BF_MAX_NAME_BYTES + 1) > BF_MAX_NAME_BYTES)
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.name is longer than %d bytes",
-                       BF_MAX_NAME_BYTES);
+    if (job->name) request->name = job->name;
+    request->samples = job->samples;
+    request->size = job->size;
+    if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
     if (!(job->max_grad_norm >= 0))
@@ -88,7 +84,9 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
         return refuse(tuner, NULL, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
     double total_weight;
-    if (bf_tuner_check_idle(tuner, &error) != BF_OK || check_job(tuner, job, &error) != BF_OK ||
+    bf_request request = {.name = evaluates ? "eval" : "train", .evaluates = evaluates};
+    if (bf_tuner_check_idle(tuner, &error) != BF_OK ||
+        read_job(tuner, job, &request, &error) != BF_OK ||
         weigh_batch(job, &total_weight, &error) != BF_OK)
         return refuse(tuner, result, BF_INVALID_ARGUMENT, error.message);
     const bf_backend *backend = &tuner->registry.backend;
@@ -96,9 +94,6 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     bf_status admitted = backend->admit_step(backend->context, &error);
     if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
-    const char *default_name = evaluates ? "eval" : "train";
-    bf_request request = {job->name ? job->name : default_name, job->samples, job->size, evaluates,
-                          false};
     bf_run run = {
         .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
     tuner->in_step = true;

@@ -1,0 +1,166 @@
+"""Checking a batch, and cutting it into slices."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._errors import BatchError
+from ._markers import PerSample, Whole
+from ._nest import MAX_DEPTH, entries_of, is_array, is_plain_sequence, is_scalar, rebuild, spell
+
+Split = Callable[[Any, int, int], Any]
+Path = tuple[Any, ...]
+
+MAX_NODES = 1_000_000
+
+_WAYS_OUT = (
+    "wrap what every slice needs in batchfit.Whole, or a list of samples in batchfit.PerSample, "
+    "or pass split= and samples="
+)
+
+
+def _is_list_of_samples(value: Any) -> bool:
+    return is_plain_sequence(value) and len(value) > 0 and all(map(is_scalar, value))
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Batch:
+    """One call's batch. It is checked at once, so that a mistake does not wait for a fault."""
+
+    def __init__(
+        self, data: Any, split: Split | None, samples: int | None, size: int | None, copies: bool
+    ) -> None:
+        self.data = data
+        self._split = split
+        self._copies = copies
+        self._nodes = 0
+        self._bytes = 0
+        self._lengths: dict[int, Path] = {}
+        # Each with its version, its path, and whether every slice sees all of it.
+        self.tensors: list[tuple[torch.Tensor, int, Path, bool]] = []
+        self._survey(data, (), shared=False)
+        self.samples = self._count_samples(samples)
+        self.size = self._bytes // self.samples if size is None else operator.index(size)
+
+    def _survey(self, value: Any, path: Path, shared: bool) -> None:
+        self._nodes += 1
+        if isinstance(value, torch.Tensor):
+            shared = shared or value.dim() == 0
+            self.tensors.append((value, _version_of(value), path, shared))
+            if not shared:
+                self._check_layout(value, path)
+                self._lengths.setdefault(value.size(0), path)
+                self._bytes += value.numel() * value.element_size()
+        elif len(path) > MAX_DEPTH or self._nodes > MAX_NODES:
+            raise BatchError(
+                f"the batch is nested deeper than {MAX_DEPTH} levels, has over {MAX_NODES:,} parts "
+                f"or holds itself, at {spell('batch', path[:4])}...; flatten it, or {_WAYS_OUT}"
+            )
+        elif isinstance(value, Whole):
+            if isinstance(value.value, torch.Tensor):
+                self._survey(value.value, path, shared=True)
+        elif isinstance(value, PerSample):
+            self._survey_items(value, path)
+        elif is_array(value):
+            if value.ndim > 0:
+                self._lengths.setdefault(len(value), path)
+                self._bytes += value.nbytes
+        elif _is_list_of_samples(value):
+            self._lengths.setdefault(len(value), path)
+        elif (entries := entries_of(value)) is not None:
+            for key, child in entries:
+                self._survey(child, (*path, key), shared)
+        elif not is_scalar(value) and self._split is None:
+            kind = type(value).__name__
+            raise BatchError(f"cannot cut {spell('batch', path)}, a {kind}; {_WAYS_OUT}")
+
+    def _survey_items(self, marked: PerSample, path: Path) -> None:
+        """The items may hold anything, of any length. Only their tensors matter."""
+        lengths, split = self._lengths, self._split
+        self._lengths, self._split = {}, lambda *_: None
+        self._survey(list(marked.items), path, shared=False)
+        self._lengths, self._split = lengths, split
+        lengths.setdefault(len(marked.items), path)
+
+    def _check_layout(self, tensor: torch.Tensor, path: Path) -> None:
+        if self._split is None and tensor.layout not in (torch.strided, torch.sparse_coo):
+            raise BatchError(
+                f"cannot cut {spell('batch', path)}, whose layout is {tensor.layout}; {_WAYS_OUT}"
+            )
+
+    def _count_samples(self, given: int | None) -> int:
+        claims = self._lengths if given is None or self._split is None else {}
+        if given is not None:
+            given = operator.index(given)
+        if len(claims) > 1 or (given is not None and claims and given not in claims):
+            named = [f"{spell('batch', path)} has {length}" for length, path in claims.items()]
+            named = named[:2] if len(named) > 1 else [*named, f"samples= is {given}"]
+            raise BatchError(
+                f"the number of samples is unclear: {' but '.join(named)}; {_WAYS_OUT}"
+            )
+        if given is not None and not claims and self._split is None:
+            raise BatchError(f"the batch holds nothing that can be cut; {_WAYS_OUT}")
+        samples = next(iter(claims), 0) if given is None else given
+        if samples < 1:
+            raise BatchError(
+                f"the batch is empty, or holds nothing that can be cut; leave it out, or {_WAYS_OUT}"
+            )
+        return samples
+
+    def cut(self, first: int, count: int) -> Any:
+        """Containers are always new, so a function may pop from them."""
+        if self._split is None:
+            return self._cut(self.data, first, count)
+        return self._own(self._split(self.data, first, count), 0)
+
+    def _cut(self, value: Any, first: int, count: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            if count < self.samples and value.dim() > 0:
+                narrow = value.narrow_copy if value.is_sparse else value.narrow
+                value = narrow(0, first, count)
+            return value.clone() if self._copies else value
+        if isinstance(value, Whole):
+            return self._own(value.value, MAX_DEPTH) if self._copies else value.value
+        if isinstance(value, PerSample):
+            return [self._own(value.items[i], 0) for i in range(first, first + count)]
+        if is_array(value):
+            return self._own(value[first : first + count] if value.ndim > 0 else value, 0)
+        if _is_list_of_samples(value):
+            return value[first : first + count]
+        if (entries := entries_of(value)) is None:
+            return value
+        return rebuild(value, [self._cut(child, first, count) for _, child in entries])
+
+    def _own(self, value: Any, depth: int) -> Any:
+        """Makes a slice safe to edit. Arrays have no versions to watch, so they are always copied."""
+        if isinstance(value, torch.Tensor):
+            return value.clone() if self._copies else value
+        if is_array(value):
+            return value.copy()
+        if depth >= MAX_DEPTH or (entries := entries_of(value)) is None:
+            return value
+        return rebuild(value, [self._own(child, depth + 1) for _, child in entries])
+
+    def find_edit(self, shared_only: bool = False) -> Path | None:
+        for tensor, version, path, shared in self.tensors:
+            if _version_of(tensor) != version and (shared or not shared_only):
+                return path
+        return None
+
+    def refuse_edited(self, shared_only: bool = False) -> None:
+        """For when data is about to be used a second time."""
+        if (path := self.find_edit(shared_only)) is not None:
+            raise BatchError(
+                f"the function edited {spell('batch', path)} in place, so it cannot be used again "
+                "and the step was rolled back. Later steps get copies; to lose no batch, write "
+                "x = x / 255 for x /= 255"
+            )
+
+    def describe(self) -> str:
+        shapes = [f"{spell('batch', p)} {tuple(t.shape)}" for t, _, p, _ in self.tensors[:8]]
+        return ", ".join(shapes) or "no tensors"

@@ -1,0 +1,46 @@
+"""What a tuner keeps from call to call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import _core
+from ._gradients import SavedGradients, WideSums
+from ._inventory import Inventory
+from ._memory import Devices
+from ._state import StepState
+from ._update import Updater
+
+
+class Context:
+    def __init__(
+        self,
+        machine: _core.Machine,
+        messages: list[tuple[int, str]],
+        updater: Updater,
+        tracked: Sequence[Any],
+        on_roll_back: Callable[[], object] | None,
+        on_give_up: Callable[..., object] | None,
+    ) -> None:
+        self.machine = machine
+        self.messages = messages
+        self.updater = updater
+        self.on_roll_back = on_roll_back
+        self.on_give_up = on_give_up
+        self.state = StepState(tracked)
+        self.saved_gradients = SavedGradients()
+        self.wide_sums = WideSums()
+        self.devices = Devices([])
+        self.watches_peak = machine.settings()[1]
+        self.signature: list[Any] | None = None
+        self.is_running = False
+        self.copies_slices = False
+        self.warned_of_batch_norm = False
+
+    def notice_changes(self, inventory: Inventory) -> None:
+        if inventory.signature == self.signature:
+            return
+        if self.signature is not None:
+            self.machine.forget()
+        self.signature = inventory.signature
+        self.updater.forget()
+        self.devices = Devices(inventory.accelerators())

@@ -1,0 +1,72 @@
+"""The C state machine. runtime/core/machine.h explains the actions and outcomes."""
+
+from typing import Any
+
+VERSION: str
+UNKNOWN: int
+
+OK: int
+OUT_OF_MEMORY: int
+TOO_LARGE: int
+FAILED: int
+DEVICE_LOST: int
+SKIPPED: int
+GAVE_UP: int
+TORN_UPDATE: int
+POLICY_ERROR: int
+
+MEASURE: int
+PREPARE: int
+RUN_SLICE: int
+UPDATE: int
+ROLL_BACK: int
+RECLAIM: int
+WAIT: int
+GIVE_UP: int
+FINISH: int
+
+GUARD_SNAPSHOT: int
+GUARD_NONE: int
+
+class Machine:
+    def __init__(self, options: list[bytes], messages: list[tuple[int, str]], /) -> None:
+        """Appends (level, text) to `messages`. Raises ValueError(status, text)."""
+
+    def begin(self, name: str, samples: int, size: int, min_slice: int, evaluates: bool, /) -> int:
+        """Gives the first action."""
+
+    def report(
+        self,
+        status: int,
+        suspect: bool,
+        strained: bool,
+        undoable: bool,
+        freed_own_cache: bool,
+        freed_allocator_cache: bool,
+        free_bytes: int,
+        total_bytes: int,
+        peak_bytes: int,
+        held_bytes: int,
+        /,
+    ) -> int:
+        """Gives the next action."""
+
+    def slice(self) -> tuple[int, int, int, int]:
+        """The first sample, count, index and number of slices."""
+
+    def counts(self) -> tuple[int, ...]:
+        """Of every slice in this attempt."""
+
+    def ending(self) -> tuple[int, int]:
+        """The step's status and attempts."""
+
+    def fault(self) -> tuple[bool, bool, bool, float]:
+        """Whether it was in the update, a probe, at the smallest slices; and how long to wait."""
+
+    def explain(self, detail: str | None, /) -> str: ...
+    def settings(self) -> tuple[int, bool]:
+        """update_guard, and whether the policy reads each step's peak."""
+
+    def forget(self) -> None: ...
+    def export_jobs(self) -> dict[str, dict[str, Any]]: ...
+    def import_jobs(self, jobs: object, /) -> None: ...

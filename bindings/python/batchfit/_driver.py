@@ -1,0 +1,262 @@
+"""Carries out the state machine's actions for one job. It decides nothing."""
+
+import inspect
+import logging
+import time
+import traceback
+from typing import NamedTuple
+
+import torch
+
+from . import _core
+from ._classify import causes, classify
+from ._errors import Error, GaveUp, OptionError, TornUpdate, logger
+from ._jobs import Job
+from ._memory import NO_READING, collect_tensors, count_tensor_bytes
+from ._results import Result
+
+_LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_STATUSES = {
+    "out_of_memory": _core.OUT_OF_MEMORY,
+    "too_large": _core.TOO_LARGE,
+    "device_lost": _core.DEVICE_LOST,
+}
+
+
+class Outcome(NamedTuple):
+    status: int = _core.OK
+    suspect: bool = False
+    strained: bool = False
+    undoable: bool = True
+    freed_own_cache: bool = False
+    freed_allocator_cache: bool = False
+    free_bytes: int = _core.UNKNOWN
+    total_bytes: int = _core.UNKNOWN
+    peak_bytes: int = _core.UNKNOWN
+    held_bytes: int = _core.UNKNOWN
+
+
+_DONE = Outcome()
+
+
+def log_messages(messages: list[tuple[int, str]], at_least: int = logging.DEBUG) -> None:
+    while messages:
+        level, text = messages.pop(0)
+        logger.log(max(_LOG_LEVELS[level], at_least), "%s", text)
+
+
+def _drop_frames(error: BaseException) -> None:
+    """A traceback holds the failed attempt's activations. Where it led stays, as text."""
+    if hasattr(error, "add_note") and not getattr(error, "__notes__", None):
+        error.add_note(
+            "Raised at:\n" + "".join(traceback.format_tb(error.__traceback__, -8)).rstrip()
+        )
+    for cause in causes(error):
+        traceback.clear_frames(cause.__traceback__)
+        cause.__traceback__ = cause.__context__ = None
+
+
+class Driver:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._context = job.context
+        self._machine = job.context.machine
+        self._first_fault: BaseException | None = None
+        self._error: BaseException | None = None
+        self._is_dirty = False
+        self._is_retry = False
+        self._update_faults = 0
+
+    def run(self, name: str) -> Result:
+        job, context = self._job, self._context
+        if context.devices.check_for_capture():
+            raise Error("a CUDA graph is being captured, where a fault cannot be rolled back")
+        try:
+            action = self._machine.begin(
+                name, job.batch.samples, job.batch.size, job.min_slice, job.evaluates
+            )
+        except (ValueError, TypeError, OverflowError) as error:
+            raise OptionError(f"name, samples or size is not valid: {error}") from None
+        context.is_running = True
+        try:
+            self._follow(action)
+            return self._conclude()
+        finally:
+            self._clean_up()
+
+    def _follow(self, action: int) -> None:
+        messages = self._context.messages
+        try:
+            while action != _core.FINISH:
+                action = self._machine.report(*_ACTIONS[action](self))
+                if messages:
+                    # A wait must be seen even where logging has not been set up.
+                    log_messages(
+                        messages, logging.WARNING if action == _core.WAIT else logging.DEBUG
+                    )
+        except BaseException:
+            # Ctrl-C can strike between two actions, too.
+            if self._is_dirty and self._context.updater.undoable:
+                self._restore()
+            raise
+
+    def _clean_up(self) -> None:
+        context = self._context
+        self._first_fault = self._error = None
+        context.state.release()
+        context.saved_gradients.release()
+        context.updater.release()
+        context.updater.undoable = True
+        context.is_running = False
+        torch.clear_autocast_cache()
+        if not context.copies_slices and self._job.batch.find_edit() is not None:
+            context.copies_slices = True
+            logger.info("the function edits its slice in place, so it gets copies from now on")
+        if (held := context.updater.interruption) is not None:
+            context.updater.interruption = None
+            held[0](*held[1:])
+
+    def _conclude(self) -> Result:
+        status, attempts = self._machine.ending()
+        if status == _core.OK:
+            self._job.finish()
+            self._job.result.attempts = attempts
+            return self._job.result
+        if status == _core.SKIPPED:
+            logger.warning("%s", self._explain())
+            return Result(attempts=attempts, skipped=True)
+        if status == _core.GAVE_UP:
+            raise GaveUp(self._explain()) from self._first_fault
+        assert self._error is not None
+        if status == _core.TORN_UPDATE:
+            kind = type(self._error).__name__
+            message = self._machine.explain(f"the update raised {kind}")
+            logger.error("%s", message)
+            raise TornUpdate(f"{message}. update_guard='snapshot' prevents this") from self._error
+        raise self._error
+
+    def _explain(self) -> str:
+        first_line = str(self._first_fault).partition("\n")[0][:300]
+        return f"{self._machine.explain(None)}. Inputs: {self._job.batch.describe()}. First fault: {first_line}"
+
+    def _fail(self, error: BaseException) -> Outcome:
+        kind = classify(error)
+        if kind != "other" and not self._context.saved_gradients.is_whole:
+            lost = Error("a fault struck gradients that could not be saved, so they were cleared")
+            lost.__cause__, error, kind = error, lost, "other"
+        if kind not in ("other", "device_lost"):
+            _drop_frames(error)
+            self._first_fault = self._first_fault or error
+        self._error = error
+        undoable = self._context.updater.undoable
+        return Outcome(_STATUSES.get(kind, _core.FAILED), kind == "suspect", undoable=undoable)
+
+    def _measure(self) -> Outcome:
+        return Outcome(*_DONE[:6], *self._context.devices.read())
+
+    def _prepare(self) -> Outcome:
+        self._is_dirty = False
+        self._job.prepare()
+        return _DONE
+
+    def _run_slice(self) -> Outcome:
+        first, count, index, slices = self._machine.slice()
+        devices = self._context.devices
+        self._is_dirty = True
+        try:
+            if self._context.watches_peak and (index == 0 or self._is_retry):
+                devices.watch_peak()
+            if self._is_retry:
+                self._is_retry = False
+                self._job.batch.refuse_edited()
+            self._job.run_slice(first, count, index, slices)
+        except BaseException as error:
+            return self._fail(error)
+        self._is_dirty = not self._job.evaluates
+        return Outcome(strained=True) if index == slices - 1 and devices.have_flushed() else _DONE
+
+    def _update(self) -> Outcome:
+        try:
+            self._job.update()
+        except BaseException as error:
+            return self._fail(error)
+        self._is_dirty = False
+        return _DONE
+
+    def _restore(self) -> None:
+        context = self._context
+        self._job.drop_attempt()
+        context.devices.synchronise()
+        torch.clear_autocast_cache()
+        context.updater.roll_back()
+        self._job.roll_back()
+        self._is_dirty = False
+        if context.on_roll_back is not None:
+            context.on_roll_back()
+
+    def _roll_back(self) -> Outcome:
+        self._is_retry = True
+        try:
+            self._restore()
+        except Exception as error:
+            self._is_dirty = False
+            if classify(error) != "device_lost":
+                raise
+            assert self._error is not None
+            if classify(self._error) != "device_lost":
+                self._error = error
+            return Outcome(_core.DEVICE_LOST)
+        return _DONE
+
+    def _reclaim(self) -> Outcome:
+        context = self._context
+        in_update, was_probe, is_smallest, _ = self._machine.fault()
+        self._update_faults += in_update
+        if in_update:
+            # The first fault may have been a passing one, and another update gives other bits.
+            freed_own = self._update_faults > 1 and context.updater.turn_lean(
+                self._job.inventory.optimizers
+            )
+        else:
+            freed_own = is_smallest and context.wide_sums.give_up()
+        collected = not was_probe and collect_tensors()
+        emptied = context.devices.empty_caches()
+        context.devices.have_flushed()
+        reading = context.devices.read()
+        if reading == NO_READING and not was_probe and self._error is self._first_fault:
+            reading = (*reading[:3], count_tensor_bytes())
+        return Outcome(_core.OK, False, False, True, freed_own, collected or emptied, *reading)
+
+    def _wait(self) -> Outcome:
+        time.sleep(self._machine.fault()[3])
+        return _DONE
+
+    def _give_up(self) -> Outcome:
+        callback = self._context.on_give_up
+        if callback is None:
+            return _DONE
+        error = GaveUp(self._explain())
+        try:
+            inspect.signature(callback).bind()
+            arguments = []
+        except TypeError:
+            arguments = [error]
+        except ValueError:
+            arguments = []
+        try:
+            callback(*arguments)
+        except Exception:
+            logger.exception("on_give_up failed")
+        return _DONE
+
+
+_ACTIONS = {
+    _core.MEASURE: Driver._measure,
+    _core.PREPARE: Driver._prepare,
+    _core.RUN_SLICE: Driver._run_slice,
+    _core.UPDATE: Driver._update,
+    _core.ROLL_BACK: Driver._roll_back,
+    _core.RECLAIM: Driver._reclaim,
+    _core.WAIT: Driver._wait,
+    _core.GIVE_UP: Driver._give_up,
+}

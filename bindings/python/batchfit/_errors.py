@@ -1,0 +1,27 @@
+import logging
+
+logger = logging.getLogger("batchfit")
+
+
+class Error(Exception):
+    """The base of batchfit's own errors."""
+
+
+class GaveUp(Error):
+    """Nothing fit. State is that of the last committed step, and the tuner can be used again."""
+
+
+class TornUpdate(Error):
+    """The update failed and may be half applied. Reload a checkpoint, and do not save one."""
+
+
+class PolicyError(Error):
+    """The Lua policy could not be loaded."""
+
+
+class OptionError(Error, ValueError):
+    """An option or argument is unknown, out of range or not supported."""
+
+
+class BatchError(Error, ValueError):
+    """The batch, or what the function made of it, cannot be sliced. The model is untouched."""

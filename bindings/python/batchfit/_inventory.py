@@ -1,0 +1,121 @@
+"""What the models and optimizers hold at the start of a call."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ._errors import OptionError
+
+# By name, since importing them is slow. Each talks to other ranks where a fault can strike.
+_COLLECTIVE_MODULES = {
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "FSDPModule",
+    "DeepSpeedEngine",
+    "SyncBatchNorm",
+}
+
+
+def _as_list(given: Any, is_one: bool) -> list[Any]:
+    return list(given) if not is_one and isinstance(given, (list, tuple)) else [given]
+
+
+def check_models(given: Any) -> list[nn.Module]:
+    models = _as_list(given, isinstance(given, nn.Module))
+    for model in models:
+        if not isinstance(model, nn.Module):
+            raise OptionError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
+        kinds = {base.__name__ for module in model.modules() for base in type(module).__mro__}
+        if refused := sorted(kinds & _COLLECTIVE_MODULES):
+            raise OptionError(
+                f"{refused[0]} is not supported: it waits for other ranks inside the step, so a "
+                "retry on one rank would hang them all"
+            )
+    return models
+
+
+def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
+    optimizers = [] if given is None else _as_list(given, hasattr(given, "param_groups"))
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):
+            raise OptionError(f"an optimizer must be a torch.optim.Optimizer, not a {kind}")
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise OptionError(
+                f"{kind} needs a closure, so its update cannot be rolled back; give the tuner no "
+                "optimizer, and call tuner.backward inside your closure"
+            )
+    return optimizers
+
+
+def parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
+    return [
+        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    ]
+
+
+class Inventory:
+    """Taken anew for each call, since pruning and unfreezing change a model in place."""
+
+    def __init__(
+        self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        self.optimizers = optimizers
+        self.modules: list[nn.Module] = []
+        self.batch_norms: list[_BatchNorm] = []
+        self.buffer_tables: list[dict[str, torch.Tensor | None]] = []
+        found: dict[int, torch.Tensor] = {}
+        self._walk(models, set(), found)
+        for parameter in parameters_of(optimizers):
+            found[id(parameter)] = parameter
+        self.parameters = list(found.values())
+        # A lazy parameter has no shape to read yet.
+        self.signature = [
+            (
+                key,
+                p.requires_grad,
+                p.dtype,
+                p.device,
+                type(p) is nn.UninitializedParameter or p.shape,
+            )
+            for key, p in found.items()
+        ]
+
+    def _walk(
+        self, modules: Iterable[nn.Module | None], seen: set[int], found: dict[int, torch.Tensor]
+    ) -> None:
+        """In the order of `parameters()`, at a fraction of its cost."""
+        for module in modules:
+            if module is None or id(module) in seen:
+                continue
+            seen.add(id(module))
+            self.modules.append(module)
+            for parameter in module._parameters.values():
+                if parameter is not None:
+                    found[id(parameter)] = parameter
+            if module._buffers:
+                self.buffer_tables.append(module._buffers)
+                if isinstance(module, _BatchNorm) and (
+                    module.training or module.running_mean is None
+                ):
+                    self.batch_norms.append(module)
+            if module._modules:
+                self._walk(module._modules.values(), seen, found)
+
+    def accelerators(self) -> list[torch.device]:
+        devices = {entry[3] for entry in self.signature}
+        for module in self.modules:
+            if isinstance(module, nn.DataParallel):
+                devices.update(
+                    torch.device("cuda", i) for i in module.device_ids if isinstance(i, int)
+                )
+        return sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None

@@ -1,0 +1,198 @@
+"""What each kind of call does in a slice, an update and a rollback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _batch_norm
+from ._batch import Batch
+from ._context import Context
+from ._errors import BatchError, logger
+from ._inventory import Inventory
+from ._loss import UNNAMED, BatchLoss, unpack
+from ._nest import spell
+from ._outputs import Device, Outputs
+from ._results import Result
+
+
+class Job:
+    evaluates = False
+
+    def __init__(self, context: Context, inventory: Inventory, batch: Batch) -> None:
+        self.context = context
+        self.inventory = inventory
+        self.batch = batch
+        self.result = Result()
+        self.min_slice = _batch_norm.MIN_SLICE if inventory.batch_norms else 1
+
+    def prepare(self) -> None:
+        self.context.state.save(self.inventory, self.context.devices.accelerators)
+
+    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+        raise NotImplementedError
+
+    def update(self) -> None:
+        pass
+
+    def drop_attempt(self) -> None:
+        """Lets go of what the failed attempt holds, before anything else needs memory."""
+
+    def roll_back(self) -> None:
+        self.context.state.restore()
+
+    def finish(self) -> None:
+        """After a commit."""
+
+    def call(self, function: Callable[..., Any], data: Any, index: int, slices: int) -> Any:
+        if slices == 1 or not self.inventory.batch_norms:
+            return function(data)
+        if not self.context.warned_of_batch_norm:
+            self.context.warned_of_batch_norm = True
+            logger.warning(_batch_norm.WARNING)
+        with _batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices):
+            return function(data)
+
+
+class MapJob(Job):
+    evaluates = True
+
+    def __init__(
+        self,
+        context: Context,
+        inventory: Inventory,
+        batch: Batch,
+        function: Callable[[Any], Any],
+        device: Device,
+    ) -> None:
+        super().__init__(context, inventory, batch)
+        self._function = function
+        self._outputs = Outputs(device)
+
+    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+        self._outputs.drop_from(index)
+        self.batch.refuse_edited(shared_only=True)
+        with torch.no_grad():
+            data = self.batch.cut(first, count)
+            self._outputs.put(
+                index, count, self.call(self._function, data, index, slices), slices == 1
+            )
+            if index == slices - 1:
+                self.result.outputs = self._outputs.join()
+
+
+class UpdateJob(Job):
+    """Applies pending gradients. They cannot be computed again, so a rollback restores them."""
+
+    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+        pass
+
+    def update(self) -> None:
+        updater, saved = self.context.updater, self.context.saved_gradients
+        live = updater.guard_update(self.inventory)
+        if updater.edits_gradients:
+            saved.save(self.inventory.parameters)
+        updater.apply(self.inventory, live, self.result)
+
+    def roll_back(self) -> None:
+        self.context.saved_gradients.restore()
+        super().roll_back()
+
+    def finish(self) -> None:
+        self.inventory.clear_gradients()
+
+
+class GradientJob(Job):
+    """With `updates` it starts from cleared gradients; without, it adds to those that are there."""
+
+    def __init__(
+        self,
+        context: Context,
+        inventory: Inventory,
+        batch: Batch,
+        loss_fn: Callable[..., Any],
+        loss: BatchLoss,
+        updates: bool,
+    ) -> None:
+        super().__init__(context, inventory, batch)
+        self.loss_fn = loss_fn
+        self.loss = loss
+        self._updates = updates
+        self._outputs: Outputs | None = None
+        self._inputs = [entry for entry in batch.tensors if entry[0].requires_grad]
+        for tensor, _, path, _ in self._inputs:
+            if not tensor.is_leaf:
+                raise BatchError(
+                    f"{spell('batch', path)} carries a graph, which cannot be run through once for "
+                    "each slice; compute it inside the function, or .detach() it"
+                )
+
+    def prepare(self) -> None:
+        kept = [entry[0] for entry in self._inputs]
+        if self._updates:
+            self.inventory.clear_gradients()
+        else:
+            kept += self.inventory.parameters
+        if kept:
+            self.context.saved_gradients.save(kept)
+        super().prepare()
+
+    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+        if index > 0:
+            self.batch.refuse_edited(shared_only=True)
+        else:
+            self.context.wide_sums.begin(self.inventory.parameters, slices)
+        self.differentiate(first, count, index, slices)
+        if slices > 1:
+            self.context.wide_sums.add_slice(is_last=index == slices - 1)
+        if index < slices - 1:
+            return
+        self.result.loss = self.loss.finish()
+        if UNNAMED not in self.loss.terms:
+            self.result.losses = self.loss.terms
+        if self._outputs is not None:
+            self.result.outputs, self._outputs = self._outputs.join(), None
+
+    def differentiate(self, first: int, count: int, index: int, slices: int) -> None:
+        batch = self.batch
+        data = batch.cut(first, count)
+        shares = self.loss.shares_of(
+            data, None if slices == 1 else lambda: batch.cut(0, batch.samples)
+        )
+        terms, outputs = unpack(self.call(self.loss_fn, data, index, slices))
+        del data
+        self.keep_outputs(outputs, count, index, slices)
+        del outputs
+        self.backward(self.loss.add(terms, shares, count / batch.samples))
+
+    def keep_outputs(self, outputs: Any, count: int, index: int, slices: int) -> None:
+        if index == 0 and outputs is not None:
+            self._outputs = Outputs()
+        if self._outputs is not None:
+            self._outputs.put(index, count, outputs, slices == 1)
+
+    def backward(self, objective: torch.Tensor | None) -> None:
+        if objective is not None:
+            self.context.updater.scale(objective).backward()
+
+    def update(self) -> None:
+        if self._updates:
+            updater = self.context.updater
+            updater.apply(self.inventory, updater.guard_update(self.inventory), self.result)
+
+    def drop_attempt(self) -> None:
+        self.result = Result()
+        self._outputs = None
+        self.loss.restart()
+        self.context.wide_sums.release()
+        if self._updates:
+            self.inventory.clear_gradients()
+
+    def roll_back(self) -> None:
+        self.context.saved_gradients.restore()
+        super().roll_back()
+
+    def finish(self) -> None:
+        self.result.slices = self.context.machine.counts()
+        if self._updates:
+            self.inventory.clear_gradients()

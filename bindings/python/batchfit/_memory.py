@@ -1,0 +1,104 @@
+"""Reading and freeing the memory that PyTorch holds."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ._core import UNKNOWN
+
+Reading = tuple[int, int, int, int]
+"""Free, total, peak and held bytes."""
+
+NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
+
+
+def _is_tensor(value: object) -> bool:
+    # isinstance would ask proxies for their class, which can fail or warn.
+    return issubclass(type(value), torch.Tensor)
+
+
+def collect_tensors() -> bool:
+    """Runs the cycle collector, and tells whether any of the garbage was a tensor."""
+    flags, kept = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+    finally:
+        gc.set_debug(flags)
+    found = any(map(_is_tensor, gc.garbage[kept:]))
+    del gc.garbage[kept:]
+    if found:
+        gc.collect()
+    return found
+
+
+def count_tensor_bytes() -> int:
+    """The CPU's allocator keeps no figures, so the tensors that Python can see stand in."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = [value for value in gc.get_objects() if type(value) in plain]
+    try:
+        storages = [t.untyped_storage() for t in tensors if t.is_cpu and t.layout == torch.strided]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    except RuntimeError:  # Tensors inside a transform have no storage.
+        return UNKNOWN
+
+
+def _stats_of(device: torch.device) -> dict[str, Any]:
+    return torch.cuda.memory_stats_as_nested_dict(device)
+
+
+class Devices:
+    """The accelerators that hold the model. With none, every method is cheap."""
+
+    def __init__(self, accelerators: Sequence[torch.device]) -> None:
+        self.accelerators = accelerators
+        self._cuda = [device for device in accelerators if device.type == "cuda"]
+        self._flushes = self._count_flushes()
+        self._baselines: dict[torch.device, int] = {}
+
+    def _count_flushes(self) -> int:
+        return sum([_stats_of(device)["num_alloc_retries"] for device in self._cuda])
+
+    def have_flushed(self) -> bool:
+        """Whether an allocation has had to flush the cache since the last call."""
+        if not self._cuda:
+            return False
+        before, self._flushes = self._flushes, self._count_flushes()
+        return self._flushes > before
+
+    def watch_peak(self) -> None:
+        for device in self._cuda:
+            torch.cuda.reset_peak_memory_stats(device)
+            self._baselines[device] = _stats_of(device)["allocated_bytes"]["all"]["current"]
+
+    def _read_one(self, device: torch.device) -> Reading:
+        stats = _stats_of(device)
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        free, total = torch.cuda.mem_get_info(device)
+        if hasattr(torch.cuda, "get_per_process_memory_fraction"):
+            total = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        free = max(min(free + reserved["current"], total) - allocated["current"], 0)
+        peak = allocated["peak"] - self._baselines[device] if device in self._baselines else UNKNOWN
+        return free, total, peak, allocated["current"]
+
+    def read(self) -> Reading:
+        """Of the device with the least room."""
+        return min(map(self._read_one, self._cuda), default=NO_READING)
+
+    def synchronise(self) -> None:
+        """Raises if a device is dead."""
+        for device in self.accelerators:
+            module = torch.get_device_module(device)
+            module.synchronize(*([] if device.type == "mps" else [device]))
+
+    def check_for_capture(self) -> bool:
+        return bool(self._cuda) and torch.cuda.is_current_stream_capturing()
+
+    def empty_caches(self) -> bool:
+        """Tells whether CUDA's allocator gave memory back."""
+        reserved = sum(map(torch.cuda.memory_reserved, self._cuda))
+        for kind in {device.type for device in self.accelerators}:
+            getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()
+        return sum(map(torch.cuda.memory_reserved, self._cuda)) < reserved

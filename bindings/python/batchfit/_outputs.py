@@ -1,0 +1,110 @@
+"""Joining what the slices returned into what the whole batch would have."""
+
+import sys
+from typing import Any
+
+import torch
+
+from ._errors import BatchError
+from ._markers import PerSample, Whole
+from ._nest import MAX_DEPTH, entries_of, is_array, is_plain_sequence, is_scalar, rebuild, spell
+
+Device = torch.device | str | None
+Path = tuple[Any, ...]
+
+
+class Outputs:
+    """The rules are the same for one slice as for many, so a mistake does not wait for a fault."""
+
+    def __init__(self, device: Device = None) -> None:
+        self._device = device
+        self._parts: list[Any] = []
+        self.counts: list[int] = []
+
+    def put(self, index: int, count: int, value: Any, is_only: bool) -> None:
+        """Drops what an earlier attempt left from this index on."""
+        self.drop_from(index)
+        self._parts.append(self._detach(value, is_only, 0))
+        self.counts.append(count)
+
+    def drop_from(self, index: int) -> None:
+        del self._parts[index:], self.counts[index:]
+
+    def _detach(self, value: Any, is_only: bool, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = value.detach() if self._device is None else value.detach().to(self._device)
+            # A small view would keep a whole activation alive through the later slices.
+            is_view = value.layout == torch.strided and not is_only
+            pins_more = is_view and value.untyped_storage().nbytes() > 2 * value.nbytes
+            return value.clone() if pins_more else value
+        if depth > MAX_DEPTH:
+            raise BatchError(f"the outputs are nested deeper than {MAX_DEPTH} levels; flatten them")
+        if isinstance(value, PerSample):
+            return PerSample(self._detach(list(value.items), is_only, depth + 1))
+        if (entries := entries_of(value)) is not None:
+            return rebuild(value, [self._detach(child, is_only, depth + 1) for _, child in entries])
+        # Hugging Face models return their attention cache unasked. It is large, and not joinable.
+        return None if type(value).__name__.endswith("Cache") else value
+
+    def join(self) -> Any:
+        return self._join(self._parts, ())
+
+    def _join(self, parts: list[Any], path: Path) -> Any:
+        first = parts[0]
+        if any(type(part) is not type(first) for part in parts):
+            raise self._refuse(path, "differs in type between slices")
+        if isinstance(first, torch.Tensor) or is_array(first):
+            return self._join_scalars(parts, path) if first.ndim == 0 else self._stack(parts, path)
+        if isinstance(first, Whole):
+            return first.value
+        if isinstance(first, PerSample):
+            return [item for part in parts for item in part.items]
+        if all(map(self._lists_samples, parts, self.counts)):
+            return type(first)(item for part in parts for item in part)
+        if entries_of(first) is None:
+            return self._join_scalars(parts, path)
+        tables = [dict(entries_of(part) or ()) for part in parts]
+        if any(table.keys() != tables[0].keys() for table in tables):
+            raise self._refuse(path, "differs in keys or length between slices")
+        joined = [self._join([table[key] for table in tables], (*path, key)) for key in tables[0]]
+        return rebuild(first, joined)
+
+    @staticmethod
+    def _lists_samples(part: Any, count: int) -> bool:
+        """Not so a list of layers' outputs that happens to be as long as the slice."""
+        if not is_plain_sequence(part) or len(part) != count:
+            return False
+        if all(is_scalar(item) and item is not None for item in part):
+            return True
+        are_batches = all(getattr(item, "shape", ())[:1] == (count,) for item in part)
+        return isinstance(part, list) and not are_batches
+
+    def _stack(self, parts: list[Any], path: Path) -> Any:
+        if len(parts) == 1:
+            return parts[0]
+        if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+            raise self._refuse(path, "differs in shape between slices, beyond the first dimension")
+        return sys.modules["numpy"].concatenate(parts) if is_array(parts[0]) else torch.cat(parts)
+
+    def _join_scalars(self, parts: list[Any], path: Path) -> Any:
+        first = parts[0]
+        if isinstance(first, torch.Tensor):
+            is_mean = first.is_floating_point()
+        else:
+            is_mean = (
+                isinstance(first, float) or getattr(getattr(first, "dtype", 0), "kind", 0) == "f"
+            )
+        if is_mean:
+            total = sum(self.counts)
+            terms = zip(parts, self.counts, strict=True)
+            return first if len(parts) == 1 else sum(part * (n / total) for part, n in terms)
+        if (first is None or isinstance(first, str)) and all(part == first for part in parts):
+            return first
+        raise self._refuse(path, f"is a {type(first).__name__} with no row for each sample")
+
+    @staticmethod
+    def _refuse(path: Path, reason: str) -> BatchError:
+        return BatchError(
+            f"cannot join {spell('outputs', path)}: it {reason}; return one row for each sample "
+            "and reduce them afterwards, or wrap it in batchfit.PerSample or batchfit.Whole"
+        )

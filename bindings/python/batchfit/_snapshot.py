@@ -1,0 +1,178 @@
+"""Saving tensors and containers in host memory, and restoring them in place."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ._classify import classify
+from ._host import host_room_bytes
+from ._nest import is_array, is_scalar
+
+_CHECKED_FROM_BYTES = 16 << 20
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class NoRoom(Exception):
+    """The host cannot hold the snapshot."""
+
+
+def _distinct_part(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor cannot be written to, but the elements that it repeats can."""
+    if 0 not in tensor.stride() or tensor.numel() == 0:
+        return tensor
+    sides = [
+        side if stride else 1 for side, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return tensor.as_strided(sides, tensor.stride())
+
+
+def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Outside PyTorch's allocator of device or CPU memory, which is the one that runs short."""
+    if tensor.is_cuda:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+
+
+class TensorSnapshot:
+    """Its storage is reused while the tensors keep their shapes, so that saving does not allocate."""
+
+    def __init__(self) -> None:
+        self._layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._copies: list[torch.Tensor] = []
+        self._sources: list[torch.Tensor] = []
+        self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._unusual: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def save(self, tensors: Iterable[torch.Tensor]) -> None:
+        """After NoRoom it holds nothing."""
+        self.release()
+        try:
+            self._save(tensors)
+        except BaseException as error:
+            self.release()
+            if classify(error) != "out_of_memory":
+                raise
+            raise NoRoom(str(error)) from None
+
+    def _save(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if (
+                type(tensor) in _PLAIN_TENSORS
+                and tensor.layout == torch.strided
+                and not tensor.is_quantized
+            ):
+                # The alias survives a later `tensor.data = ...` or a resize.
+                alias = tensor.data
+                self._aliases.append((tensor, alias))
+                if alias.numel() > 0 and not alias.is_meta:
+                    self._sources.append(_distinct_part(alias))
+            elif not torch.nn.parameter.is_lazy(tensor):
+                self._unusual.append((tensor, tensor.detach().to("cpu", copy=True)))
+        if not self._sources:
+            return
+        layout = [(source.shape, source.dtype) for source in self._sources]
+        with torch.inference_mode():
+            if layout != self._layout:
+                self._layout, self._copies = [], []
+                self._check_room(sum(source.nbytes for source in self._sources))
+                self._copies = [_allocate_like(source) for source in self._sources]
+                self._layout = layout
+            torch._foreach_copy_(
+                self._copies,
+                self._sources,
+                self._sources[0].is_cuda and all(source.is_cuda for source in self._sources),
+            )
+
+    @staticmethod
+    def _check_room(needed_bytes: int) -> None:
+        # A quarter more, since pinned blocks are rounded up and the program needs some too.
+        room = host_room_bytes() if needed_bytes >= _CHECKED_FROM_BYTES else None
+        if room is not None and needed_bytes * 1.25 > room:
+            raise MemoryError(f"it needs {needed_bytes >> 20} MiB, and {room >> 20} MiB are left")
+
+    def restore(self) -> None:
+        """The devices have been synchronised since `save`."""
+        for tensor, alias in self._aliases:
+            if not tensor.is_set_to(alias) or tensor.dtype != alias.dtype:
+                tensor.data = alias
+        with torch.no_grad():
+            for tensor, saved in self._unusual:
+                tensor.copy_(saved.to(tensor.device))
+        if self._sources:
+            with torch.inference_mode():
+                torch._foreach_copy_(self._sources, self._copies)
+
+    def release(self) -> None:
+        """Lets go of the live tensors, and keeps the storage."""
+        self._sources, self._aliases, self._unusual = [], [], []
+
+
+class _Copy:
+    """Stands for an object that can only be replaced, not restored in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = copy.deepcopy(value)
+
+
+def _live(value: Any) -> Any:
+    return copy.deepcopy(value.value) if isinstance(value, _Copy) else value
+
+
+class Snapshot:
+    """Any nest of dicts, lists and tensors. Restoring also removes entries that were added since."""
+
+    def __init__(self) -> None:
+        self._tensors = TensorSnapshot()
+        self._contents: dict[int, tuple[Any, Any]] = {}
+
+    def save(self, values: Iterable[Any], shallow: Iterable[Any] = ()) -> None:
+        """Of the lists in `shallow`, only the identity of each item is saved."""
+        self._contents = {id(items): (items, list(items)) for items in shallow}
+        tensors: dict[int, torch.Tensor] = {}
+        try:
+            for value in values:
+                self._record(value, tensors)
+            self._tensors.save(tensors.values())
+        except BaseException:
+            self.release()
+            raise
+
+    def _record(self, value: Any, tensors: dict[int, torch.Tensor]) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors[id(value)] = value
+        elif id(value) in self._contents or is_scalar(value):
+            pass
+        elif isinstance(value, dict):
+            entries: dict[Any, Any] = {}
+            self._contents[id(value)] = (value, entries)
+            entries.update((key, self._record(child, tensors)) for key, child in value.items())
+        elif isinstance(value, list):
+            items: list[Any] = []
+            self._contents[id(value)] = (value, items)
+            items.extend(self._record(child, tensors) for child in value)
+        elif isinstance(value, tuple):
+            for child in value:
+                self._record(child, tensors)
+        elif is_array(value):
+            self._contents[id(value)] = (value, value.copy())
+        elif not callable(value):
+            return _Copy(value)
+        return value
+
+    def restore(self) -> None:
+        for container, saved in self._contents.values():
+            if isinstance(container, dict):
+                container.clear()
+                for key, child in saved.items():
+                    container[key] = _live(child)
+            elif isinstance(container, list):
+                container[:] = map(_live, saved)
+            else:
+                container[...] = saved
+        self._tensors.restore()
+
+    def release(self) -> None:
+        self._contents = {}
+        self._tensors.release()

@@ -1,0 +1,285 @@
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import _core
+from ._batch import Batch, Split
+from ._context import Context
+from ._coupled import CoupledJob
+from ._driver import Driver, log_messages
+from ._errors import Error, OptionError, PolicyError
+from ._inventory import Inventory, check_models, check_optimizers
+from ._jobs import GradientJob, MapJob, UpdateJob
+from ._loss import BatchLoss, Weight
+from ._outputs import Device
+from ._results import Result, Verdict
+from ._state import check_tracked
+from ._update import Updater
+from ._verify import VerifyJob
+
+Models = nn.Module | Sequence[nn.Module]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+
+STATE_VERSION = 1
+
+
+def _create_machine(options: Mapping[str, Any], messages: list[tuple[int, str]]) -> _core.Machine:
+    texts = []
+    for name, value in options.items():
+        if isinstance(value, float):
+            value = f"{value:f}"
+        if value is not None:
+            text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
+            texts.append(name.encode() + b"=" + os.fsencode(text).replace(b"\0", b"\\0"))
+    try:
+        machine = _core.Machine(texts, messages)
+    except ValueError as error:
+        status, message = error.args
+        raise (PolicyError if status == _core.POLICY_ERROR else OptionError)(message) from None
+    log_messages(messages)
+    return machine
+
+
+class Tuner:
+    """Runs training steps that survive running out of memory. One thread at a time may use it.
+
+    Args:
+        model: A module, or a list of all that the step runs. It can be reassigned.
+        optimizer: An optimizer, a list of them, or None. It can be reassigned.
+        max_grad_norm: Clips the whole batch's gradient to this norm.
+        scaler: A GradScaler. The tuner scales, unscales and updates it.
+        before_update: Runs on the whole batch's unscaled gradients, before clipping.
+        track: Tensors, generators and objects with `state_dict` to restore on a rollback.
+        on_roll_back: Runs after each failed attempt, to undo what is not tracked.
+        on_give_up: Runs before GaveUp is raised, to save a checkpoint. It may take that error.
+        process_group: Reserved. Several ranks are not supported yet.
+        options: Any of batchfit's options, such as `min_slice=4` or `policy="overnight"`.
+    """
+
+    def __init__(
+        self,
+        model: Models,
+        optimizer: Optimizers = None,
+        *,
+        max_grad_norm: float | None = None,
+        scaler: Any = None,
+        before_update: Callable[[], object] | None = None,
+        track: Any = (),
+        on_roll_back: Callable[[], object] | None = None,
+        on_give_up: Callable[..., object] | None = None,
+        process_group: Any = None,
+        **options: Any,
+    ) -> None:
+        if process_group is not None:
+            raise OptionError("process_group is not supported yet: this version runs on one rank")
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise OptionError(f"max_grad_norm must be above 0 or None, not {max_grad_norm}")
+        for callback in (before_update, on_roll_back, on_give_up):
+            if callback is not None and not callable(callback):
+                raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
+        messages: list[tuple[int, str]] = []
+        machine = _create_machine(options, messages)
+        updater = Updater(machine.settings()[0], scaler, max_grad_norm, before_update)
+        tracked = check_tracked(() if track is None else track)
+        self._context = Context(machine, messages, updater, tracked, on_roll_back, on_give_up)
+        self._is_pending = False
+        self.model = model
+        self.optimizer = optimizer
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @model.setter
+    def model(self, model: Models) -> None:
+        self._models = check_models(model)
+        self._model = model
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizers) -> None:
+        self._optimizers = check_optimizers(optimizer)
+        self._optimizer = optimizer
+        self._context.updater.forget()
+
+    def _check_idle(self) -> None:
+        if self._context.is_running:
+            raise Error("the tuner is in the middle of a step; use a second tuner inside it")
+
+    def _take_inventory(self) -> Inventory:
+        self._check_idle()
+        inventory = Inventory(self._models, self._optimizers)
+        self._context.notice_changes(inventory)
+        return inventory
+
+    def _check_batch(
+        self, batch: Any, split: Split | None, samples: int | None, size: int | None
+    ) -> Batch:
+        return Batch(batch, split, samples, size, self._context.copies_slices)
+
+    def _refuse_pending(self, inventory: Inventory) -> None:
+        if self._is_pending and any(
+            p.grad is not None and p.grad.any() for p in inventory.parameters
+        ):
+            raise Error(
+                "gradients from tuner.backward are pending, and a step would discard them; apply "
+                "them with tuner.update(), or drop them with model.zero_grad()"
+            )
+        self._is_pending = False
+
+    def step(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        *,
+        weight: Weight = None,
+        reduction: str = "mean",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "train",
+    ) -> Result:
+        """Runs forward, backward and the update on one batch, in as many slices as it takes.
+
+        Args:
+            loss_fn: Takes a slice, and returns its loss or a dict of terms, alone or as
+                `(loss, outputs)`. It may run more than once on the same samples.
+            batch: A nest of tensors and arrays, which are cut along their first dimension.
+            weight: What the loss is a mean over, if not samples: a function that counts it in a
+                slice, or a dict of them by term.
+            reduction: "sum" if the loss is a sum over samples.
+            split: `split(batch, first, count)` cuts a batch that the usual rule cannot.
+            samples: The number of samples, if the batch does not show it.
+            size: Grows with the memory that a sample needs. By default, its bytes.
+            name: Steps of each name are tuned on their own.
+        """
+        inventory = self._take_inventory()
+        self._refuse_pending(inventory)
+        checked = self._check_batch(batch, split, samples, size)
+        loss = BatchLoss(weight, reduction)
+        return Driver(GradientJob(self._context, inventory, checked, loss_fn, loss, True)).run(name)
+
+    def backward(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        *,
+        weight: Weight = None,
+        reduction: str = "mean",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "backward",
+    ) -> Result:
+        """As `step`, but adds to the gradients that are there, and leaves the update to `update`."""
+        inventory = self._take_inventory()
+        checked = self._check_batch(batch, split, samples, size)
+        loss = BatchLoss(weight, reduction)
+        result = Driver(GradientJob(self._context, inventory, checked, loss_fn, loss, False)).run(
+            name
+        )
+        self._is_pending = True
+        return result
+
+    def update(self) -> Result:
+        """Applies the pending gradients, and clears them. After GaveUp they are still pending."""
+        inventory = self._take_inventory()
+        nothing = self._check_batch(None, lambda *_: None, 1, 0)
+        result = Driver(UpdateJob(self._context, inventory, nothing)).run("update")
+        inventory.clear_gradients()
+        self._is_pending = False
+        return result
+
+    def step_coupled(
+        self,
+        embed_fn: Callable[[Any], Any],
+        loss_fn: Callable[[Any, Any], Any],
+        batch: Any,
+        *,
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "train",
+    ) -> Result:
+        """A step for a loss that compares samples. `embed_fn` takes a slice, and
+        `loss_fn(embeddings, batch)` sees the whole batch."""
+        inventory = self._take_inventory()
+        self._refuse_pending(inventory)
+        checked = self._check_batch(batch, split, samples, size)
+        return Driver(CoupledJob(self._context, inventory, checked, embed_fn, loss_fn)).run(name)
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        batch: Any,
+        *,
+        output_device: Device = "cpu",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "eval",
+    ) -> Any:
+        """Runs `fn` over a batch without gradients, and returns its outputs, joined.
+
+        It returns None if the policy skips the batch. With `output_device=None`, outputs stay
+        where they are.
+        """
+        inventory = self._take_inventory()
+        checked = self._check_batch(batch, split, samples, size)
+        return (
+            Driver(MapJob(self._context, inventory, checked, fn, output_device)).run(name).outputs
+        )
+
+    def verify(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        *,
+        weight: Weight = None,
+        reduction: str = "mean",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "verify",
+    ) -> Verdict:
+        """Tells whether slicing changes the gradient of `step` with these arguments. It changes
+        nothing itself."""
+        inventory = self._take_inventory()
+        checked = Batch(batch, split, samples, size, copies=True)
+        job = VerifyJob(self._context, inventory, checked, loss_fn, weight, reduction)
+        if Driver(job).run(name).skipped:
+            raise Error("no memory to verify even the smallest slices")
+        return max(job.verdicts, key=lambda verdict: verdict.error)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the tuner has counted and learned, as plain numbers, lists and dicts."""
+        return {
+            "version": STATE_VERSION,
+            "jobs": self._context.machine.export_jobs(),
+            "overflows": self._context.updater.overflows,
+            "copies_slices": self._context.copies_slices,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The sizes are hints: with other memory they are learned again. Bad state changes nothing."""
+        self._check_idle()
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != STATE_VERSION:
+            raise OptionError(
+                f"this is no tuner's state_dict of version {STATE_VERSION}: its version is "
+                f"{version!r}; a later one needs a later batchfit"
+            )
+        try:
+            overflows, copies_slices = int(state["overflows"]), bool(state["copies_slices"])
+            self._context.machine.import_jobs(state["jobs"])
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise OptionError(f"the tuner's state_dict is damaged: {error}") from None
+        self._context.updater.overflows = overflows
+        self._context.copies_slices = copies_slices
+        self._context.signature = None

@@ -1,0 +1,253 @@
+"""The optimizer's update, whole or not at all."""
+
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import _core
+from ._classify import classify
+from ._errors import logger
+from ._inventory import Inventory, parameters_of
+from ._results import Result
+from ._snapshot import NoRoom, Snapshot
+
+_SCALAR_SLACK_BYTES = 4096
+_LEAN_UPDATES = 256
+
+
+def _has_many_tensor_step(group: dict[str, Any]) -> bool:
+    if "foreach" not in group or group.get("fused"):
+        return False
+    return (
+        bool(group["foreach"])
+        if group["foreach"] is not None
+        else not all(p.is_cpu for p in group["params"])
+    )
+
+
+def _estimate_need(
+    optimizers: Sequence[torch.optim.Optimizer], is_lean: bool
+) -> dict[torch.device, int]:
+    """The temporaries of an update. Too high an estimate only costs a snapshot."""
+    needs: dict[torch.device, int] = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            copies_gradient = bool(group.get("maximize")) or (
+                bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+            )
+            is_sgd = type(optimizer) is torch.optim.SGD
+            if group.get("fused") or (is_sgd and not copies_gradient and not group["nesterov"]):
+                continue
+            copies = copies_gradient + (
+                1 if is_sgd or isinstance(optimizer, torch.optim.Adam) else 2
+            )
+            at_once = "foreach" not in group or (_has_many_tensor_step(group) and not is_lean)
+            sizes: dict[torch.device, list[int]] = {}
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    sizes.setdefault(parameter.device, []).append(parameter.nbytes)
+            for device, each in sizes.items():
+                # One tensor's temporaries live on while the next one's are made.
+                need = max(copies * sum(each) * at_once, (copies + 2) * max(each))
+                needs[device] = needs.get(device, 0) + need + _SCALAR_SLACK_BYTES
+    return needs
+
+
+def _can_reserve(needs: dict[torch.device, int]) -> bool:
+    try:
+        for device, need in needs.items():
+            torch.empty(need, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        if classify(error) != "out_of_memory":
+            raise
+        return False
+    return True
+
+
+class Updater:
+    """`undoable` tells, after a failure, whether `roll_back` leaves the weights as they were."""
+
+    def __init__(
+        self,
+        guard: int,
+        scaler: Any,
+        max_grad_norm: float | None,
+        before_update: Callable[[], object] | None,
+    ) -> None:
+        self.scaler = scaler
+        self.max_grad_norm = max_grad_norm
+        self.before_update = before_update
+        self.guard = guard
+        self.undoable = True
+        self.overflows = 0
+        self.interruption: tuple[Any, ...] | None = None
+        self._snapshot: Snapshot | None = None
+        self._spare = Snapshot()
+        self._lean_for = 0
+        self._warned = False
+        self.forget()
+
+    def forget(self) -> None:
+        """For other parameters or optimizers, whose update has not been seen yet."""
+        self._updated: set[int] = set()
+        self._state_count = 0
+        self._needs: dict[torch.device, int] | None = None
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)  # type: ignore[no-any-return]
+
+    def _is_need_known(
+        self, optimizers: Sequence[torch.optim.Optimizer], live: list[torch.Tensor]
+    ) -> bool:
+        if sum([len(optimizer.state) for optimizer in optimizers]) < self._state_count:
+            self.forget()
+        return self._updated.issuperset(map(id, live))
+
+    def guard_update(self, inventory: Inventory) -> list[torch.Tensor]:
+        """Gives the parameters that the update will change."""
+        optimizers = inventory.optimizers
+        live = [p for p in parameters_of(optimizers) if p.grad is not None]
+        self.undoable, self._snapshot = True, None
+        if self.guard == _core.GUARD_NONE or not optimizers:
+            return live
+        if self.guard != _core.GUARD_SNAPSHOT and self._is_need_known(optimizers, live):
+            if self._needs is None:
+                self._needs = _estimate_need(optimizers, self._lean_for > 0)
+            if _can_reserve(self._needs):
+                return live
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        snapshot = self._spare if self.guard == _core.GUARD_SNAPSHOT else Snapshot()
+        try:
+            states = [optimizer.state for optimizer in optimizers]
+            snapshot.save([*live, *states, *groups], shallow=[group["params"] for group in groups])
+            self._snapshot = snapshot
+        except NoRoom as error:
+            if not self._warned:
+                logger.warning(
+                    "no host memory to guard the update (%s); a fault will tear it", error
+                )
+            self._warned = True
+        return live
+
+    @property
+    def edits_gradients(self) -> bool:
+        """Whether a fault that can be undone may find the gradients changed."""
+        steps = (self._snapshot, self.scaler, self.before_update, self.max_grad_norm)
+        return any(step is not None for step in steps)
+
+    def apply(self, inventory: Inventory, live: list[torch.Tensor], result: Result) -> None:
+        scaled = self._unscale(inventory.optimizers)
+        if self.before_update is not None:
+            self.before_update()
+        if self.max_grad_norm is not None:
+            result.grad_norm = self._clip(inventory, self.max_grad_norm)
+        overflowed = self._has_overflowed(scaled)
+        self.undoable = self._snapshot is not None or not inventory.optimizers
+        self._without_interruption(lambda: self._step(inventory.optimizers, scaled, overflowed))
+        result.updated = not overflowed
+        if overflowed:
+            self.overflows += 1
+            logger.info(
+                "the loss scale overflowed, so there was no update (%d so far)", self.overflows
+            )
+            return
+        self._updated.update(map(id, live))
+        self._state_count = sum([len(optimizer.state) for optimizer in inventory.optimizers])
+        if self._lean_for > 0:
+            self._lean_for -= 1
+            self._needs = self._needs if self._lean_for else None
+
+    def _unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
+        if self.scaler is None or not self.scaler.is_enabled():
+            return []
+        scaled = [o for o in optimizers if any(p.grad is not None for p in parameters_of([o]))]
+        for optimizer in scaled:
+            self.scaler.unscale_(optimizer)
+        return scaled
+
+    def _has_overflowed(self, scaled: list[torch.optim.Optimizer]) -> bool:
+        return any(
+            found.item() for o in scaled for found in self.scaler._found_inf_per_device(o).values()
+        )
+
+    @staticmethod
+    def _clip(inventory: Inventory, max_norm: float) -> torch.Tensor:
+        owned = set(map(id, parameters_of(inventory.optimizers)))
+        chosen = [
+            p for p in inventory.parameters if p.grad is not None and (not owned or id(p) in owned)
+        ]
+        if not any(p.grad is not None and p.grad.is_sparse for p in chosen):
+            return torch.nn.utils.clip_grad_norm_(chosen, max_norm)
+        # PyTorch cannot clip a sparse gradient, but it can clip the stored values.
+        holders = []
+        for parameter in chosen:
+            grad = parameter.grad
+            assert grad is not None
+            if grad.is_sparse:
+                parameter.grad = grad = grad.coalesce()
+                grad = grad.values()
+            holders.append(grad.detach())
+            holders[-1].grad = grad
+        return torch.nn.utils.clip_grad_norm_(holders, max_norm)
+
+    def _step(
+        self,
+        optimizers: Sequence[torch.optim.Optimizer],
+        scaled: list[torch.optim.Optimizer],
+        overflowed: bool,
+    ) -> None:
+        """An overflow in one optimizer holds all back, so that no update is partial."""
+        groups = [g for o in optimizers for g in o.param_groups] if self._lean_for > 0 else []
+        choices = [(group, group["foreach"]) for group in groups if _has_many_tensor_step(group)]
+        try:
+            for group, _ in choices:
+                group["foreach"] = False
+            for optimizer in () if overflowed else optimizers:
+                optimizer.step()
+        finally:
+            for group, choice in choices:
+                group["foreach"] = choice
+        if scaled:
+            self.scaler.update()
+
+    def _without_interruption(self, work: Callable[[], None]) -> None:
+        """Ctrl-C would tear an update that has no snapshot, so it is held until the step is over."""
+        handler = None if self.undoable else signal.getsignal(signal.SIGINT)
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return work()
+
+        def hold(number: int, _: object) -> None:
+            self.interruption = (handler, number, None)
+
+        signal.signal(signal.SIGINT, hold)
+        try:
+            return work()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+    def roll_back(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.restore()
+        self.release()
+        if self.scaler is not None and self.scaler.is_enabled():
+            # Left as unscaled, the scaler would pass the retry's scaled gradients on as they are.
+            self.scaler._per_optimizer_states.clear()
+            if self.scaler._growth_tracker is None:
+                self.scaler._scale = None
+
+    def turn_lean(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
+        """Updates one tensor at a time for a while. Tells whether that needs less memory."""
+        if self._lean_for > 0 or not any(
+            _has_many_tensor_step(g) for o in optimizers for g in o.param_groups
+        ):
+            return False
+        self._lean_for, self._needs = _LEAN_UPDATES, None
+        return True
+
+    def release(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.release()
+            self._snapshot = None

@@ -1,0 +1,233 @@
+/* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
+#include "knowledge.h"
+
+#include "tuner/messages.h"
+#include "tuner/tuner.h"
+
+typedef struct {
+    PyObject_HEAD bf_tuner *tuner;
+    PyObject *messages;
+} machine_object;
+
+static bf_machine *machine_of(PyObject *self) {
+    return &((machine_object *)self)->tuner->machine;
+}
+
+/* Paths and policies may put any bytes into a message. */
+static PyObject *decode(const char *text) {
+    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+}
+
+/* Messages wait in a list, so that no Python code runs below a C frame of the library. */
+static void keep_message(void *messages, bf_log_level level, const char *text) {
+    PyObject *message = Py_BuildValue("iN", level, decode(text));
+    if (!message || PyList_Append(messages, message) != 0) PyErr_Clear();
+    Py_XDECREF(message);
+}
+
+static bool create_tuner(machine_object *self, PyObject *options) {
+    const char *texts[BF_OPTION_COUNT * 2 + 1] = {NULL};
+    for (Py_ssize_t i = 0; i < PyList_Size(options) && i < BF_OPTION_COUNT * 2; i++)
+        if (!(texts[i] = PyBytes_AsString(PyList_GetItem(options, i)))) return false;
+    bf_config config = BF_CONFIG_INIT;
+    config.options = texts;
+    config.log = keep_message;
+    config.log_user = self->messages;
+    bf_error error = BF_ERROR_INIT;
+    bf_status status = bf_tuner_create(&config, &self->tuner, &error);
+    if (status == BF_OK) return true;
+    PyObject *arguments = Py_BuildValue("iN", status, decode(error.message));
+    if (arguments)
+        PyErr_SetObject(status == BF_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError,
+                        arguments);
+    Py_XDECREF(arguments);
+    return false;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    PyObject *options;
+    PyObject *messages;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &options, &PyList_Type, &messages))
+        return NULL;
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    Py_INCREF(messages);
+    ((machine_object *)self)->messages = messages;
+    if (!create_tuner((machine_object *)self, options)) Py_CLEAR(self);
+    return self;
+}
+
+static void destroy(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    bf_tuner_destroy(((machine_object *)self)->tuner);
+    Py_XDECREF(((machine_object *)self)->messages);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *begin(PyObject *self, PyObject *arguments) {
+    const char *name;
+    long long samples;
+    long long size;
+    long long min_slice;
+    int evaluates;
+    if (!PyArg_ParseTuple(arguments, "sLLLp", &name, &samples, &size, &min_slice, &evaluates))
+        return NULL;
+    bf_request request = {name, samples, size, min_slice, evaluates, false};
+    bf_error error;
+    if (bf_request_check(&request, "", &error) != BF_OK)
+        return PyErr_Format(PyExc_ValueError, "%s", error.message);
+    bf_tuner *tuner = ((machine_object *)self)->tuner;
+    if (tuner->policy) bf_policy_begin_step(tuner->policy);
+    return PyLong_FromLong(bf_machine_begin(&tuner->machine, &request));
+}
+
+static bool has_begun(PyObject *self) {
+    if (!machine_of(self)->step.job) PyErr_SetString(PyExc_RuntimeError, "no step has begun");
+    return machine_of(self)->step.job != NULL;
+}
+
+static PyObject *report(PyObject *self, PyObject *arguments) {
+    int status;
+    int flags[5];
+    long long bytes[4];
+    if (!has_begun(self) ||
+        !PyArg_ParseTuple(arguments, "ipppppLLLL", &status, &flags[0], &flags[1], &flags[2],
+                          &flags[3], &flags[4], &bytes[0], &bytes[1], &bytes[2], &bytes[3]))
+        return NULL;
+    bf_outcome outcome = {.status = (bf_status)status,
+                          .suspect = flags[0],
+                          .strained = flags[1],
+                          .undoable = flags[2],
+                          .freed_own_cache = flags[3],
+                          .freed_allocator_cache = flags[4],
+                          .reading = {bytes[0], bytes[1], bytes[2], bytes[3]}};
+    return PyLong_FromLong(bf_machine_report(machine_of(self), &outcome));
+}
+
+static PyObject *slice(PyObject *self, PyObject *unused) {
+    const bf_step_state *step = &machine_of(self)->step;
+    return Py_BuildValue("LLLL", (long long)step->first, (long long)step->count,
+                         (long long)step->slices_done,
+                         (long long)(step->slices_done + step->plan.slices - step->slice_index));
+}
+
+static PyObject *counts(PyObject *self, PyObject *unused) {
+    const bf_plan *plan = &machine_of(self)->step.plan;
+    PyObject *tuple = PyTuple_New(plan->slices);
+    for (int64_t i = 0; tuple && i < plan->slices; i++) {
+        PyObject *count = PyLong_FromLongLong(bf_plan_count(plan, i));
+        if (!count || PyTuple_SetItem(tuple, i, count) != 0) Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+static PyObject *ending(PyObject *self, PyObject *unused) {
+    const bf_step_state *step = &machine_of(self)->step;
+    return Py_BuildValue("iL", step->status, (long long)step->attempts);
+}
+
+static PyObject *fault(PyObject *self, PyObject *unused) {
+    if (!has_begun(self)) return NULL;
+    const bf_step_state *step = &machine_of(self)->step;
+    bool is_smallest = bf_plan_make(&step->rules, step->batch.samples, 1).slice == step->plan.slice;
+    return Py_BuildValue("NNNd", PyBool_FromLong(step->fault.in_update),
+                         PyBool_FromLong(step->fault.was_probe), PyBool_FromLong(is_smallest),
+                         step->wait_seconds);
+}
+
+static PyObject *explain(PyObject *self, PyObject *arguments) {
+    const char *detail;
+    if (!has_begun(self) || !PyArg_ParseTuple(arguments, "z", &detail)) return NULL;
+    char message[BF_MESSAGE_BYTES];
+    bf_messages_explain(&machine_of(self)->step, detail, message);
+    return decode(message);
+}
+
+static PyObject *settings(PyObject *self, PyObject *unused) {
+    const bf_machine *machine = machine_of(self);
+    bool wants_peak = machine->adviser.on_commit != NULL;
+    return Py_BuildValue("iN", machine->options->update_guard, PyBool_FromLong(wants_peak));
+}
+
+static PyObject *forget(PyObject *self, PyObject *unused) {
+    bf_jobs_forget_sizes(&machine_of(self)->jobs);
+    Py_RETURN_NONE;
+}
+
+static PyObject *export_jobs(PyObject *self, PyObject *unused) {
+    return bf_knowledge_export(&machine_of(self)->jobs);
+}
+
+static PyObject *import_jobs(PyObject *self, PyObject *exported) {
+    bf_jobs *jobs = PyMem_Calloc(1, sizeof *jobs);
+    if (!jobs) return PyErr_NoMemory();
+    bool is_whole = bf_knowledge_import(exported, jobs);
+    if (is_whole) machine_of(self)->jobs = *jobs;
+    PyMem_Free(jobs);
+    if (!is_whole) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"begin", begin, METH_VARARGS, NULL},       {"report", report, METH_VARARGS, NULL},
+    {"slice", slice, METH_NOARGS, NULL},        {"counts", counts, METH_NOARGS, NULL},
+    {"ending", ending, METH_NOARGS, NULL},      {"fault", fault, METH_NOARGS, NULL},
+    {"explain", explain, METH_VARARGS, NULL},   {"settings", settings, METH_NOARGS, NULL},
+    {"forget", forget, METH_NOARGS, NULL},      {"export_jobs", export_jobs, METH_NOARGS, NULL},
+    {"import_jobs", import_jobs, METH_O, NULL}, {NULL, NULL, 0, NULL},
+};
+
+/* Python's slots take functions as object pointers. */
+static PyType_Slot slots[] = {
+    {Py_tp_new, __extension__(void *) create},
+    {Py_tp_dealloc, __extension__(void *) destroy},
+    {Py_tp_methods, methods},
+    {0, NULL},
+};
+
+#define CONSTANT(name)                                                                             \
+    { #name, BF_##name }
+
+static const struct {
+    const char *name;
+    long value;
+} constants[] = {
+    CONSTANT(OK),
+    CONSTANT(OUT_OF_MEMORY),
+    CONSTANT(TOO_LARGE),
+    CONSTANT(FAILED),
+    CONSTANT(DEVICE_LOST),
+    CONSTANT(SKIPPED),
+    CONSTANT(GAVE_UP),
+    CONSTANT(TORN_UPDATE),
+    CONSTANT(POLICY_ERROR),
+    CONSTANT(MEASURE),
+    CONSTANT(PREPARE),
+    CONSTANT(RUN_SLICE),
+    CONSTANT(UPDATE),
+    CONSTANT(ROLL_BACK),
+    CONSTANT(RECLAIM),
+    CONSTANT(WAIT),
+    CONSTANT(GIVE_UP),
+    CONSTANT(FINISH),
+    CONSTANT(GUARD_SNAPSHOT),
+    CONSTANT(GUARD_NONE),
+    CONSTANT(UNKNOWN),
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "batchfit._core",
+                                     .m_size = -1};
+    static PyType_Spec spec = {"batchfit._core.Machine", sizeof(machine_object), 0,
+                               Py_TPFLAGS_DEFAULT, slots};
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *type = module ? PyType_FromSpec(&spec) : NULL;
+    bool is_built = type && PyModule_AddObjectRef(module, "Machine", type) == 0 &&
+                    PyModule_AddStringConstant(module, "VERSION", bf_version()) == 0;
+    for (size_t i = 0; is_built && i < BF_COUNT(constants); i++)
+        is_built = PyModule_AddIntConstant(module, constants[i].name, constants[i].value) == 0;
+    Py_XDECREF(type);
+    if (!is_built) Py_CLEAR(module);
+    return module;
+}
