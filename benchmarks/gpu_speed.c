@@ -6,7 +6,7 @@
 
 #include <batchfit/cuda.h>
 
-enum { MAX_TENSORS = 161, ROUNDS = 30, CALLS = 20, PASSES_PER_STEP = 50 };
+enum { MAX_TENSORS = 161, ROUNDS = 15, CALLS = 10, PASSES_PER_STEP = 100 };
 
 static bf_tensor gradients[MAX_TENSORS], weights[MAX_TENSORS];
 static size_t tensor_count, total_bytes;
@@ -63,6 +63,12 @@ static void place_tensors(void) {
     }
 }
 
+/* BatchNorm's running means and variances, which are saved in every step. */
+static void register_statistics(void) {
+    for (size_t i = 0; i + 2 < tensor_count; i++)
+        if (i % 3 != 0) require(bf_tuner_register(tuner, BF_STATE, weights[i], NULL));
+}
+
 static bf_status device_copy(void) {
     return bf_cuda_status(
         cudaMemcpyAsync(memory, memory + total_bytes, total_bytes, cudaMemcpyDeviceToDevice, NULL));
@@ -85,7 +91,7 @@ static bf_status norm(void) {
     return backend->norm(backend->context, gradients, tensor_count, &value);
 }
 
-/* Stands for forward and backward: a few milliseconds of work on a large card. */
+/* Stands for forward and backward: each pass moves 300 MB. */
 static bf_status run_slice(void *user, const bf_slice *slice) {
     for (int i = 0; i < PASSES_PER_STEP; i++) require(accumulate());
     return BF_OK;
@@ -148,6 +154,7 @@ int main(void) {
     config.backend = backend = bf_cuda_backend(cuda);
     require(bf_tuner_create(&config, &tuner, NULL));
     place_tensors();
+    register_statistics();
 
     compare_bandwidth("zero", zero, 1);
     compare_bandwidth("copy", copy, 2);

@@ -71,7 +71,14 @@ template <class Target> struct Chunk {
     __device__ void store(Target *data, int packet, const Packet<Target, width> &value) const {
         int64_t first = first_of(packet);
         if constexpr (Regular) {
+#ifdef __CUDA_ARCH__
+            /* A plain assignment would be split into one store for each element. */
+            uint4 bits;
+            memcpy(&bits, &value, sizeof bits);
+            __stwb((uint4 *)(data + first), bits);
+#else
             *(Packet<Target, width> *)(data + first) = value;
+#endif
         } else {
             UNROLL for (int i = 0; i < width; i++) {
                 if (first + i >= 0 && first + i < elements) data[first + i] = value.at[i];

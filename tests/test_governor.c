@@ -180,6 +180,26 @@ TEST(headroom_that_misleads_is_trusted_ever_more_rarely) {
     close_governor();
 }
 
+TEST(candidates_that_lacked_memory_come_back) {
+    open_governor(false, BF_NO_LIMIT);
+    stand_in.starved_candidates = LEAN + 1;
+    assert_int_equal(step(), BF_GAVE_UP);
+    stand_in.starved_candidates = LEAN;
+    assert_step(LEAN, 1, 1);
+    stand_in.starved_candidates = 0;
+    assert_step(FAST, 1, 1);
+    close_governor();
+}
+
+TEST(an_internal_error_on_a_full_device_is_a_memory_fault) {
+    stand_in_reset();
+    void *everything;
+    assert_ok(cudaMalloc(&everything, STAND_IN_BUDGET_BYTES));
+    assert_int_equal(bf_cudnn_status(CUDNN_STATUS_INTERNAL_ERROR), BF_OUT_OF_MEMORY);
+    assert_int_equal(bf_cublas_status(CUBLAS_STATUS_NOT_INITIALIZED), BF_OUT_OF_MEMORY);
+    assert_int_equal(bf_cudnn_status(CUDNN_STATUS_BAD_PARAM), BF_FAILED);
+}
+
 TEST(each_call_may_fail) {
     const cudaError_t failures[] = {cudaErrorMemoryAllocation, cudaErrorInvalidValue,
                                     cudaErrorIllegalAddress};
@@ -225,6 +245,8 @@ int main(void) {
         cmocka_unit_test(all_three_passes_share_one_workspace),
         cmocka_unit_test(the_workspace_goes_before_slices_shrink_and_returns_with_memory),
         cmocka_unit_test(headroom_that_misleads_is_trusted_ever_more_rarely),
+        cmocka_unit_test(candidates_that_lacked_memory_come_back),
+        cmocka_unit_test(an_internal_error_on_a_full_device_is_a_memory_fault),
         cmocka_unit_test(each_call_may_fail),
         cmocka_unit_test(cudnn_statuses_are_told_apart),
         cmocka_unit_test(bad_arguments_are_refused),

@@ -6,7 +6,8 @@
 
 typedef struct {
     int id;
-    bool is_usable, is_deterministic;
+    cudnnStatus_t status;
+    bool is_deterministic;
 } candidate;
 
 bf_status bf_cudnn_status(cudnnStatus_t status) {
@@ -17,6 +18,11 @@ bf_status bf_cudnn_status(cudnnStatus_t status) {
         return bf_cuda_settle(BF_OUT_OF_MEMORY);
     /* What a tensor of 2^31 elements gets. The other codes of this category name other causes. */
     case CUDNN_STATUS_NOT_SUPPORTED: return bf_cuda_settle(BF_TOO_LARGE);
+    case CUDNN_STATUS_INTERNAL_ERROR:
+    case CUDNN_STATUS_EXECUTION_FAILED:
+    case CUDNN_STATUS_EXECUTION_FAILED_CUDA_DRIVER:
+    case CUDNN_STATUS_EXECUTION_FAILED_CUBLAS:
+    case CUDNN_STATUS_EXECUTION_FAILED_CUDART: return bf_cuda_settle_internal();
     default: return bf_cuda_settle(BF_FAILED);
     }
 }
@@ -52,7 +58,7 @@ cudnnStatus_t bf_convolution_describe(const bf_convolution_call *call, bf_proble
         type listed[BF_MAX_ALGORITHMS];                                                            \
         status = function(call->handle, __VA_ARGS__, BF_MAX_ALGORITHMS, count, listed);            \
         for (int i = 0; !status && i < *count; i++)                                                \
-            candidates[i] = (candidate){(int)listed[i].algo, !listed[i].status,                    \
+            candidates[i] = (candidate){(int)listed[i].algo, listed[i].status,                     \
                                         listed[i].determinism == CUDNN_DETERMINISTIC};             \
     } while (0)
 
@@ -103,16 +109,18 @@ cudnnStatus_t bf_convolution_rank(const bf_convolution_call *call, bool determin
     candidate candidates[BF_MAX_ALGORITHMS] = {{0}};
     int count = 0;
     cudnnStatus_t status = list_candidates(call, candidates, &count);
-    ranking->count = 0;
+    *ranking = (bf_ranking){.count = 0};
     for (const candidate *next = candidates; !status && next < candidates + count; next++) {
-        if (!next->is_usable || (deterministic && !next->is_deterministic)) continue;
-        if (is_ranked(ranking, next->id)) continue;
+        if ((deterministic && !next->is_deterministic) || is_ranked(ranking, next->id)) continue;
         bf_algorithm algorithm = {next->id, 0};
-        cudnnStatus_t asked = ask_for_workspace(call, &algorithm);
-        if (!asked) ranking->algorithms[ranking->count++] = algorithm;
-        if (!bf_cudnn_is_unsupported(asked)) status = asked;
+        cudnnStatus_t verdict = next->status ? next->status : ask_for_workspace(call, &algorithm);
+        if (!verdict) ranking->algorithms[ranking->count++] = algorithm;
+        if (!next->status && !bf_cudnn_is_unsupported(verdict)) status = verdict;
+        if (CUDNN_STATUS_CATEGORY(verdict) == CUDNN_STATUS_INTERNAL_ERROR)
+            ranking->setback = verdict;
     }
-    return status;
+    if (status || ranking->count > 0) return status;
+    return ranking->setback ? ranking->setback : count > 0 ? candidates[0].status : status;
 }
 
 cudnnStatus_t bf_convolution_run(const bf_convolution_call *call, const bf_problem *problem,

@@ -32,6 +32,7 @@ typedef struct bf_algorithm {
 /* Fastest first, by cuDNN's estimate. */
 typedef struct bf_ranking {
     int count;
+    cudnnStatus_t setback; /* kept a candidate out, but may pass, as a lack of memory does */
     bf_algorithm algorithms[BF_MAX_ALGORITHMS];
 } bf_ranking;
 
@@ -46,7 +47,8 @@ typedef struct bf_convolution_call {
 
 cudnnStatus_t bf_convolution_describe(const bf_convolution_call *call, bf_problem *problem);
 
-/* Lists the algorithms that can do it, each once. It times nothing, so the list is repeatable. */
+/* Lists the algorithms that can do it, each once. It times nothing, so the list is repeatable. If
+ * there are none, it gives their reason. */
 cudnnStatus_t bf_convolution_rank(const bf_convolution_call *call, bool deterministic,
                                   bf_ranking *ranking);
 

@@ -11,4 +11,7 @@ bf_status bf_cuda_absorb(cudaError_t error);
  */
 bf_status bf_cuda_settle(bf_status status);
 
+/* For a library's internal error, which on a full device is most likely a lack of memory. */
+bf_status bf_cuda_settle_internal(void);
+
 #endif

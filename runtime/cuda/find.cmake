@@ -27,7 +27,7 @@ execute_process(COMMAND python3 -c "import nvidia.cudnn as c; print(list(c.__pat
                 OUTPUT_VARIABLE pip_cudnn OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 set(places HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT "${CUDAToolkit_BIN_DIR}/.." PATHS ${pip_cudnn})
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h ${places} PATH_SUFFIXES include)
-find_library(CUDNN_LIBRARY NAMES libcudnn.so.9 ${places} PATH_SUFFIXES lib lib64)
+find_library(CUDNN_LIBRARY NAMES libcudnn.so.9 HINTS "${CUDNN_INCLUDE_DIR}/.." PATH_SUFFIXES lib lib64)
 if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
   set(CUDNN_FOUND ON)
 else()

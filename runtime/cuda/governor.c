@@ -36,11 +36,16 @@ static cudnnStatus_t look_up(bf_governor *governor, const bf_convolution_call *c
     if (status) return status;
     entry *set = governor->entries[hash(&fresh.problem) % SETS];
     for (*found = set; *found < set + WAYS; ++*found)
-        if (memcmp(&(*found)->problem, &fresh.problem, sizeof(bf_problem)) == 0) return status;
+        if (memcmp(&(*found)->problem, &fresh.problem, sizeof(bf_problem)) == 0) break;
+    bool is_known = *found < set + WAYS;
+    if (is_known && !(*found)->ranking.setback) return status;
     status = bf_convolution_rank(call, governor->config.deterministic, &fresh.ranking);
     if (status) return status;
-    memmove(set + 1, set, (WAYS - 1) * sizeof *set);
-    *(*found = set) = fresh;
+    if (!is_known) {
+        memmove(set + 1, set, (WAYS - 1) * sizeof *set);
+        *found = set;
+    }
+    **found = fresh;
     return status;
 }
 

@@ -8,6 +8,7 @@ void skip_case(const char *reason);
 void kernels_match_plain_arithmetic(void);
 void kernels_pass_two_billion_elements(void);
 void a_failed_malloc_mid_step_leaves_no_trace(void);
+void a_step_does_not_wait_for_the_device(void);
 void recovery_needs_no_device_memory(void);
 void slices_shrink_for_a_second_process_and_grow_back(void);
 void a_sticky_error_is_never_retried(void);
@@ -15,5 +16,6 @@ void stream_capture_is_refused(void);
 void each_device_has_its_own_tuner(void);
 void the_network_matches_the_cpus(void);
 void the_network_survives_each_failed_allocation(void);
+void the_network_goes_through_a_squeeze(void);
 
 #endif

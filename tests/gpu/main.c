@@ -18,6 +18,7 @@ static const struct {
     CASE(kernels_match_plain_arithmetic),
     CASE(kernels_pass_two_billion_elements),
     CASE(a_failed_malloc_mid_step_leaves_no_trace),
+    CASE(a_step_does_not_wait_for_the_device),
     CASE(recovery_needs_no_device_memory),
     CASE(slices_shrink_for_a_second_process_and_grow_back),
     CASE(a_sticky_error_is_never_retried),
@@ -26,6 +27,7 @@ static const struct {
 #ifdef HAS_GPU_NETWORK
     CASE(the_network_matches_the_cpus),
     CASE(the_network_survives_each_failed_allocation),
+    CASE(the_network_goes_through_a_squeeze),
 #endif
 };
 

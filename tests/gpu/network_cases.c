@@ -125,3 +125,27 @@ void the_network_survives_each_failed_allocation(void) {
     }
     CHECK(retries >= 15);
 }
+
+static size_t used_bytes(const trainer *self) {
+    bf_pool_stats stats = BF_POOL_STATS_INIT;
+    CHECK_OK(bf_pool_get_stats(self->net->pool, &stats));
+    return stats.used_bytes;
+}
+
+/* Between steps the pool holds the model and the workspace, and nothing else. */
+void the_network_goes_through_a_squeeze(void) {
+    trainer gpu = open_trainer(gpu_network_create);
+    step(&gpu, SAMPLES);
+    size_t roomy_bytes = used_bytes(&gpu);
+    bf_pool_stats stats = BF_POOL_STATS_INIT;
+    CHECK_OK(bf_pool_get_stats(gpu.net->pool, &stats));
+    if (roomy_bytes == sizeof(model)) skip_case("the fastest algorithms need no workspace here");
+
+    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes - 1);
+    CHECK(step(&gpu, SAMPLES).attempts > 1);
+    CHECK(used_bytes(&gpu) < roomy_bytes);
+    bf_pool_set_limit(gpu.net->pool, BF_NO_LIMIT);
+    for (int i = 0; i < 3; i++) step(&gpu, SAMPLES);
+    CHECK(used_bytes(&gpu) == roomy_bytes);
+    close_trainer(&gpu);
+}

@@ -29,6 +29,22 @@ void a_failed_malloc_mid_step_leaves_no_trace(void) {
     }
 }
 
+/* The work that is queued first takes far longer than the step's own calls. */
+void a_step_does_not_wait_for_the_device(void) {
+    CHECK_OK(scene_open(&run, (scene_options){.streams = 1}));
+    step_and_check(&run, BF_OK);
+    size_t bytes = device_free_bytes() / 8;
+    void *block;
+    CHECK_OK(cudaMalloc(&block, bytes));
+    for (int i = 0; i < 50; i++) CHECK_OK(cudaMemsetAsync(block, i, bytes, run.streams[0]));
+    CHECK_OK(scene_step(&run));
+    CHECK(cudaStreamQuery(run.streams[0]) == cudaErrorNotReady);
+    (void)cudaGetLastError();
+    scene_check(&run);
+    CHECK_OK(cudaFree(block));
+    scene_close(&run);
+}
+
 enum { MAX_HOARD = 256 };
 static void *hoard[MAX_HOARD];
 static int hoarded;

@@ -82,6 +82,12 @@ static cudnnStatus_t convolve(operands all, operand unknown, float *result, int 
     return CUDNN_STATUS_SUCCESS;
 }
 
+static cudnnStatus_t status_of(int candidate) {
+    if (algorithms[candidate].flaw == FAILED_CANDIDATE) return CUDNN_STATUS_NOT_SUPPORTED;
+    bool is_starved = candidate < stand_in.starved_candidates;
+    return is_starved ? CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED : CUDNN_STATUS_SUCCESS;
+}
+
 /* Lists each algorithm twice, and leaves `memory` 0, which only the size query gets right. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): types cannot be parenthesised. */
 #define DEFINE_QUERIES(pass, kind, first_type, second_type, last_type, output)                     \
@@ -94,9 +100,7 @@ static cudnnStatus_t convolve(operands all, operand unknown, float *result, int 
         for (*count = 0; *count < requested && *count < 2 * ALGORITHMS; ++*count)                  \
             listed[*count] = (cudnnConvolution##kind##AlgoPerf_t){                                 \
                 .algo = (cudnnConvolution##kind##Algo_t)(*count / 2),                              \
-                .status = algorithms[*count / 2].flaw == FAILED_CANDIDATE                          \
-                              ? CUDNN_STATUS_NOT_SUPPORTED                                         \
-                              : CUDNN_STATUS_SUCCESS,                                              \
+                .status = status_of(*count / 2),                                                   \
                 .determinism = algorithms[*count / 2].determinism};                                \
         return CUDNN_STATUS_SUCCESS;                                                               \
     }                                                                                              \

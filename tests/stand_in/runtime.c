@@ -158,6 +158,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return synchronise(resolve(stream), 1);
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return resolve(stream)->first ? cudaErrorNotReady : cudaSuccess;
+}
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags) {
     ENTER();
     *pStream = &process.streams[STAND_IN_DEVICES];

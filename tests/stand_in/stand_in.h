@@ -24,6 +24,7 @@ extern struct stand_in {
     unsigned last_blocks_only; /* of each launch, if not 0; addresses then go unchecked */
     int algorithm;             /* of the latest convolution */
     int64_t rankings;
+    int starved_candidates; /* the first so many report a lack of memory */
 } stand_in;
 
 /* Forked processes share the budget, as processes share a card. */
