@@ -86,6 +86,7 @@ static bf_status convolve(bf_governor *governor, bf_convolution_call call) {
         governor->slowed += !status && chosen > 0;
         if (!bf_cudnn_is_unsupported(status) || ranking->count == 1) return bf_cudnn_status(status);
         /* cuDNN lists some algorithms that it then refuses, before it has written anything. */
+        bf_workspace_release(&governor->workspace);
         memmove(algorithm, algorithm + 1, (size_t)(--ranking->count - chosen) * sizeof *algorithm);
     }
 }
@@ -142,6 +143,6 @@ bf_status bf_governor_create(const bf_governor_config *config, bf_governor **cre
 }
 
 void bf_governor_destroy(bf_governor *governor) {
-    bf_governor_reclaim(governor);
+    if (governor) bf_workspace_release(&governor->workspace);
     free(governor);
 }

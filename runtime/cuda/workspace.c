@@ -9,7 +9,7 @@ static int64_t now(const bf_workspace *workspace) {
     return stats.rounds;
 }
 
-static void release(bf_workspace *workspace) {
+void bf_workspace_release(bf_workspace *workspace) {
     bf_pool_release(workspace->pool, workspace->data);
     workspace->data = NULL;
     workspace->bytes = 0;
@@ -48,7 +48,7 @@ bf_workspace bf_workspace_make(bf_pool *pool) {
 bf_status bf_workspace_reserve(bf_workspace *workspace, size_t bytes, bool is_essential) {
     if (bytes <= workspace->bytes) return BF_OK;
     if (!is_essential && !may_grow_to(workspace, bytes)) return BF_OUT_OF_MEMORY;
-    release(workspace);
+    bf_workspace_release(workspace);
     bf_status status = bf_pool_take(workspace->pool, bytes, &workspace->data);
     if (status == BF_OUT_OF_MEMORY && !is_essential) restrict_to(workspace, bytes - 1);
     if (status != BF_OK) return status;
@@ -58,7 +58,7 @@ bf_status bf_workspace_reserve(bf_workspace *workspace, size_t bytes, bool is_es
 
 size_t bf_workspace_give_up(bf_workspace *workspace) {
     size_t bytes = workspace->bytes;
-    release(workspace);
+    bf_workspace_release(workspace);
     restrict_to(workspace, 0);
     return bytes;
 }

@@ -22,6 +22,8 @@ bf_workspace bf_workspace_make(bf_pool *pool);
  */
 bf_status bf_workspace_reserve(bf_workspace *workspace, size_t bytes, bool is_essential);
 
+void bf_workspace_release(bf_workspace *workspace);
+
 /* Releases it, and keeps it small until a round has shown how much room there is. */
 size_t bf_workspace_give_up(bf_workspace *workspace);
 
