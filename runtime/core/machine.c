@@ -154,6 +154,9 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
+    /* An index that overflows kills the device. A restart with this knowledge begins below it. */
+    if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
+        bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
     if (fault->in_update && !step->undo_update)
         return conclude(machine, fault->status == BF_DEVICE_LOST ? BF_DEVICE_LOST : BF_TORN_UPDATE);
     if (fault->suspect || bf_is_memory_fault(fault->status)) return BF_RECLAIM;

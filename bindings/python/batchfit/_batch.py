@@ -123,7 +123,7 @@ class Batch:
             if count < self.samples and value.dim() > 0:
                 narrow = value.narrow_copy if value.is_sparse else value.narrow
                 value = narrow(0, first, count)
-            return value.clone() if self._copies else value
+            return self._own(value, 0)
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH) if self._copies else value.value
         if isinstance(value, PerSample):
@@ -137,9 +137,9 @@ class Batch:
         return rebuild(value, [self._cut(child, first, count) for _, child in entries])
 
     def _own(self, value: Any, depth: int) -> Any:
-        """Makes a slice safe to edit. Arrays have no versions to watch, so they are always copied."""
+        """Makes a slice safe to edit. What has no version to watch is always copied."""
         if isinstance(value, torch.Tensor):
-            return value.clone() if self._copies else value
+            return value.clone() if self._copies or value.is_inference() else value
         if is_array(value):
             return value.copy()
         if depth >= MAX_DEPTH or (entries := entries_of(value)) is None:

@@ -16,7 +16,7 @@ _MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 _PLAIN_TYPES = (LookupError, AttributeError, NameError, TypeError, ImportError, SyntaxError)
 
 _STICKY_CODES = (214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999)
-_CUDA_CODES: dict[int, Kind] = {2: "out_of_memory", 9: "too_large"}
+_CUDA_CODES: dict[int, Kind] = {2: "out_of_memory", 9: "too_large", 600: "suspect"}
 _CUDA_CODES.update(dict.fromkeys(_STICKY_CODES, "device_lost"))
 
 
@@ -50,7 +50,7 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
     # Memory of other kinds, which no slice size frees.
     (
         "other",
-        _any_of("shared memory", "no space left", "dataloader worker", "too many open files"),
+        _any_of("(out of|allocate|resource:) shared memory", "dataloader worker"),
     ),
     (
         "out_of_memory",
@@ -75,7 +75,8 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
             "32 bit index",
             r"\bint(32)? max\b",
             r"numeric limits<int(32 t)?>::max",
-            "invalid configuration( argument)?\\b",
+            "invalid configuration argument",
+            "error invalid configuration",
             r"2 (\*\*|\^) 3[12]\b.{0,20}elements",
         ),
     ),
@@ -120,7 +121,7 @@ def _by_type(exception: BaseException) -> Kind | None:
     code = getattr(exception, "error_code", None)
     # PyTorch gives other accelerators' errors the same class, with codes of their own.
     if "AcceleratorError" in names and isinstance(code, int) and "HIP" not in _text_of(exception):
-        return _CUDA_CODES.get(code)
+        return _CUDA_CODES.get(code, "other")
     return None
 
 

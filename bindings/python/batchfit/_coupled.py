@@ -12,7 +12,7 @@ from ._context import Context
 from ._errors import BatchError
 from ._inventory import Inventory
 from ._jobs import GradientJob
-from ._loss import BatchLoss, unpack
+from ._loss import NO_GRAPH, BatchLoss, unpack
 from ._nest import MAX_DEPTH, entries_of, rebuild
 from ._randomness import Restore
 
@@ -51,6 +51,7 @@ class CoupledJob(GradientJob):
     ) -> None:
         super().__init__(context, inventory, batch, loss_fn, BatchLoss(None, "mean"), updates=True)
         self._embed_fn = embed_fn
+        self._has_graph = False
         self._random_states: list[list[Restore]] = []
         # For each tensor of the embeddings, the gradient of each slice's rows.
         self._gradients: list[tuple[torch.Tensor, ...] | None] = []
@@ -69,6 +70,8 @@ class CoupledJob(GradientJob):
         if index == slices - 1:
             self._restore_random(slices)
             self._gradients = []
+            if not self._has_graph:
+                raise BatchError(NO_GRAPH)
 
     def _weigh(self, embeddings: Any) -> torch.Tensor | None:
         terms, outputs = unpack(self.loss_fn(embeddings, self.batch.cut(0, self.batch.samples)))
@@ -116,6 +119,7 @@ class CoupledJob(GradientJob):
         remaining = iter(joined)
         # A leaf could not be edited in place, as the embeddings of a whole batch can.
         self.backward(self._weigh(_map_tensors(like, lambda _: next(remaining).clone())))
+        self._has_graph = any(p.grad is not None for p in self.inventory.parameters)
         self.batch.refuse_edited()
         self._save_random()
         self._gradients = [
@@ -134,6 +138,7 @@ class CoupledJob(GradientJob):
             if gradient is not None and tensor.requires_grad
         ]
         if pairs:
+            self._has_graph = True
             torch.autograd.backward(
                 [tensor for tensor, _ in pairs], [gradient for _, gradient in pairs]
             )

@@ -12,7 +12,7 @@ from . import _core
 from ._classify import causes, classify
 from ._errors import Error, GaveUp, OptionError, TornUpdate, logger
 from ._jobs import Job
-from ._memory import NO_READING, collect_tensors, count_tensor_bytes
+from ._memory import NO_READING, collect_tensors, count_tensor_bytes, flush_autograd
 from ._results import Result
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -186,6 +186,7 @@ class Driver:
     def _restore(self) -> None:
         context = self._context
         self._job.drop_attempt()
+        flush_autograd()
         context.devices.synchronise()
         torch.clear_autocast_cache()
         context.updater.roll_back()

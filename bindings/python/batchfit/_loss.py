@@ -14,6 +14,11 @@ Weight = WeightFn | Mapping[str, WeightFn] | None
 # A loss with no terms is one term of this name, and a single weight function is filed under it.
 UNNAMED = ""
 
+NO_GRAPH = (
+    "the loss has no graph, so there is no gradient; look for torch.no_grad(), .item() or "
+    ".detach(), or use tuner.map to evaluate"
+)
+
 
 def unpack(returned: Any) -> tuple[Mapping[str, Any], Any]:
     """The terms and the outputs in what a function returned."""
@@ -126,10 +131,7 @@ class BatchLoss:
 
     def finish(self) -> torch.Tensor:
         if not self.terms or (self._has_weight and not self._has_graph):
-            raise BatchError(
-                "the loss has no graph, so there is no gradient; look for torch.no_grad(), .item() "
-                "or .detach(), or use tuner.map to evaluate"
-            )
+            raise BatchError(NO_GRAPH)
         for name, total in (self._totals or {}).items():
             if abs(self._shares_seen[name] - (total > 0)) > 1e-3:
                 raise BatchError(

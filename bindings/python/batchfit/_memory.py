@@ -34,6 +34,13 @@ def collect_tensors() -> bool:
     return found
 
 
+def flush_autograd() -> None:
+    """A backward pass that fails leaves its queued gradients alive until the next one runs."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device="cpu", requires_grad=True)
+        torch.autograd.grad(nothing.view(0), nothing, nothing.detach())
+
+
 def count_tensor_bytes() -> int:
     """The CPU's allocator keeps no figures, so the tensors that Python can see stand in."""
     plain = (torch.Tensor, torch.nn.Parameter)

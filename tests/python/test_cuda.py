@@ -1,0 +1,142 @@
+"""Real faults on a GPU, and the arithmetic of its readings on a mock."""
+
+import copy
+
+import pytest
+import torch
+from support import as_bits, classifier, make_batch, mlp, plain_step, sgd, tuner_for
+from torch import nn
+
+import batchfit
+from batchfit._memory import Devices
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+MIB = 1 << 20
+
+
+def test_readings_count_the_cache_as_free_and_respect_the_fraction(monkeypatch):
+    stats = {
+        "num_alloc_retries": 0,
+        "allocated_bytes": {"all": {"current": 100, "peak": 100}},
+        "reserved_bytes": {"all": {"current": 300}},
+    }
+    mocks = {
+        "memory_stats_as_nested_dict": lambda _: stats,
+        "mem_get_info": lambda _: (600, 1000),
+        "get_per_process_memory_fraction": lambda _: 1.0,
+        "reset_peak_memory_stats": lambda _: None,
+    }
+    for name, mock in mocks.items():
+        monkeypatch.setattr(torch.cuda, name, mock, raising=False)
+    devices = Devices([torch.device("cuda", 0)])
+    assert devices.read() == (800, 1000, -1, 100)
+    devices.watch_peak()
+    stats["allocated_bytes"]["all"]["peak"] = 250
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 0.5)
+    assert devices.read() == (400, 500, 150, 100)
+    stats["num_alloc_retries"] = 1
+    assert [devices.have_flushed(), devices.have_flushed()] == [True, False]
+
+
+@pytest.fixture
+def allow():
+    def set_room(extra_bytes):
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(
+            min((torch.cuda.memory_reserved() + extra_bytes) / total, 1.0)
+        )
+
+    yield set_room
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def wide_model():
+    """Each activation of the whole batch takes 256 MiB. One step comes first, for cuBLAS's sake."""
+    model = mlp(nn.BatchNorm1d(8192), nn.Dropout(0.1), dtype=torch.float32, width=8192).cuda()
+    batch = [tensor.cuda() for tensor in make_batch(8192, torch.float32)]
+    plain_step(sgd(model), classifier(model), batch)
+    return model, batch
+
+
+@needs_gpu
+def test_a_real_fault_leaves_no_trace_and_readings_bring_growth(allow):
+    model, batch = wide_model()
+    clean = copy.deepcopy(model)
+    tuner = batchfit.Tuner(model, torch.optim.Adam(model.parameters()), max_wait_seconds=0)
+    torch.manual_seed(1)
+    allow(400 * MIB)
+    result = tuner.step(classifier(model), batch)
+    random_state = torch.cuda.get_rng_state()
+    assert result.attempts > 1
+
+    allow(1 << 50)
+    torch.manual_seed(1)
+    batchfit.Tuner(clean, torch.optim.Adam(clean.parameters()), max_slice=result.slices[0]).step(
+        classifier(clean), batch
+    )
+    assert as_bits([model, random_state]) == as_bits([clean, torch.cuda.get_rng_state()])
+    assert tuner.step(classifier(model), batch).slices == (8192,)
+
+
+@needs_gpu
+def test_the_policy_sees_the_allocators_readings(allow, tmp_path, caplog):
+    caplog.set_level("INFO", "batchfit")
+    policy = tmp_path / "show.lua"
+    policy.write_text("return { on_commit = function(s) print(s.free_bytes, s.peak_bytes) end }")
+    model, batch = wide_model()
+    allow(4096 * MIB)
+    tuner_for(model, policy=policy).step(classifier(model), batch)
+    free_bytes, peak_bytes = map(int, caplog.messages[-1].split()[-2:])
+    assert 256 * MIB < peak_bytes < free_bytes < 5000 * MIB
+
+
+@needs_gpu
+def test_real_thrashing_lowers_the_next_steps_slice(allow):
+    model = nn.Linear(1, 1).cuda()
+
+    def loss_fn(rows):
+        # Neither block can reuse the other's segment, and at 8 samples both do not fit at once.
+        for mib, stream in (
+            (len(rows) * 40, torch.cuda.current_stream()),
+            (len(rows) * 50, other_stream),
+        ):
+            with torch.cuda.stream(stream):
+                torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+        return model(rows).mean()
+
+    rows, other_stream = torch.ones(8, 1).cuda(), torch.cuda.Stream()
+    model(rows).mean().backward()
+    allow(600 * MIB)
+    tuner = tuner_for(model)
+    results = [tuner.step(loss_fn, rows) for _ in range(4)]
+    assert [(r.attempts, r.slices) for r in results] == [(1, (8,))] * 3 + [(1, (4, 4))]
+
+
+@needs_gpu
+def test_a_step_without_a_fault_does_not_synchronise():
+    model, batch = wide_model()
+    tuner = batchfit.Tuner(model, torch.optim.Adam(model.parameters()), max_grad_norm=1.0)
+    for _ in range(2):
+        tuner.step(classifier(model), batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert tuner.step(classifier(model), batch).attempts == 1
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+def test_every_devices_random_state_is_restored():
+    model, draws = nn.Linear(1, 1).cuda(), []
+
+    def loss_fn(rows):
+        draws.append(
+            [float(torch.rand((), device=f"cuda:{i}")) for i in range(torch.cuda.device_count())]
+        )
+        torch.empty(2**50 if len(draws) == 1 else 1, device="cuda")
+        return model(rows).mean()
+
+    tuner_for(model).step(loss_fn, torch.ones(2, 1).cuda())
+    assert draws[0] == draws[1] != draws[2]

@@ -1,0 +1,165 @@
+"""The update's guard, and Ctrl-C."""
+
+import signal
+import time
+
+import pytest
+import torch
+from support import (
+    as_bits,
+    classifier,
+    limited,
+    logged,
+    make_batch,
+    mlp,
+    out_of_memory,
+    plain_step,
+    plain_twin,
+    tuner_for,
+)
+from torch import nn
+
+import batchfit
+from batchfit import _snapshot
+from batchfit._host import host_room_bytes
+
+
+def fail_in_update(optimizer, error):
+    def fail(*_):
+        raise error
+
+    return optimizer.register_step_post_hook(fail)
+
+
+def test_an_unguarded_fault_is_torn_and_saves_no_checkpoint():
+    model = mlp()
+    tuner = tuner_for(model, update_guard="none", on_give_up=pytest.fail)
+    fail_in_update(tuner.optimizer, out_of_memory())
+    with pytest.raises(batchfit.TornUpdate, match="reload a checkpoint") as raised:
+        tuner.step(classifier(model), make_batch(4))
+    assert isinstance(raised.value.__cause__, torch.OutOfMemoryError)
+
+
+def test_a_guarded_error_is_undone_and_comes_back_unchanged():
+    model, error = mlp(), KeyError("mine")
+    tuner = batchfit.Tuner(model, torch.optim.Adam(model.parameters()))
+    before = as_bits([model, tuner.optimizer])
+    fail_in_update(tuner.optimizer, error)
+    with pytest.raises(KeyError) as raised:
+        tuner.step(classifier(model), make_batch(4))
+    assert raised.value is error
+    assert as_bits([model, tuner.optimizer]) == before
+
+
+def deep_adam(foreach):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(16)))
+    return model, torch.optim.Adam(model.parameters(), foreach=foreach), torch.randn(2, 64)
+
+
+def test_under_a_real_cap_auto_falls_back_on_single_tensors_and_never_tears(memory):
+    plain, plain_optimizer, batch = deep_adam(foreach=False)
+    need = memory.need(
+        lambda: [
+            plain_step(plain_optimizer, lambda x: plain(x).sum(), batch).item() for _ in range(6)
+        ]
+    )
+    model, optimizer, batch = deep_adam(foreach=True)
+    tuner = batchfit.Tuner(model, optimizer, max_wait_seconds=0)
+    with memory.room(need * 2):
+        attempts = [tuner.step(lambda x: model(x).sum(), batch).attempts for _ in range(2)]
+    with memory.room(need * 0.45):
+        attempts += [tuner.step(lambda x: model(x).sum(), batch).attempts for _ in range(4)]
+    assert attempts == [1, 1, 3, 1, 1, 1]
+    assert optimizer.param_groups[0]["foreach"] is True
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_an_update_that_never_fits_gives_up_without_shrinking(memory):
+    model, optimizer, batch = deep_adam(foreach=False)
+    before = as_bits([model, optimizer])
+    with (
+        pytest.raises(batchfit.GaveUp, match=r"down to slice 2 .*the update needs more memory"),
+        memory.room(400_000),
+    ):
+        batchfit.Tuner(model, optimizer, max_wait_seconds=0).step(lambda x: model(x).sum(), batch)
+    assert as_bits([model, optimizer]) == before
+
+
+@pytest.fixture
+def _full_host(monkeypatch):
+    monkeypatch.setattr(_snapshot, "_CHECKED_FROM_BYTES", 0)
+    monkeypatch.setattr(_snapshot, "host_room_bytes", lambda: 0)
+
+
+@pytest.mark.usefixtures("_full_host")
+def test_safeguards_that_find_no_host_memory_are_dropped_with_one_warning_each(caplog):
+    model = mlp(nn.BatchNorm1d(16))
+    tuner = tuner_for(model, update_guard="snapshot")
+    for _ in range(3):
+        assert tuner.step(classifier(model), make_batch(4)).updated
+    assert len(logged(caplog, "to guard the update")) == len(logged(caplog, "to save buffers")) == 1
+
+
+@pytest.mark.usefixtures("_full_host")
+def test_gradients_that_could_not_be_saved_are_never_retried_on():
+    model = mlp()
+    tuner = tuner_for(model)
+    tuner.backward(classifier(model), make_batch(4))
+    with pytest.raises(batchfit.Error, match="could not be saved"):
+        tuner.backward(limited(classifier(model), 2), make_batch(4))
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_host_room_is_the_least_of_the_machine_and_its_cgroups(tmp_path):
+    assert host_room_bytes(tmp_path) is None
+    files = {
+        "proc/meminfo": "MemTotal: 9 kB\nMemAvailable: 8 kB\n",
+        "proc/self/cgroup": "3:cpu:/x\n0::/job/task\n",
+        "sys/fs/cgroup/job/task/memory.max": "max\n",
+        "sys/fs/cgroup/job/memory.max": "5000\n",
+        "sys/fs/cgroup/job/memory.current": "3000\n",
+        "sys/fs/cgroup/job/memory.stat": "anon 1\ninactive_file 500\n",
+    }
+    rooms = []
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        rooms.append(host_room_bytes(tmp_path))
+    assert rooms == [8192] * 5 + [2500]
+
+
+@pytest.mark.parametrize("place", ["slice", "wait", "guarded update"])
+def test_ctrl_c_rolls_back_and_is_raised(place, monkeypatch):
+    model, batch, calls = mlp(nn.BatchNorm1d(16)), make_batch(8), []
+    tuner = tuner_for(model, max_wait_seconds=300, max_slice=4, on_give_up=pytest.fail)
+    before = as_bits(model)
+
+    def press(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    def loss_fn(part):
+        calls.append(part)
+        if place == "slice" and len(calls) == 2:
+            press()
+        return limited(classifier(model), 0 if place == "wait" else 4)(part)
+
+    monkeypatch.setattr(time, "sleep", press)
+    hook = tuner.optimizer.register_step_post_hook(press)
+    with pytest.raises(KeyboardInterrupt):
+        tuner.step(loss_fn, batch)
+    assert as_bits(model) == before
+    assert all(p.grad is None for p in model.parameters())
+    hook.remove()
+    assert tuner.step(classifier(model), batch).updated
+
+
+def test_ctrl_c_in_an_unguarded_update_lets_it_finish():
+    model, batch = mlp(), make_batch(8)
+    expected = plain_twin(model, classifier, batch)
+    tuner = tuner_for(model, update_guard="none")
+    tuner.optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        tuner.step(classifier(model), batch)
+    assert as_bits(model) == as_bits(expected)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
