@@ -8,12 +8,11 @@ import sys
 import time
 from collections.abc import Callable
 
+import batchfit
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.models import resnet18
-
-import batchfit
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

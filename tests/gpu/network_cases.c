@@ -141,7 +141,10 @@ void the_network_goes_through_a_squeeze(void) {
     CHECK_OK(bf_pool_get_stats(gpu.net->pool, &stats));
     if (roomy_bytes == sizeof(model)) skip_case("the fastest algorithms need no workspace here");
 
-    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes - 1);
+    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes);
+    for (int i = 0; i < 2; i++) step(&gpu, SAMPLES);
+    size_t spare_bytes = (size_t)bf_pool_headroom(gpu.net->pool);
+    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes - spare_bytes - 1);
     CHECK(step(&gpu, SAMPLES).attempts > 1);
     CHECK(used_bytes(&gpu) < roomy_bytes);
     bf_pool_set_limit(gpu.net->pool, BF_NO_LIMIT);

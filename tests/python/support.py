@@ -3,12 +3,11 @@
 import copy
 import random
 
+import batchfit
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-import batchfit
 
 
 def mlp(*middle, dtype=torch.float64, width=16):

@@ -7,9 +7,11 @@ import sys
 import types
 from collections import OrderedDict, UserDict, namedtuple
 
+import batchfit
 import numpy as np
 import pytest
 import torch
+from batchfit import PerSample, Whole
 from support import (
     as_bits,
     assert_same_weights,
@@ -22,9 +24,6 @@ from support import (
     tuner_for,
 )
 from torch import nn
-
-import batchfit
-from batchfit import PerSample, Whole
 
 Pair = namedtuple("Pair", "left right")
 

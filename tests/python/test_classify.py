@@ -1,9 +1,8 @@
 """The messages here are written for these tests, after the forms that libraries use."""
 
+import batchfit
 import pytest
 import torch
-
-import batchfit
 
 MESSAGES = {
     "out_of_memory": [

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,6 @@ from support import (
     tuner_for,
 )
 from torch import nn
-
-import batchfit
 
 
 def info_nce(embeddings, _batch=None):

@@ -2,13 +2,12 @@
 
 import copy
 
+import batchfit
 import pytest
 import torch
+from batchfit._memory import Devices
 from support import as_bits, classifier, make_batch, mlp, plain_step, sgd, tuner_for
 from torch import nn
-
-import batchfit
-from batchfit._memory import Devices
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

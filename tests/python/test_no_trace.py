@@ -3,13 +3,12 @@
 import itertools
 import random
 
+import batchfit
 import numpy as np
 import pytest
 import torch
 from support import as_bits, classifier, make_batch, mlp, plain_step, random_bits, seed_all
 from torch import nn
-
-import batchfit
 
 OPTIMIZERS = {
     "adam": lambda p: torch.optim.Adam(p, lr=0.01),

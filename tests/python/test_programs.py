@@ -1,12 +1,11 @@
 """Five programs from public reports, in miniature. Each is written once, and runs as the plain loop
 with no limit, as the plain loop under a cap that kills it, and with batchfit under that cap."""
 
+import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-import batchfit
 
 
 class Plain:

@@ -9,9 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
+from batchfit._memory import Devices
 from support import (
     as_bits,
     assert_same_weights,
@@ -27,9 +29,6 @@ from support import (
     tuner_for,
 )
 from torch import nn
-
-import batchfit
-from batchfit._memory import Devices
 
 
 def test_shrinking_keeps_the_schedule():

@@ -2,6 +2,7 @@
 
 import copy
 
+import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,6 @@ from support import (
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import batchfit
 
 
 def checkpointed(reentrant):

@@ -3,8 +3,11 @@
 import signal
 import time
 
+import batchfit
 import pytest
 import torch
+from batchfit import _snapshot
+from batchfit._host import host_room_bytes
 from support import (
     as_bits,
     classifier,
@@ -18,10 +21,6 @@ from support import (
     tuner_for,
 )
 from torch import nn
-
-import batchfit
-from batchfit import _snapshot
-from batchfit._host import host_room_bytes
 
 
 def fail_in_update(optimizer, error):

@@ -14,6 +14,8 @@ Split = Callable[[Any, int, int], Any]
 Path = tuple[Any, ...]
 
 MAX_NODES = 1_000_000
+# Tensors made in inference mode have none.
+_NO_VERSION = -1
 
 _WAYS_OUT = (
     "wrap what every slice needs in batchfit.Whole, or a list of samples in batchfit.PerSample, "
@@ -22,11 +24,16 @@ _WAYS_OUT = (
 
 
 def _is_list_of_samples(value: Any) -> bool:
-    return is_plain_sequence(value) and len(value) > 0 and all(map(is_scalar, value))
+    if not isinstance(value, (list, tuple)) or not value or not is_scalar(value[0]):
+        return False
+    return is_plain_sequence(value) and all(map(is_scalar, value))
 
 
 def _version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return _NO_VERSION
 
 
 class Batch:
@@ -50,12 +57,7 @@ class Batch:
     def _survey(self, value: Any, path: Path, shared: bool) -> None:
         self._nodes += 1
         if isinstance(value, torch.Tensor):
-            shared = shared or value.dim() == 0
-            self.tensors.append((value, _version_of(value), path, shared))
-            if not shared:
-                self._check_layout(value, path)
-                self._lengths.setdefault(value.size(0), path)
-                self._bytes += value.numel() * value.element_size()
+            self._survey_tensor(value, path, shared)
         elif len(path) > MAX_DEPTH or self._nodes > MAX_NODES:
             raise BatchError(
                 f"the batch is nested deeper than {MAX_DEPTH} levels, has over {MAX_NODES:,} parts "
@@ -87,11 +89,18 @@ class Batch:
         self._lengths, self._split = lengths, split
         lengths.setdefault(len(marked.items), path)
 
-    def _check_layout(self, tensor: torch.Tensor, path: Path) -> None:
-        if self._split is None and tensor.layout not in (torch.strided, torch.sparse_coo):
+    def _survey_tensor(self, tensor: torch.Tensor, path: Path, shared: bool) -> None:
+        is_usual = tensor.layout is torch.strided and not tensor.is_nested
+        if not (is_usual or shared or tensor.is_sparse or self._split):
             raise BatchError(
-                f"cannot cut {spell('batch', path)}, whose layout is {tensor.layout}; {_WAYS_OUT}"
+                f"cannot cut {spell('batch', path)}, a nested or compressed tensor; {_WAYS_OUT}"
             )
+        version, shared = _version_of(tensor), shared or tensor.ndim == 0
+        self.tensors.append((tensor, version, path, shared))
+        self._copies = self._copies or version == _NO_VERSION
+        if not shared:
+            self._lengths.setdefault(tensor.size(0), path)
+            self._bytes += tensor.nbytes if is_usual else tensor.numel() * tensor.element_size()
 
     def _count_samples(self, given: int | None) -> int:
         claims = self._lengths if given is None or self._split is None else {}
@@ -123,7 +132,7 @@ class Batch:
             if count < self.samples and value.dim() > 0:
                 narrow = value.narrow_copy if value.is_sparse else value.narrow
                 value = narrow(0, first, count)
-            return self._own(value, 0)
+            return value.clone() if self._copies else value
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH) if self._copies else value.value
         if isinstance(value, PerSample):
@@ -137,9 +146,9 @@ class Batch:
         return rebuild(value, [self._cut(child, first, count) for _, child in entries])
 
     def _own(self, value: Any, depth: int) -> Any:
-        """Makes a slice safe to edit. What has no version to watch is always copied."""
+        """Makes a slice safe to edit. Arrays have no version to watch, so they are always copied."""
         if isinstance(value, torch.Tensor):
-            return value.clone() if self._copies or value.is_inference() else value
+            return value.clone() if self._copies else value
         if is_array(value):
             return value.copy()
         if depth >= MAX_DEPTH or (entries := entries_of(value)) is None:

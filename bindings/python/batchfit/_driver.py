@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import signal
 import time
 import traceback
 from typing import NamedTuple
@@ -112,9 +113,9 @@ class Driver:
         if not context.copies_slices and self._job.batch.find_edit() is not None:
             context.copies_slices = True
             logger.info("the function edits its slice in place, so it gets copies from now on")
-        if (held := context.updater.interruption) is not None:
-            context.updater.interruption = None
-            held[0](*held[1:])
+        if context.updater.was_interrupted:
+            context.updater.was_interrupted = False
+            signal.raise_signal(signal.SIGINT)
 
     def _conclude(self) -> Result:
         status, attempts = self._machine.ending()

@@ -71,7 +71,8 @@ class Inventory:
         self.buffer_tables: list[dict[str, torch.Tensor | None]] = []
         found: dict[int, torch.Tensor] = {}
         self._walk(models, set(), found)
-        for parameter in parameters_of(optimizers):
+        self.optimized = parameters_of(optimizers)
+        for parameter in self.optimized:
             found[id(parameter)] = parameter
         self.parameters = list(found.values())
         # A lazy parameter has no shape to read yet.
@@ -80,7 +81,7 @@ class Inventory:
                 key,
                 p.requires_grad,
                 p.dtype,
-                p.device,
+                p.get_device(),
                 type(p) is nn.UninitializedParameter or p.shape,
             )
             for key, p in found.items()
@@ -108,7 +109,7 @@ class Inventory:
                 self._walk(module._modules.values(), seen, found)
 
     def accelerators(self) -> list[torch.device]:
-        devices = {entry[3] for entry in self.signature}
+        devices = {parameter.device for parameter in self.parameters}
         for module in self.modules:
             if isinstance(module, nn.DataParallel):
                 devices.update(

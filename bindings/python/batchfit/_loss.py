@@ -34,6 +34,8 @@ def unpack(returned: Any) -> tuple[Mapping[str, Any], Any]:
 
 
 def _check_term(name: str, term: Any) -> torch.Tensor:
+    if type(term) is torch.Tensor and term.ndim == 0:
+        return term
     label = f"the loss term {name!r}" if name != UNNAMED else "the loss"
     if isinstance(term, (int, float)):
         return torch.tensor(float(term))
@@ -46,7 +48,7 @@ def _check_term(name: str, term: Any) -> torch.Tensor:
         raise BatchError(
             f"{label} has shape {tuple(term.shape)}, but must be a scalar; take its .mean()"
         )
-    return term if term.dim() == 0 else term.reshape(())
+    return term.reshape(())
 
 
 def _measure(name: str, weigh: WeightFn, data: Any) -> float:
@@ -118,7 +120,7 @@ class BatchLoss:
                 self.terms.setdefault(name, term.new_zeros(()))
                 continue
             self._has_weight = True
-            if term.element_size() < 4 and sample_share < 1:
+            if sample_share < 1 and term.element_size() < 4:
                 term = term.float()
             if share != 1:
                 term = term * share

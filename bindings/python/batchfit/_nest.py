@@ -34,6 +34,9 @@ def is_array(value: Any) -> bool:
 
 
 def is_scalar(value: Any) -> bool:
+    # The common case first, since checks against abstract classes are slow.
+    if type(value) is torch.Tensor:
+        return False
     if isinstance(value, _SCALARS):
         return True
     numpy = sys.modules.get("numpy")
@@ -48,7 +51,7 @@ def entries_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and children of a container; None for anything else."""
     if isinstance(value, (list, tuple)):
         return enumerate(value)
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return value.items()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]

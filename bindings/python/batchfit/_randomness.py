@@ -18,6 +18,18 @@ Restore = Callable[[], object]
 _MERSENNE_BYTES = 625 * 4
 
 
+def _view(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    return (ctypes.c_char * size).from_address(address)
+
+
+# The object behind the module's functions. Its state follows its header.
+_PYTHON_GENERATOR = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_VIEW = _view(
+    id(_PYTHON_GENERATOR) + object.__basicsize__,
+    random.Random.__mro__[1].__basicsize__ - object.__basicsize__,
+)
+
+
 def is_generator(value: Any) -> bool:
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random and isinstance(value, (numpy_random.Generator, numpy_random.RandomState)):
@@ -35,15 +47,8 @@ def _restore_from_clone(generator: torch.Generator, clone: torch.Generator) -> N
 
 
 def _save_torch(generator: torch.Generator) -> Restore:
-    """The state leaves PyTorch's allocator, so that it costs no room and restoring needs none."""
-    try:
-        state = generator.get_state()
-    except RuntimeError as error:
-        if classify(error) != "out_of_memory":
-            raise
-        return partial(_restore_from_clone, generator, generator.clone_state())
-    saved = ctypes.string_at(state.data_ptr(), state.numel())
-    return lambda: generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+    """A clone is quicker than the state's tensor, and takes no room in PyTorch's allocator."""
+    return partial(_restore_from_clone, generator, generator.clone_state())
 
 
 def _save_generator(generator: Any) -> Restore:
@@ -57,37 +62,49 @@ def _save_generator(generator: Any) -> Restore:
 
 
 class Randomness:
+    """Reading Python's or NumPy's state is slow, and most steps leave both alone. So each is read
+    only if the generator's own bytes have changed, or it holds a spare normal deviate."""
+
     def __init__(self) -> None:
-        self._numpy_bytes: bytes | None = None
-        self._numpy_state: Any = None
+        self._python: tuple[object, Restore] = (None, list)
+        self._numpy: tuple[object, Restore] = (None, list)
+        self._numpy_bits: Any = None
+        self._numpy_view: Any = None
+
+    def _save_python(self) -> Restore:
+        key = (_PYTHON_VIEW.raw, _PYTHON_GENERATOR.gauss_next)
+        if key != self._python[0]:
+            self._python = (key, partial(random.setstate, random.getstate()))
+        return self._python[1]
 
     def _save_numpy(self, module: Any) -> Restore:
-        """Reading NumPy's state is slow and most steps leave it alone, so its bytes are compared
-        first. They leave out a spare normal deviate, so a state that has one is always read."""
-        bits = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
-        is_mersenne = type(bits) is module.MT19937
-        raw = (
-            ctypes.string_at(bits.ctypes.state_address, _MERSENNE_BYTES)
-            if bits and is_mersenne
-            else None
-        )
-        if raw is None or raw != self._numpy_bytes or self._numpy_state["has_gauss"]:
-            self._numpy_state, self._numpy_bytes = module.get_state(legacy=False), raw
-        return partial(module.set_state, self._numpy_state)
+        bits = module.get_bit_generator()
+        if type(bits) is not module.MT19937:
+            return partial(module.set_state, module.get_state(legacy=False))
+        if bits is not self._numpy_bits:
+            self._numpy_view = _view(bits.ctypes.state_address, _MERSENNE_BYTES)
+            self._numpy_bits = bits
+        key = self._numpy_view.raw
+        if key != self._numpy[0]:
+            state = module.get_state(legacy=False)
+            self._numpy = (None if state["has_gauss"] else key, partial(module.set_state, state))
+        return self._numpy[1]
 
     def save(self, accelerators: Sequence[torch.device], tracked: Sequence[Any]) -> list[Restore]:
         """Gives the calls that restore it all."""
         restores = [
             _save_torch(torch.default_generator),
-            partial(random.setstate, random.getstate()),
+            self._save_python(),
         ]
         if numpy_random := sys.modules.get("numpy.random"):
             restores.append(self._save_numpy(numpy_random))
         # The tuple is empty until CUDA is in use, and reading a generator opens no device.
-        restores.extend(map(_save_torch, torch.cuda.default_generators))
+        for generator in torch.cuda.default_generators:
+            restores.append(_save_torch(generator))
         for device in accelerators:
             module = torch.get_device_module(device)
             if device.type != "cuda" and hasattr(module, "get_rng_state"):
                 restores.append(partial(module.set_rng_state, module.get_rng_state(device), device))
-        restores.extend(map(_save_generator, tracked))
+        for generator in tracked:
+            restores.append(_save_generator(generator))
         return restores

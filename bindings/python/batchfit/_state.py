@@ -90,4 +90,5 @@ class StepState:
     def release(self) -> None:
         self._bindings, self._state_dicts, self._random_state = [], [], []
         self._buffers.release()
-        self._tracked.release()
+        if self._others:
+            self._tracked.release()

@@ -1,7 +1,7 @@
 """The optimizer's update, whole or not at all."""
 
-import signal
-import threading
+# The public module converts to enums, which takes longer than the rest of the guard.
+import _signal  # type: ignore[import-not-found]
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,7 +83,7 @@ class Updater:
         self.guard = guard
         self.undoable = True
         self.overflows = 0
-        self.interruption: tuple[Any, ...] | None = None
+        self.was_interrupted = False
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
         self._lean_for = 0
@@ -109,7 +109,7 @@ class Updater:
     def guard_update(self, inventory: Inventory) -> list[torch.Tensor]:
         """Gives the parameters that the update will change."""
         optimizers = inventory.optimizers
-        live = [p for p in parameters_of(optimizers) if p.grad is not None]
+        live = [p for p in inventory.optimized if p.grad is not None]
         self.undoable, self._snapshot = True, None
         if self.guard == _core.GUARD_NONE or not optimizers:
             return live
@@ -144,9 +144,14 @@ class Updater:
             self.before_update()
         if self.max_grad_norm is not None:
             result.grad_norm = self._clip(inventory, self.max_grad_norm)
-        overflowed = self._has_overflowed(scaled)
+        overflowed = bool(scaled) and self._has_overflowed(scaled)
         self.undoable = self._snapshot is not None or not inventory.optimizers
-        self._without_interruption(lambda: self._step(inventory.optimizers, scaled, overflowed))
+        handler = self._hold_interruptions()
+        try:
+            self._step(inventory.optimizers, scaled, overflowed)
+        finally:
+            if handler is not None:
+                _signal.signal(_signal.SIGINT, handler)
         result.updated = not overflowed
         if overflowed:
             self.overflows += 1
@@ -175,7 +180,7 @@ class Updater:
 
     @staticmethod
     def _clip(inventory: Inventory, max_norm: float) -> torch.Tensor:
-        owned = set(map(id, parameters_of(inventory.optimizers)))
+        owned = set(map(id, inventory.optimized))
         chosen = [
             p for p in inventory.parameters if p.grad is not None and (not owned or id(p) in owned)
         ]
@@ -213,20 +218,19 @@ class Updater:
         if scaled:
             self.scaler.update()
 
-    def _without_interruption(self, work: Callable[[], None]) -> None:
-        """Ctrl-C would tear an update that has no snapshot, so it is held until the step is over."""
-        handler = None if self.undoable else signal.getsignal(signal.SIGINT)
-        if not callable(handler) or threading.current_thread() is not threading.main_thread():
-            return work()
-
-        def hold(number: int, _: object) -> None:
-            self.interruption = (handler, number, None)
-
-        signal.signal(signal.SIGINT, hold)
+    def _hold_interruptions(self) -> Any:
+        """Ctrl-C would tear an update that has no snapshot, so it is held until the step is over.
+        Gives the handler to put back, or None."""
+        handler = _signal.getsignal(_signal.SIGINT)
+        if self.undoable or not callable(handler):
+            return None
         try:
-            return work()
-        finally:
-            signal.signal(signal.SIGINT, handler)
+            return _signal.signal(_signal.SIGINT, self._hold)
+        except ValueError:  # Only the main thread gets signals.
+            return None
+
+    def _hold(self, _number: int, _frame: object) -> None:
+        self.was_interrupted = True
 
     def roll_back(self) -> None:
         if self._snapshot is not None:

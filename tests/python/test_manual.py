@@ -1,0 +1,53 @@
+"""Runs the Python examples of the README and the manual."""
+
+import copy
+import re
+from pathlib import Path
+
+import batchfit
+import torch
+import torch.nn.functional as F
+from support import as_bits, make_batch, mlp, sgd
+
+ROOT = Path(__file__).parents[2]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def names_for(model, loader):
+    optimizer = sgd(model)
+    return {
+        "F": F,
+        "batchfit": batchfit,
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "loader": loader,
+        "token_loss": lambda b: F.cross_entropy(model(b[0]), b[1]),
+        "two_terms": lambda b: {
+            "class": F.cross_entropy(model(b[0]), b[1]),
+            "size": model(b[0]).mean(),
+        },
+        "summed_loss": lambda b: model(b[0]).sum(),
+        "contrastive_loss": lambda embeddings, _: (embeddings @ embeddings.T).logsumexp(1).mean(),
+    }
+
+
+def test_the_readmes_two_loops_give_the_same_bits():
+    models, loader = [mlp()], [make_batch(8) for _ in range(3)]
+    models.append(copy.deepcopy(models[0]))
+    before = as_bits(models[0])
+    plain, tuned = examples("README.md")
+    for code, model in zip((plain, tuned), models, strict=True):
+        exec(code, names_for(model, loader))
+    assert as_bits(models[0]) == as_bits(models[1]) != before
+    assert len(set(tuned.splitlines()) - set(plain.splitlines())) <= 3
+
+
+def test_the_manuals_examples_run():
+    names = names_for(mlp(), [make_batch(8)])
+    for code in examples("docs/pytorch.md"):
+        exec(code, names)
+    assert names["logits"].shape == (8, 3)
