@@ -55,9 +55,8 @@ def compare(
     pairs = list(zip(times[plain], times[tuned], strict=True))
     added = statistics.median(own - base for base, own in pairs)
     ratio = statistics.median(own / base for base, own in pairs)
-    print(
-        f"| {name} | {statistics.median(times[plain]) * 1e3:.3f} | {added * 1e3:.3f} | {ratio:.4f} |"
-    )
+    plain_ms = statistics.median(times[plain]) * 1e3
+    print(f"| {name} | {plain_ms:.3f} | {added * 1e3:.3f} | {ratio:.4f} |")
     return added, ratio
 
 

@@ -39,7 +39,7 @@ MESSAGES = {
         "too many resources requested for launch",
         "CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH",
         "no kernel image\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.",
-        "Caught it.\nOriginal Traceback (most recent call last):\n    log('out of memory')\nValueError: no",
+        "Traceback (most recent call last):\n    log('out of memory')\nValueError: no",
     ],
 }
 

@@ -117,7 +117,7 @@ class Batch:
         samples = next(iter(claims), 0) if given is None else given
         if samples < 1:
             raise BatchError(
-                f"the batch is empty, or holds nothing that can be cut; leave it out, or {_WAYS_OUT}"
+                f"the batch is empty, or holds nothing to cut; leave it out, or {_WAYS_OUT}"
             )
         return samples
 
@@ -146,7 +146,7 @@ class Batch:
         return rebuild(value, [self._cut(child, first, count) for _, child in entries])
 
     def _own(self, value: Any, depth: int) -> Any:
-        """Makes a slice safe to edit. Arrays have no version to watch, so they are always copied."""
+        """Makes a slice safe to edit. Arrays have no version, so they are always copied."""
         if isinstance(value, torch.Tensor):
             return value.clone() if self._copies else value
         if is_array(value):

@@ -138,7 +138,8 @@ class Driver:
 
     def _explain(self) -> str:
         first_line = str(self._first_fault).partition("\n")[0][:300]
-        return f"{self._machine.explain(None)}. Inputs: {self._job.batch.describe()}. First fault: {first_line}"
+        inputs = self._job.batch.describe()
+        return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
 
     def _fail(self, error: BaseException) -> Outcome:
         kind = classify(error)

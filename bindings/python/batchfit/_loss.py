@@ -86,7 +86,7 @@ class BatchLoss:
         self._has_weight = False
 
     def shares_of(self, data: Any, whole: Callable[[], Any] | None) -> dict[str, float]:
-        """This slice's part of each weight. `whole` gives the batch, unless the slice is all of it."""
+        """This slice's part of each weight. `whole` gives the batch, if that is more."""
         if not self._weighers:
             return {}
         weights = {name: _measure(name, weigh, data) for name, weigh in self._weighers.items()}
@@ -109,7 +109,7 @@ class BatchLoss:
         for name, share in shares.items():
             if name != UNNAMED and name not in terms and share > 0:
                 raise BatchError(
-                    f"weight names {name!r}, but the function returned no such term; return a dict that has it"
+                    f"weight names {name!r}, but the loss has no such term; return it in a dict"
                 )
         objective = None
         for name, given in terms.items():

@@ -78,8 +78,8 @@ class Randomness:
         return self._python[1]
 
     def _save_numpy(self, module: Any) -> Restore:
-        bits = module.get_bit_generator()
-        if type(bits) is not module.MT19937:
+        bits = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
+        if bits is None or type(bits) is not module.MT19937:
             return partial(module.set_state, module.get_state(legacy=False))
         if bits is not self._numpy_bits:
             self._numpy_view = _view(bits.ctypes.state_address, _MERSENNE_BYTES)

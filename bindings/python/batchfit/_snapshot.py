@@ -36,10 +36,10 @@ def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class TensorSnapshot:
-    """Its storage is reused while the tensors keep their shapes, so that saving does not allocate."""
+    """Its storage is reused while the tensors keep their shapes."""
 
     def __init__(self) -> None:
-        self._layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._layout: list[tuple[torch.Size, torch.dtype, bool]] = []
         self._copies: list[torch.Tensor] = []
         self._sources: list[torch.Tensor] = []
         self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -72,18 +72,16 @@ class TensorSnapshot:
                 self._unusual.append((tensor, tensor.detach().to("cpu", copy=True)))
         if not self._sources:
             return
-        layout = [(source.shape, source.dtype) for source in self._sources]
+        layout = [(source.shape, source.dtype, source.is_cuda) for source in self._sources]
         with torch.inference_mode():
             if layout != self._layout:
                 self._layout, self._copies = [], []
                 self._check_room(sum(source.nbytes for source in self._sources))
                 self._copies = [_allocate_like(source) for source in self._sources]
                 self._layout = layout
-            torch._foreach_copy_(
-                self._copies,
-                self._sources,
-                self._sources[0].is_cuda and all(source.is_cuda for source in self._sources),
-            )
+            # Only CUDA's copies go to pinned memory, and are sure to keep their order.
+            is_async = all(is_cuda for _, _, is_cuda in layout)
+            torch._foreach_copy_(self._copies, self._sources, is_async)
 
     @staticmethod
     def _check_room(needed_bytes: int) -> None:
@@ -121,7 +119,7 @@ def _live(value: Any) -> Any:
 
 
 class Snapshot:
-    """Any nest of dicts, lists and tensors. Restoring also removes entries that were added since."""
+    """Any nest of dicts, lists and tensors. Restoring also removes entries added since."""
 
     def __init__(self) -> None:
         self._tensors = TensorSnapshot()

@@ -177,7 +177,7 @@ class Tuner:
         size: int | None = None,
         name: str = "backward",
     ) -> Result:
-        """As `step`, but adds to the gradients that are there, and leaves the update to `update`."""
+        """As `step`, but adds to the gradients that are there, and does not update."""
         inventory = self._take_inventory()
         checked = self._check_batch(batch, split, samples, size)
         loss = BatchLoss(weight, reduction)
@@ -267,7 +267,7 @@ class Tuner:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The sizes are hints: with other memory they are learned again. Bad state changes nothing."""
+        """Sizes are hints, and are learned again if memory differs. Bad state changes nothing."""
         self._check_idle()
         version = state.get("version") if isinstance(state, Mapping) else None
         if version != STATE_VERSION:

@@ -97,7 +97,7 @@ class Updater:
         self._needs: dict[torch.device, int] | None = None
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss if self.scaler is None else self.scaler.scale(loss)  # type: ignore[no-any-return]
+        return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _is_need_known(
         self, optimizers: Sequence[torch.optim.Optimizer], live: list[torch.Tensor]

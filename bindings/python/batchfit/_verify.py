@@ -82,7 +82,7 @@ class VerifyJob(Job):
     ) -> None:
         super().__init__(context, inventory, batch)
         self._loss_fn = loss_fn
-        self._new_loss = lambda: BatchLoss(weight, reduction)
+        self._new_loss: Callable[[], BatchLoss] = lambda: BatchLoss(weight, reduction)
         self._least = self.min_slice
         self.min_slice *= 2
         if batch.samples < self.min_slice:
