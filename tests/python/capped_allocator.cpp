@@ -54,6 +54,7 @@ struct CappedAllocator final : c10::Allocator {
 } // namespace
 
 extern "C" Figures *install_capped_allocator() {
-    c10::SetCPUAllocator(new CappedAllocator, UINT8_MAX);
+    static CappedAllocator allocator;
+    c10::SetCPUAllocator(&allocator, UINT8_MAX);
     return &figures;
 }

@@ -74,13 +74,16 @@ def test_outputs_are_joined_alike_at_any_slice(most):
             "labels": rows[:, 0].tolist(),
             "found": [{"boxes": torch.zeros(int(row[0]), 4)} for row in rows],
             "marked": PerSample(list(rows)),
+            "flat": PerSample(rows.flatten()),
+            "two": (0.5, None),
+            "mixed": [rows, torch.tensor(0.5)],
             "fixed": Whole(7),
             "mean": rows.double().mean(),
             "nothing": None,
         }
 
     rows = torch.arange(12).reshape(6, 2)
-    expected = {**describe(rows), "marked": list(rows), "fixed": 7}
+    expected = {**describe(rows), "marked": list(rows), "flat": rows.flatten(), "fixed": 7}
     assert repr(tuner_for(mlp(), max_slice=most).map(describe, rows)) == repr(expected)
 
 
@@ -107,9 +110,10 @@ def test_map_does_not_keep_the_activations_behind_a_view(memory):
     assert result.shape == (64,)
 
 
-def test_an_output_that_cannot_be_joined_is_refused_before_any_fault():
-    with pytest.raises(batchfit.BatchError, match=r"outputs\['correct'\].*one row for each sample"):
-        tuner_for(mlp()).map(lambda b: {"correct": (b[1] == 0).sum()}, make_batch(4))
+@pytest.mark.parametrize("output", [torch.tensor(3), torch.ones(1, 4, 5), [0.5, 0.5], object()])
+def test_an_output_that_cannot_be_joined_is_refused_before_any_fault(output):
+    with pytest.raises(batchfit.BatchError, match=r"outputs\['odd'\].*one row for each sample"):
+        tuner_for(mlp()).map(lambda b: {"odd": output}, make_batch(4))
 
 
 def editing(model):
@@ -147,7 +151,7 @@ def test_edits_of_what_has_no_version_or_is_shared_do_no_silent_harm():
         )
     with pytest.raises(batchfit.BatchError, match="in place"):
         tuner_for(mlp(), max_slice=2).map(
-            lambda b: b[0] * b[1].add_(1), (torch.ones(4), Whole(torch.ones(1)))
+            lambda b: b[0] * b[1]["a"].add_(1), (torch.ones(4), Whole({"a": torch.ones(1)}))
         )
 
 

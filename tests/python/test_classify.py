@@ -19,6 +19,7 @@ MESSAGES = {
     "too_large": [
         "this kernel needs 32-bit indexing",
         "numel exceeds INT_MAX",
+        "no seed when the batch size exceeds (65535)",
         "cudaErrorInvalidConfiguration",
     ],
     "suspect": [
@@ -29,6 +30,7 @@ MESSAGES = {
     "device_lost": [
         "CUDA_ERROR_ILLEGAL_ADDRESS",
         "cudaErrorLaunchFailure",
+        "CUDA driver error: unknown error",
         "out of memory, then an illegal instruction",
     ],
     "other": [
@@ -54,6 +56,7 @@ def test_messages(kind, message):
 def test_type_and_code_come_before_the_message():
     assert batchfit.classify(torch.OutOfMemoryError("")) == "out_of_memory"
     assert batchfit.classify(MemoryError()) == "out_of_memory"
+    assert batchfit.classify(FileNotFoundError(2, "No such file", "oom/x.png")) == "other"
     assert batchfit.classify(KeyError("out of memory")) == "other"
     assert batchfit.classify(KeyboardInterrupt("out of memory")) == "other"
     assert batchfit.classify(batchfit.GaveUp("out of memory")) == "other"

@@ -140,3 +140,11 @@ def test_verify_allows_for_autocast():
         .verify(torch.autocast("cpu")(classifier(model)), make_batch(64, torch.float32))
         .exact
     )
+
+
+def test_an_embedding_without_a_row_for_each_sample_is_refused_before_any_fault():
+    model = mlp()
+    with pytest.raises(batchfit.BatchError, match=r"8 samples has shape \(16, 3\)"):
+        tuner_for(model).step_coupled(
+            lambda b: torch.cat(two_views(model)(b)), info_nce, make_batch(8)
+        )

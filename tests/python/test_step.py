@@ -245,3 +245,56 @@ def test_hugging_faces_batches_and_outputs():
     expected = plain_twin(copy.deepcopy(model), lambda net: lambda b: net(**b).loss, batch)
     tuner.step(lambda b: model(**b), batch, weight=lambda b: (b["labels"][:, 1:] != -100).sum())
     assert_same_weights(model, expected, 1e-7)
+
+
+class CachedTable(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3, dtype=torch.float64)
+        self.length = 0
+        self.register_buffer("table", None)
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.table = x.shape[1], torch.arange(x.shape[1])
+        return super().forward(x * self.table)
+
+
+def test_a_rebuilt_buffer_is_rolled_back_with_the_attributes_that_describe_it():
+    model, batch = CachedTable(), make_batch(8)
+    expected = plain_twin(model, classifier, batch)
+    tuner_for(model).step(limited(classifier(model), 4), batch)
+    assert_same_weights(model, expected)
+
+
+def test_a_function_may_ask_for_its_inputs_gradient():
+    def adversarial(net):
+        def loss_fn(batch):
+            batch[0].requires_grad = True
+            (slope,) = torch.autograd.grad(classifier(net)(batch), batch[0])
+            return classifier(net)((batch[0].detach() + 0.1 * slope.sign(), batch[1]))
+
+        return loss_fn
+
+    model, batch = mlp(), make_batch(8)
+    expected = plain_twin(model, adversarial, copy.deepcopy(batch))
+    tuner_for(model).step(limited(adversarial(model), 4), batch)
+    assert_same_weights(model, expected)
+
+
+def test_a_tracked_leafs_gradient_is_rolled_back():
+    model, temperature = mlp(), torch.ones((), requires_grad=True)
+    batch, most = make_batch(8), iter([4, 0, 2, 2, 2, 2])
+    tuner = tuner_for(model, track=[temperature], max_slice=4)
+    tuner.step(lambda b: limited(classifier(model), next(most))(b) + temperature, batch)
+    assert temperature.grad == 1
+
+
+def test_checkpointed_batch_norm_ages_as_in_the_plain_loop():
+    def make_loss(net):
+        return lambda b: checkpoint(net, b[0], use_reentrant=False).square().mean()
+
+    norm, batch = nn.BatchNorm1d(1).double(), [torch.tensor([[1.0], [3.0]] * 8).double()]
+    expected = plain_twin(norm, make_loss, batch)
+    tuner_for(norm, max_slice=2).step(make_loss(norm), batch)
+    assert norm.num_batches_tracked == expected.num_batches_tracked
+    torch.testing.assert_close(norm.running_mean, expected.running_mean)

@@ -162,3 +162,18 @@ def test_ctrl_c_in_an_unguarded_update_lets_it_finish():
         tuner.step(classifier(model), batch)
     assert as_bits(model) == as_bits(expected)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_gradient_from_before_update_is_applied_once():
+    model, unused = mlp(), nn.Linear(1, 1)
+    expected = unused.bias.detach() - 1
+    optimizer = torch.optim.SGD([*model.parameters(), unused.bias], lr=1)
+    hook = fail_in_update(optimizer, out_of_memory())
+    tuner = batchfit.Tuner(
+        model,
+        optimizer,
+        on_roll_back=hook.remove,
+        before_update=lambda: setattr(unused.bias, "grad", torch.ones(1)),
+    )
+    assert tuner.step(classifier(model), make_batch(4)).attempts == 2
+    assert unused.bias == expected

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ Split = Callable[[Any, int, int], Any]
 Path = tuple[Any, ...]
 
 MAX_NODES = 1_000_000
+_WATCHED_IN_WHOLE = 64
 # Tensors made in inference mode have none.
 _NO_VERSION = -1
 
@@ -64,8 +66,12 @@ class Batch:
                 f"or holds itself, at {spell('batch', path[:4])}...; flatten it, or {_WAYS_OUT}"
             )
         elif isinstance(value, Whole):
-            if isinstance(value.value, torch.Tensor):
-                self._survey(value.value, path, shared=True)
+            # It may be anything, of any size, so only the tensors at its top are watched.
+            for _, inner in islice(
+                entries_of(value.value) or [(0, value.value)], _WATCHED_IN_WHOLE
+            ):
+                if isinstance(inner, torch.Tensor):
+                    self._survey_tensor(inner, path, shared=True)
         elif isinstance(value, PerSample):
             self._survey_items(value, path)
         elif is_array(value):
@@ -132,9 +138,12 @@ class Batch:
             if count < self.samples and value.dim() > 0:
                 narrow = value.narrow_copy if value.is_sparse else value.narrow
                 value = narrow(0, first, count)
+            elif not value.requires_grad:
+                # A function that asks for its input's gradient must not mark the caller's tensor.
+                value = value.detach()
             return value.clone() if self._copies else value
         if isinstance(value, Whole):
-            return self._own(value.value, MAX_DEPTH) if self._copies else value.value
+            return self._own(value.value, MAX_DEPTH - 1) if self._copies else value.value
         if isinstance(value, PerSample):
             return [self._own(value.items[i], 0) for i in range(first, first + count)]
         if is_array(value):

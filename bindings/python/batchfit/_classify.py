@@ -1,5 +1,6 @@
 """What an exception says about memory. It reads names and text, so it needs no PyTorch."""
 
+import errno
 import re
 from collections.abc import Iterator
 from typing import Literal
@@ -44,7 +45,8 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
             "gpu is lost",
             "fallen off the bus",
             "memory access fault",
-            "cuda error: unknown error",
+            "cuda (driver )?error: unknown error",
+            "invalid access of peer gpu memory",
         ),
     ),
     # Memory of other kinds, which no slice size frees.
@@ -73,6 +75,7 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
         "too_large",
         _any_of(
             "32 bit index",
+            r"batch size (exceeds|must be (less|smaller) than).{0,20}6553[56]",
             r"\bint(32)? max\b",
             r"numeric limits<int(32 t)?>::max",
             "invalid configuration argument",
@@ -118,6 +121,8 @@ def _by_type(exception: BaseException) -> Kind | None:
     names = {cls.__name__ for cls in type(exception).__mro__}
     if names & _MEMORY_TYPES:
         return "out_of_memory"
+    if isinstance(exception, OSError) and exception.errno is not None:
+        return "out_of_memory" if exception.errno == errno.ENOMEM else "other"
     code = getattr(exception, "error_code", None)
     # PyTorch gives other accelerators' errors the same class, with codes of their own.
     if "AcceleratorError" in names and isinstance(code, int) and "HIP" not in _text_of(exception):

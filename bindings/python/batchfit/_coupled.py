@@ -16,24 +16,34 @@ from ._loss import NO_GRAPH, BatchLoss, unpack
 from ._nest import MAX_DEPTH, entries_of, rebuild
 from ._randomness import Restore
 
+_WAY_OUT = (
+    "return only tensors with one row for each sample, one for each view, and compute the rest in "
+    "the loss function"
+)
+
 
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = 0) -> Any:
-    if isinstance(value, torch.Tensor) and value.dim() > 0:
+    if isinstance(value, torch.Tensor):
         return change(value)
     entries = entries_of(value)
     if entries is not None and depth < MAX_DEPTH:
         return rebuild(value, [_map_tensors(child, change, depth + 1) for _, child in entries])
     if value is None:
         return None
-    raise BatchError(
-        "the embeddings must be a tensor with rows for the slice's samples, or a nest of such "
-        f"tensors, but hold a {type(value).__name__} without rows"
-    )
+    raise BatchError(f"the embeddings hold a {type(value).__name__}; {_WAY_OUT}")
 
 
-def _tensors_of(value: Any) -> list[torch.Tensor]:
+def _tensors_of(embeddings: Any, count: int) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
-    _map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+
+    def check(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape[:1] != (count,):
+            shape = tuple(tensor.shape)
+            raise BatchError(f"an embedding of {count} samples has shape {shape}; {_WAY_OUT}")
+        found.append(tensor)
+        return tensor
+
+    _map_tensors(embeddings, check)
     return found
 
 
@@ -59,14 +69,15 @@ class CoupledJob(GradientJob):
     def differentiate(self, first: int, count: int, index: int, slices: int) -> None:
         if slices == 1:
             embeddings = self._embed_fn(self.batch.cut(first, count))
-            _tensors_of(embeddings)
+            _tensors_of(embeddings, count)
             objective = self._weigh(embeddings)
             del embeddings
             self.backward(objective)
             return
         if index == 0:
             self._differentiate_loss()
-        self._replay(first, count, index, slices)
+        with self.aging(index, slices):
+            self._replay(first, count, index)
         if index == slices - 1:
             self._restore_random(slices)
             self._gradients = []
@@ -94,12 +105,11 @@ class CoupledJob(GradientJob):
         with torch.no_grad():
             for index, (end, count) in enumerate(zip(accumulate(counts), counts, strict=True)):
                 self._save_random()
-                embeddings = self.call(
-                    self._embed_fn, self.batch.cut(end - count, count), index, len(counts)
-                )
+                with self.aging(index, len(counts)):
+                    embeddings = self._embed_fn(self.batch.cut(end - count, count))
                 # A view, such as one token's row, would keep the whole activation alive.
                 embeddings = _map_tensors(embeddings, torch.clone)
-                parts.append(_tensors_of(embeddings))
+                parts.append(_tensors_of(embeddings, count))
         # Autocast would reuse the weights that it has just cast without a graph.
         torch.clear_autocast_cache()
         self.batch.refuse_edited()
@@ -111,7 +121,6 @@ class CoupledJob(GradientJob):
         self._random_states = []
         like, parts = self._embed_all()
         columns = list(zip(*parts, strict=True))
-        rows = [[len(part) for part in column] for column in columns]
         joined = [
             torch.cat(column).requires_grad_(column[0].is_floating_point()) for column in columns
         ]
@@ -122,16 +131,14 @@ class CoupledJob(GradientJob):
         self._has_graph = any(p.grad is not None for p in self.inventory.parameters)
         self.batch.refuse_edited()
         self._save_random()
+        counts = self.context.machine.counts()
         self._gradients = [
-            None if whole.grad is None else whole.grad.split(sizes)
-            for whole, sizes in zip(joined, rows, strict=True)
+            None if each.grad is None else each.grad.split(counts) for each in joined
         ]
 
-    def _replay(self, first: int, count: int, index: int, slices: int) -> None:
+    def _replay(self, first: int, count: int, index: int) -> None:
         self._restore_random(index)
-        tensors = _tensors_of(
-            self.call(self._embed_fn, self.batch.cut(first, count), index, slices)
-        )
+        tensors = _tensors_of(self._embed_fn(self.batch.cut(first, count)), count)
         pairs = [
             (tensor, gradient[index])
             for tensor, gradient in zip(tensors, self._gradients, strict=True)

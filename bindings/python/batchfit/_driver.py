@@ -204,6 +204,10 @@ class Driver:
         except Exception as error:
             self._is_dirty = False
             if classify(error) != "device_lost":
+                if self._context.updater.has_snapshot:
+                    raise TornUpdate(
+                        "a failed update could not be undone; reload a checkpoint"
+                    ) from error
                 raise
             assert self._error is not None
             if classify(self._error) != "device_lost":

@@ -68,7 +68,7 @@ class Inventory:
         self.optimizers = optimizers
         self.modules: list[nn.Module] = []
         self.batch_norms: list[_BatchNorm] = []
-        self.buffer_tables: list[dict[str, torch.Tensor | None]] = []
+        self.buffered: list[nn.Module] = []
         found: dict[int, torch.Tensor] = {}
         self._walk(models, set(), found)
         self.optimized = parameters_of(optimizers)
@@ -100,7 +100,7 @@ class Inventory:
                 if parameter is not None:
                     found[id(parameter)] = parameter
             if module._buffers:
-                self.buffer_tables.append(module._buffers)
+                self.buffered.append(module)
                 if isinstance(module, _BatchNorm) and (
                     module.training or module.running_mean is None
                 ):

@@ -1,6 +1,7 @@
 """What each kind of call does in a slice, an update and a rollback."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ._loss import UNNAMED, BatchLoss, unpack
 from ._nest import spell
 from ._outputs import Device, Outputs
 from ._results import Result
+
+_UNCHANGED = nullcontext()
 
 
 class Job:
@@ -44,14 +47,14 @@ class Job:
     def finish(self) -> None:
         """After a commit."""
 
-    def call(self, function: Callable[..., Any], data: Any, index: int, slices: int) -> Any:
+    def aging(self, index: int, slices: int) -> AbstractContextManager[None]:
+        """Goes around backward too, where checkpointing runs the forward pass again."""
         if slices == 1 or not self.inventory.batch_norms:
-            return function(data)
+            return _UNCHANGED
         if not self.context.warned_of_batch_norm:
             self.context.warned_of_batch_norm = True
             logger.warning(_batch_norm.WARNING)
-        with _batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices):
-            return function(data)
+        return _batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices)
 
 
 class MapJob(Job):
@@ -72,11 +75,10 @@ class MapJob(Job):
     def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
         self._outputs.drop_from(index)
         self.batch.refuse_edited(shared_only=True)
-        with torch.no_grad():
-            data = self.batch.cut(first, count)
-            self._outputs.put(
-                index, count, self.call(self._function, data, index, slices), slices == 1
-            )
+        with torch.no_grad(), self.aging(index, slices):
+            outputs = self._function(self.batch.cut(first, count))
+            self._outputs.put(index, count, outputs, slices == 1)
+            del outputs
             if index == slices - 1:
                 self.result.outputs = self._outputs.join()
 
@@ -128,7 +130,7 @@ class GradientJob(Job):
                 )
 
     def prepare(self) -> None:
-        kept = [entry[0] for entry in self._inputs]
+        kept = [entry[0] for entry in self._inputs] + self.context.state.leaves
         if self._updates:
             self.inventory.clear_gradients()
         else:
@@ -159,11 +161,12 @@ class GradientJob(Job):
         shares = self.loss.shares_of(
             data, None if slices == 1 else lambda: batch.cut(0, batch.samples)
         )
-        terms, outputs = unpack(self.call(self.loss_fn, data, index, slices))
-        del data
-        self.keep_outputs(outputs, count, index, slices)
-        del outputs
-        self.backward(self.loss.add(terms, shares, count / batch.samples))
+        with self.aging(index, slices):
+            terms, outputs = unpack(self.loss_fn(data))
+            del data
+            self.keep_outputs(outputs, count, index, slices)
+            del outputs
+            self.backward(self.loss.add(terms, shares, count / batch.samples))
 
     def keep_outputs(self, outputs: Any, count: int, index: int, slices: int) -> None:
         if index == 0 and outputs is not None:

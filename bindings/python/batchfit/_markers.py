@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,9 @@ class Whole:
 
 @dataclass(frozen=True, eq=False)
 class PerSample:
-    """In a batch or in outputs: a list with one item for each sample, whatever the items are."""
+    """In a batch: a list with one item for each sample, whatever the items are.
 
-    items: Sequence[Any]
+    In outputs: a list, tensor or array to concatenate, whatever its length.
+    """
+
+    items: Any

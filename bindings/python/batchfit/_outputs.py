@@ -7,10 +7,23 @@ import torch
 
 from ._errors import BatchError
 from ._markers import PerSample, Whole
-from ._nest import MAX_DEPTH, entries_of, is_array, is_plain_sequence, is_scalar, rebuild, spell
+from ._nest import MAX_DEPTH, entries_of, is_array, rebuild, spell
 
 Device = torch.device | str | None
 Path = tuple[Any, ...]
+
+
+def _has_rows(value: Any) -> bool:
+    return (isinstance(value, torch.Tensor) or is_array(value)) and value.ndim > 0
+
+
+def _lists_samples(value: Any) -> bool:
+    """Judged by contents alone: a length can match the slice's by chance."""
+    if not isinstance(value, list) or not value:
+        return False
+    return not any(
+        item is None or isinstance(item, tuple) or hasattr(item, "shape") for item in value
+    )
 
 
 class Outputs:
@@ -40,7 +53,8 @@ class Outputs:
         if depth > MAX_DEPTH:
             raise BatchError(f"the outputs are nested deeper than {MAX_DEPTH} levels; flatten them")
         if isinstance(value, PerSample):
-            return PerSample(self._detach(list(value.items), is_only, depth + 1))
+            items = value.items if _has_rows(value.items) else list(value.items)
+            return PerSample(self._detach(items, is_only, depth + 1))
         if (entries := entries_of(value)) is not None:
             return rebuild(value, [self._detach(child, is_only, depth + 1) for _, child in entries])
         # Hugging Face models return their attention cache unasked. It is large, and not joinable.
@@ -53,14 +67,15 @@ class Outputs:
         first = parts[0]
         if any(type(part) is not type(first) for part in parts):
             raise self._refuse(path, "differs in type between slices")
-        if isinstance(first, torch.Tensor) or is_array(first):
-            return self._join_scalars(parts, path) if first.ndim == 0 else self._stack(parts, path)
         if isinstance(first, Whole):
             return first.value
         if isinstance(first, PerSample):
-            return [item for part in parts for item in part.items]
-        if all(map(self._lists_samples, parts, self.counts)):
-            return type(first)(item for part in parts for item in part)
+            return self._concatenate([part.items for part in parts], path)
+        if _has_rows(first) or _lists_samples(first):
+            for part, count in zip(parts, self.counts, strict=True):
+                if len(part) != count:
+                    raise self._refuse(path, f"has {len(part)} rows for {count} samples")
+            return self._concatenate(parts, path)
         if entries_of(first) is None:
             return self._join_scalars(parts, path)
         tables = [dict(entries_of(part) or ()) for part in parts]
@@ -69,17 +84,9 @@ class Outputs:
         joined = [self._join([table[key] for table in tables], (*path, key)) for key in tables[0]]
         return rebuild(first, joined)
 
-    @staticmethod
-    def _lists_samples(part: Any, count: int) -> bool:
-        """Not so a list of layers' outputs that happens to be as long as the slice."""
-        if not is_plain_sequence(part) or len(part) != count:
-            return False
-        if all(is_scalar(item) and item is not None for item in part):
-            return True
-        are_batches = all(getattr(item, "shape", ())[:1] == (count,) for item in part)
-        return isinstance(part, list) and not are_batches
-
-    def _stack(self, parts: list[Any], path: Path) -> Any:
+    def _concatenate(self, parts: list[Any], path: Path) -> Any:
+        if isinstance(parts[0], list):
+            return [item for part in parts for item in part]
         if len(parts) == 1:
             return parts[0]
         if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
@@ -106,5 +113,6 @@ class Outputs:
     def _refuse(path: Path, reason: str) -> BatchError:
         return BatchError(
             f"cannot join {spell('outputs', path)}: it {reason}; return one row for each sample "
-            "and reduce them afterwards, or wrap it in batchfit.PerSample or batchfit.Whole"
+            "and reduce them afterwards, or wrap it in batchfit.PerSample to concatenate it, "
+            "or in batchfit.Whole if every slice gives the same"
         )

@@ -31,7 +31,8 @@ def _distinct_part(tensor: torch.Tensor) -> torch.Tensor:
 def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
     """Outside PyTorch's allocator of device or CPU memory, which is the one that runs short."""
     if tensor.is_cuda:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        # With other strides, each copy would need a temporary on the device.
+        return torch.empty_like(tensor, device="cpu", pin_memory=True)
     return torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
 
 

@@ -24,16 +24,40 @@ def check_tracked(given: Any) -> list[Any]:
     return tracked
 
 
+class _Bindings:
+    """Which tensors a module's buffers are."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self.buffers = dict(module._buffers.items())
+        self._attributes = vars(module).copy()
+
+    def restore(self) -> None:
+        table = self._module._buffers
+        now = dict(table.items())
+        if now.keys() == self.buffers.keys() and all(now[k] is v for k, v in self.buffers.items()):
+            return
+        # A module that rebuilds a cached table notes its length in a plain attribute.
+        vars(self._module).update(self._attributes)
+        for added in now.keys() - self.buffers.keys():
+            del table[added]
+        for name, value in self.buffers.items():
+            table[name] = value
+
+
 class StepState:
     """Lives as long as its tuner, so that the snapshots' storage is reused."""
 
     def __init__(self, tracked: Sequence[Any]) -> None:
         self._generators = [value for value in tracked if is_generator(value)]
         self._others = [value for value in tracked if not is_generator(value)]
+        self.leaves = [
+            v for v in tracked if isinstance(v, torch.Tensor) and v.requires_grad and v.is_leaf
+        ]
         self._randomness = Randomness()
         self._random_state: list[Restore] = []
         self._buffers = TensorSnapshot()
-        self._bindings: list[tuple[Any, list[tuple[str, torch.Tensor | None]]]] = []
+        self._bindings: list[_Bindings] = []
         self._tracked = Snapshot()
         self._state_dicts: list[tuple[Any, Any]] = []
         self._warned = False
@@ -43,17 +67,11 @@ class StepState:
 
     def save(self, inventory: Inventory, accelerators: Sequence[torch.device]) -> None:
         self._random_state = self.save_random(accelerators)
-        self._bindings = [(table, list(table.items())) for table in inventory.buffer_tables]
+        self._bindings = list(map(_Bindings, inventory.buffered))
         try:
             if self._bindings:
-                self._buffers.save(
-                    [
-                        value
-                        for _, items in self._bindings
-                        for _, value in items
-                        if value is not None
-                    ]
-                )
+                buffers = [value for each in self._bindings for value in each.buffers.values()]
+                self._buffers.save([value for value in buffers if value is not None])
             if self._others:
                 self._save_tracked()
         except NoRoom as error:
@@ -71,12 +89,8 @@ class StepState:
         self._state_dicts = state_dicts
 
     def restore_all_but_random(self) -> None:
-        for table, items in self._bindings:
-            if len(table) > len(items):
-                for added in table.keys() - dict(items).keys():
-                    del table[added]
-            for name, value in items:
-                table[name] = value
+        for bindings in self._bindings:
+            bindings.restore()
         self._buffers.restore()
         self._tracked.restore()
         for value, state in self._state_dicts:

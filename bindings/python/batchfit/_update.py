@@ -122,7 +122,15 @@ class Updater:
         snapshot = self._spare if self.guard == _core.GUARD_SNAPSHOT else Snapshot()
         try:
             states = [optimizer.state for optimizer in optimizers]
-            snapshot.save([*live, *states, *groups], shallow=[group["params"] for group in groups])
+            # The callback can give any parameter a gradient.
+            changed = (
+                live
+                if self.before_update is None
+                else [p for p in inventory.optimized if p.requires_grad]
+            )
+            snapshot.save(
+                [*changed, *states, *groups], shallow=[group["params"] for group in groups]
+            )
             self._snapshot = snapshot
         except NoRoom as error:
             if not self._warned:
@@ -131,6 +139,10 @@ class Updater:
                 )
             self._warned = True
         return live
+
+    @property
+    def has_snapshot(self) -> bool:
+        return self._snapshot is not None
 
     @property
     def edits_gradients(self) -> bool:
