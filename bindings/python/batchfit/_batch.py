@@ -25,10 +25,13 @@ _WAYS_OUT = (
 )
 
 
+def _is_tuple_of_tensors(value: Any) -> bool:
+    """What a DataLoader usually gives, and worth a short way past the other checks."""
+    return type(value) in (tuple, list) and len(value) > 0 and type(value[0]) is torch.Tensor
+
+
 def _is_list_of_samples(value: Any) -> bool:
-    if not isinstance(value, (list, tuple)) or not value or not is_scalar(value[0]):
-        return False
-    return is_plain_sequence(value) and all(map(is_scalar, value))
+    return is_plain_sequence(value) and len(value) > 0 and all(map(is_scalar, value))
 
 
 def _version_of(tensor: torch.Tensor) -> int:
@@ -65,6 +68,9 @@ class Batch:
                 f"the batch is nested deeper than {MAX_DEPTH} levels, has over {MAX_NODES:,} parts "
                 f"or holds itself, at {spell('batch', path[:4])}...; flatten it, or {_WAYS_OUT}"
             )
+        elif _is_tuple_of_tensors(value):
+            for key, child in enumerate(value):
+                self._survey(child, (*path, key), shared)
         elif isinstance(value, Whole):
             # It may be anything, of any size, so only the tensors at its top are watched.
             for _, inner in islice(
@@ -101,11 +107,12 @@ class Batch:
             raise BatchError(
                 f"cannot cut {spell('batch', path)}, a nested or compressed tensor; {_WAYS_OUT}"
             )
-        version, shared = _version_of(tensor), shared or tensor.ndim == 0
+        shape: tuple[int, ...] = () if shared else tensor.shape if is_usual else (tensor.size(0),)
+        version, shared = _version_of(tensor), not shape
         self.tensors.append((tensor, version, path, shared))
         self._copies = self._copies or version == _NO_VERSION
         if not shared:
-            self._lengths.setdefault(tensor.size(0), path)
+            self._lengths.setdefault(shape[0], path)
             self._bytes += tensor.nbytes if is_usual else tensor.numel() * tensor.element_size()
 
     def _count_samples(self, given: int | None) -> int:
@@ -138,10 +145,12 @@ class Batch:
             if count < self.samples and value.dim() > 0:
                 narrow = value.narrow_copy if value.is_sparse else value.narrow
                 value = narrow(0, first, count)
-            elif not value.requires_grad:
+            elif value.dtype.is_floating_point and not value.requires_grad:
                 # A function that asks for its input's gradient must not mark the caller's tensor.
                 value = value.detach()
             return value.clone() if self._copies else value
+        if _is_tuple_of_tensors(value):
+            return type(value)([self._cut(child, first, count) for child in value])
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH - 1) if self._copies else value.value
         if isinstance(value, PerSample):

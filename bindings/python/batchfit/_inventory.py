@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _COLLECTIVE_MODULES = {
     "DeepSpeedEngine",
     "SyncBatchNorm",
 }
+
+
+_describe = attrgetter("requires_grad", "dtype", "shape", "device")
 
 
 def _as_list(given: Any, is_one: bool) -> list[Any]:
@@ -66,36 +70,32 @@ class Inventory:
         self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
         self.optimizers = optimizers
-        self.modules: list[nn.Module] = []
         self.batch_norms: list[_BatchNorm] = []
         self.buffered: list[nn.Module] = []
         found: dict[int, torch.Tensor] = {}
-        self._walk(models, set(), found)
+        seen: dict[int, nn.Module] = {}
+        self._walk(models, seen, found)
+        self.modules = seen.values()
         self.optimized = parameters_of(optimizers)
         for parameter in self.optimized:
             found[id(parameter)] = parameter
         self.parameters = list(found.values())
-        # A lazy parameter has no shape to read yet.
-        self.signature = [
-            (
-                key,
-                p.requires_grad,
-                p.dtype,
-                p.get_device(),
-                type(p) is nn.UninitializedParameter or p.shape,
-            )
-            for key, p in found.items()
-        ]
+        try:
+            self.signature = [*found, *map(_describe, self.parameters)]
+        except RuntimeError:  # A lazy parameter has no shape yet.
+            self.signature = [*found]
 
     def _walk(
-        self, modules: Iterable[nn.Module | None], seen: set[int], found: dict[int, torch.Tensor]
+        self,
+        modules: Iterable[nn.Module | None],
+        seen: dict[int, nn.Module],
+        found: dict[int, torch.Tensor],
     ) -> None:
         """In the order of `parameters()`, at a fraction of its cost."""
         for module in modules:
             if module is None or id(module) in seen:
                 continue
-            seen.add(id(module))
-            self.modules.append(module)
+            seen[id(module)] = module
             for parameter in module._parameters.values():
                 if parameter is not None:
                     found[id(parameter)] = parameter

@@ -34,9 +34,6 @@ def is_array(value: Any) -> bool:
 
 
 def is_scalar(value: Any) -> bool:
-    # The common case first, since checks against abstract classes are slow.
-    if type(value) is torch.Tensor:
-        return False
     if isinstance(value, _SCALARS):
         return True
     numpy = sys.modules.get("numpy")

@@ -14,6 +14,9 @@ from ._inventory import Inventory, parameters_of
 from ._results import Result
 from ._snapshot import NoRoom, Snapshot
 
+# Bytes, beside an empty tensor on their device: the quickest way to ask for them.
+Needs = list[tuple[torch.Tensor, int]]
+
 _SCALAR_SLACK_BYTES = 4096
 _LEAN_UPDATES = 256
 
@@ -28,9 +31,7 @@ def _has_many_tensor_step(group: dict[str, Any]) -> bool:
     )
 
 
-def _estimate_need(
-    optimizers: Sequence[torch.optim.Optimizer], is_lean: bool
-) -> dict[torch.device, int]:
+def _estimate_need(optimizers: Sequence[torch.optim.Optimizer], is_lean: bool) -> Needs:
     """The temporaries of an update. Too high an estimate only costs a snapshot."""
     needs: dict[torch.device, int] = {}
     for optimizer in optimizers:
@@ -53,13 +54,13 @@ def _estimate_need(
                 # One tensor's temporaries live on while the next one's are made.
                 need = max(copies * sum(each) * at_once, (copies + 2) * max(each))
                 needs[device] = needs.get(device, 0) + need + _SCALAR_SLACK_BYTES
-    return needs
+    return [(torch.empty(0, dtype=torch.uint8, device=at), need) for at, need in needs.items()]
 
 
-def _can_reserve(needs: dict[torch.device, int]) -> bool:
+def _can_reserve(needs: Needs) -> bool:
     try:
-        for device, need in needs.items():
-            torch.empty(need, dtype=torch.uint8, device=device)
+        for empty, need in needs:
+            empty.new_empty(need)
     except RuntimeError as error:
         if classify(error) != "out_of_memory":
             raise
@@ -94,7 +95,7 @@ class Updater:
         """For other parameters or optimizers, whose update has not been seen yet."""
         self._updated: set[int] = set()
         self._state_count = 0
-        self._needs: dict[torch.device, int] | None = None
+        self._needs: Needs | None = None
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
