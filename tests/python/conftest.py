@@ -72,3 +72,7 @@ def _steady_start(monkeypatch):
     # Each real fault runs the cycle collector, which need not go through the libraries again.
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

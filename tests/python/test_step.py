@@ -64,6 +64,7 @@ def test_the_sliced_step_is_the_whole_batchs(make_loss, arguments, most):
     assert all(p.grad is None for p in model.parameters())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_is_rolled_back():
     def train(most, **options):

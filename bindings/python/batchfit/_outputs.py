@@ -1,5 +1,6 @@
 """Joining what the slices returned into what the whole batch would have."""
 
+import math
 import sys
 from typing import Any
 
@@ -104,6 +105,9 @@ class Outputs:
         if is_mean:
             total = sum(self.counts)
             terms = zip(parts, self.counts, strict=True)
+            # Dividing first keeps a 16-bit tensor from overflowing; dividing last is more exact.
+            if isinstance(first, float):
+                return math.fsum(part * n for part, n in terms) / total
             return first if len(parts) == 1 else sum(part * (n / total) for part, n in terms)
         if (first is None or isinstance(first, str)) and all(part == first for part in parts):
             return first

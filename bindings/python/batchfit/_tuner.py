@@ -192,7 +192,8 @@ class Tuner:
         inventory = self._take_inventory()
         nothing = self._check_batch(None, lambda *_: None, 1, 0)
         result = Driver(UpdateJob(self._context, inventory, nothing)).run("update")
-        inventory.clear_gradients()
+        if result.skipped:
+            inventory.clear_gradients()
         self._is_pending = False
         return result
 
