@@ -9,10 +9,18 @@ import torch
 
 from ._errors import BatchError
 from ._markers import PerSample, Whole
-from ._nest import MAX_DEPTH, entries_of, is_array, is_plain_sequence, is_scalar, rebuild, spell
+from ._nest import (
+    MAX_DEPTH,
+    Path,
+    entries_of,
+    is_array,
+    is_plain_sequence,
+    is_scalar,
+    rebuild,
+    spell,
+)
 
 Split = Callable[[Any, int, int], Any]
-Path = tuple[Any, ...]
 
 MAX_NODES = 1_000_000
 _WATCHED_IN_WHOLE = 64
@@ -55,14 +63,14 @@ class Batch:
         self._lengths: dict[int, Path] = {}
         # Each with its version, its path, and whether every slice sees all of it.
         self.tensors: list[tuple[torch.Tensor, int, Path, bool]] = []
-        self._survey(data, (), shared=False)
+        self._survey(data, ())
         self.samples = self._count_samples(samples)
         self.size = self._bytes // self.samples if size is None else operator.index(size)
 
-    def _survey(self, value: Any, path: Path, shared: bool) -> None:
+    def _survey(self, value: Any, path: Path) -> None:
         self._nodes += 1
         if isinstance(value, torch.Tensor):
-            self._survey_tensor(value, path, shared)
+            self._survey_tensor(value, path, shared=False)
         elif len(path) > MAX_DEPTH or self._nodes > MAX_NODES:
             raise BatchError(
                 f"the batch is nested deeper than {MAX_DEPTH} levels, has over {MAX_NODES:,} parts "
@@ -70,7 +78,7 @@ class Batch:
             )
         elif _is_tuple_of_tensors(value):
             for key, child in enumerate(value):
-                self._survey(child, (*path, key), shared)
+                self._survey(child, (*path, key))
         elif isinstance(value, Whole):
             # It may be anything, of any size, so only the tensors at its top are watched.
             for _, inner in islice(
@@ -88,7 +96,7 @@ class Batch:
             self._lengths.setdefault(len(value), path)
         elif (entries := entries_of(value)) is not None:
             for key, child in entries:
-                self._survey(child, (*path, key), shared)
+                self._survey(child, (*path, key))
         elif not is_scalar(value) and self._split is None:
             kind = type(value).__name__
             raise BatchError(f"cannot cut {spell('batch', path)}, a {kind}; {_WAYS_OUT}")
@@ -97,7 +105,7 @@ class Batch:
         """The items may hold anything, of any length. Only their tensors matter."""
         lengths, split = self._lengths, self._split
         self._lengths, self._split = {}, lambda *_: None
-        self._survey(list(marked.items), path, shared=False)
+        self._survey(list(marked.items), path)
         self._lengths, self._split = lengths, split
         lengths.setdefault(len(marked.items), path)
 

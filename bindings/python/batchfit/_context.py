@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _core
+from . import _batch_norm, _core
+from ._errors import OneWarning
 from ._gradients import SavedGradients, WideSums
 from ._inventory import Inventory
 from ._memory import Devices
@@ -34,7 +35,7 @@ class Context:
         self.signature: list[Any] | None = None
         self.is_running = False
         self.copies_slices = False
-        self.warned_of_batch_norm = False
+        self.warn_of_batch_norm = OneWarning(_batch_norm.WARNING)
 
     def notice_changes(self, inventory: Inventory) -> None:
         if inventory.signature == self.signature:

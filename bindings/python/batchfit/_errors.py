@@ -3,6 +3,18 @@ import logging
 logger = logging.getLogger("batchfit")
 
 
+class OneWarning:
+    """Logs its message the first time that it is called, and never again."""
+
+    def __init__(self, message: str) -> None:
+        self._message: str | None = message
+
+    def __call__(self, *arguments: object) -> None:
+        if self._message is not None:
+            logger.warning(self._message, *arguments)
+        self._message = None
+
+
 class Error(Exception):
     """The base of batchfit's own errors."""
 

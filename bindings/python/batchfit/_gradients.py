@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ._classify import classify
-from ._errors import logger
+from ._errors import OneWarning, logger
 from ._snapshot import NoRoom, TensorSnapshot
 
 _NARROW_TYPES = (torch.float16, torch.bfloat16)
@@ -50,7 +50,10 @@ class WideSums:
         self._sums: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._reached: set[int] = set()
         self._paused_for = 0
-        self._warned = False
+        self._warn_of_no_room = OneWarning(
+            "no room to sum 16-bit gradients in float32, so many slices lose accuracy; "
+            "raise min_slice or free memory"
+        )
         self._was_used = False
 
     def begin(self, parameters: Sequence[torch.Tensor], slices: int) -> None:
@@ -88,12 +91,7 @@ class WideSums:
         was_used, self._was_used = self._was_used, False
         if was_used:
             self._paused_for = _STEPS_WITHOUT_ROOM
-            if not self._warned:
-                logger.warning(
-                    "no room to sum 16-bit gradients in float32, so many slices lose accuracy; "
-                    "raise min_slice or free memory"
-                )
-            self._warned = True
+            self._warn_of_no_room()
         return was_used
 
     def release(self) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._errors import OptionError
+from ._nest import as_list
 
 # By name, since importing them is slow. Each talks to other ranks where a fault can strike.
 _COLLECTIVE_MODULES = {
@@ -24,12 +25,8 @@ _COLLECTIVE_MODULES = {
 _describe = attrgetter("requires_grad", "dtype", "shape", "device")
 
 
-def _as_list(given: Any, is_one: bool) -> list[Any]:
-    return list(given) if not is_one and isinstance(given, (list, tuple)) else [given]
-
-
 def check_models(given: Any) -> list[nn.Module]:
-    models = _as_list(given, isinstance(given, nn.Module))
+    models = as_list(given)
     for model in models:
         if not isinstance(model, nn.Module):
             raise OptionError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -43,7 +40,7 @@ def check_models(given: Any) -> list[nn.Module]:
 
 
 def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
-    optimizers = [] if given is None else _as_list(given, hasattr(given, "param_groups"))
+    optimizers = [] if given is None else as_list(given)
     for optimizer in optimizers:
         kind = type(optimizer).__name__
         if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):

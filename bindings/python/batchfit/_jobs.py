@@ -9,7 +9,7 @@ import torch
 from . import _batch_norm
 from ._batch import Batch
 from ._context import Context
-from ._errors import BatchError, logger
+from ._errors import BatchError
 from ._inventory import Inventory
 from ._loss import UNNAMED, BatchLoss, unpack
 from ._nest import spell
@@ -51,9 +51,7 @@ class Job:
         """Goes around backward too, where checkpointing runs the forward pass again."""
         if slices == 1 or not self.inventory.batch_norms:
             return _UNCHANGED
-        if not self.context.warned_of_batch_norm:
-            self.context.warned_of_batch_norm = True
-            logger.warning(_batch_norm.WARNING)
+        self.context.warn_of_batch_norm()
         return _batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices)
 
 

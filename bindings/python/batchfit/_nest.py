@@ -14,6 +14,8 @@ import torch
 
 MAX_DEPTH = 32
 
+Path = tuple[Any, ...]
+
 _SCALARS = (
     str,
     int,
@@ -42,6 +44,10 @@ def is_scalar(value: Any) -> bool:
 
 def is_plain_sequence(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
+
+
+def as_list(one_or_many: Any) -> list[Any]:
+    return list(one_or_many) if isinstance(one_or_many, (list, tuple)) else [one_or_many]
 
 
 def entries_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -82,5 +88,5 @@ def rebuild(like: Any, children: list[Any]) -> Any:
     return rebuilt
 
 
-def spell(root: str, path: tuple[Any, ...]) -> str:
+def spell(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)

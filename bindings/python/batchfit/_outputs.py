@@ -8,10 +8,9 @@ import torch
 
 from ._errors import BatchError
 from ._markers import PerSample, Whole
-from ._nest import MAX_DEPTH, entries_of, is_array, rebuild, spell
+from ._nest import MAX_DEPTH, Path, entries_of, is_array, rebuild, spell
 
 Device = torch.device | str | None
-Path = tuple[Any, ...]
 
 
 def _has_rows(value: Any) -> bool:

@@ -102,8 +102,10 @@ class Randomness:
         for generator in torch.cuda.default_generators:
             restores.append(_save_torch(generator))
         for device in accelerators:
+            if device.type == "cuda":
+                continue
             module = torch.get_device_module(device)
-            if device.type != "cuda" and hasattr(module, "get_rng_state"):
+            if hasattr(module, "get_rng_state"):
                 restores.append(partial(module.set_rng_state, module.get_rng_state(device), device))
         for generator in tracked:
             restores.append(_save_generator(generator))

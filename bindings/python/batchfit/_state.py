@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ._errors import OptionError, logger
+from ._errors import OneWarning, OptionError
 from ._inventory import Inventory
-from ._nest import is_array
+from ._nest import as_list, is_array
 from ._randomness import Randomness, Restore, is_generator
 from ._snapshot import NoRoom, Snapshot, TensorSnapshot
 
 
 def check_tracked(given: Any) -> list[Any]:
-    tracked = list(given) if isinstance(given, (list, tuple)) else [given]
+    tracked = as_list(given)
     for value in tracked:
         in_place = isinstance(value, (torch.Tensor, dict, list)) or is_array(value)
         if not (in_place or is_generator(value) or hasattr(value, "load_state_dict")):
@@ -60,7 +60,9 @@ class StepState:
         self._bindings: list[_Bindings] = []
         self._tracked = Snapshot()
         self._state_dicts: list[tuple[Any, Any]] = []
-        self._warned = False
+        self._warn_of_no_room = OneWarning(
+            "no host memory to save buffers (%s); a retry leaves traces in them"
+        )
 
     def save_random(self, accelerators: Sequence[torch.device]) -> list[Restore]:
         return self._randomness.save(accelerators, self._generators)
@@ -75,11 +77,7 @@ class StepState:
             if self._others:
                 self._save_tracked()
         except NoRoom as error:
-            if not self._warned:
-                logger.warning(
-                    "no host memory to save buffers (%s); a retry leaves traces in them", error
-                )
-            self._warned = True
+            self._warn_of_no_room(error)
 
     def _save_tracked(self) -> None:
         self._state_dicts = []

@@ -9,7 +9,7 @@ import torch
 
 from . import _core
 from ._classify import classify
-from ._errors import logger
+from ._errors import OneWarning, logger
 from ._inventory import Inventory, parameters_of
 from ._results import Result
 from ._snapshot import NoRoom, Snapshot
@@ -88,7 +88,9 @@ class Updater:
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
         self._lean_for = 0
-        self._warned = False
+        self._warn_of_no_room = OneWarning(
+            "no host memory to guard the update (%s); a fault will tear it"
+        )
         self.forget()
 
     def forget(self) -> None:
@@ -134,11 +136,7 @@ class Updater:
             )
             self._snapshot = snapshot
         except NoRoom as error:
-            if not self._warned:
-                logger.warning(
-                    "no host memory to guard the update (%s); a fault will tear it", error
-                )
-            self._warned = True
+            self._warn_of_no_room(error)
         return live
 
     @property
