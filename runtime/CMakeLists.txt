@@ -17,7 +17,7 @@ file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 
 set(sources
   ../kernels/cpu.c
-  core/error.c core/jobs.c core/ladder.c core/machine.c core/marks.c core/options.c core/plan.c
+  core/causes.c core/error.c core/jobs.c core/ladder.c core/machine.c core/marks.c core/options.c core/plan.c
   core/search.c core/status.c core/text.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
