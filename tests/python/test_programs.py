@@ -91,6 +91,8 @@ class Answerer(nn.Module):
 
 def question_answering(make, images):
     model = nn.DataParallel(Answerer())
+    # The cap is on the host's memory, so the model stays there even where a GPU is present.
+    model.cpu().device_ids = []
     optimizer = torch.optim.Adamax(model.parameters())
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.25, total_iters=4)
     tuner = make(model, optimizer, max_grad_norm=0.25)
