@@ -76,13 +76,6 @@ TEST(letter_case_and_stray_spaces_do_not_matter) {
     assert_near(run->result.waited_seconds, 0.5, 0);
 }
 
-TEST(a_reserved_option_says_that_it_does_nothing) {
-    rig *run = rig_open(OPTIONS("journal=run.jsonl"));
-    assert_contains(run->log, "writes no journal");
-    assert_ok(bf_tuner_set_option(run->tuner, "profile", "run.profile", NULL));
-    assert_int_equal(run->warnings, 2);
-}
-
 TEST(the_manual_has_the_table) {
     static char manual[1 << 16];
     FILE *file = fopen(SOURCE_DIR "/docs/options.md", "r");
@@ -108,7 +101,6 @@ int main(void) {
         RIG_TEST(a_bad_variable_is_named),
         RIG_TEST(a_bad_option_is_refused_with_its_cause),
         RIG_TEST(letter_case_and_stray_spaces_do_not_matter),
-        RIG_TEST(a_reserved_option_says_that_it_does_nothing),
         RIG_TEST(the_manual_has_the_table),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

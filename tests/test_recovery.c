@@ -19,7 +19,8 @@ TEST(a_fault_is_logged_with_the_old_and_the_new_size) {
     run->limit = 4;
     rig_run(run, 1);
     assert_string_equal(run->log,
-                        "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8)");
+                        "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8); "
+                        "cause unknown: the readings do not tell");
 }
 
 static bf_status expect_last_two(rig *run, const bf_slice *slice) {
@@ -113,7 +114,7 @@ TEST(giving_up_is_orderly_and_the_tuner_can_go_on) {
     assert_int_equal(run->result.cause, BF_OUT_OF_MEMORY);
     assert_contains(run->result.message,
                     "step 1: gave up on a batch of 8 after 5 attempts down to slice 1");
-    assert_contains(run->result.message, "no step has fit yet");
+    assert_contains(run->result.message, "does not fit at all");
     run->limit = 8;
     rig_steps_until(run, 8, 0);
 }

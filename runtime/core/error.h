@@ -10,6 +10,9 @@
 /* Writes the message, unless `error` is NULL. */
 void bf_error_write(bf_error *error, const char *format, ...) BF_PRINTF(2);
 
+/* Adds to a string of BF_MESSAGE_BYTES, as far as it fits. */
+void bf_message_append(char *message, const char *format, ...) BF_PRINTF(2);
+
 /* A macro, so that the analyser sees which status comes back. */
 #define BF_FAIL(error, status, ...) (bf_error_write(error, __VA_ARGS__), (status))
 

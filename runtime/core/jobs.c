@@ -50,18 +50,3 @@ bf_stats bf_jobs_stats(const bf_jobs *jobs, const char *name) {
 void bf_jobs_forget_sizes(bf_jobs *jobs) {
     for (int i = 0; i < jobs->count; i++) memset(&jobs->records[i].search, 0, sizeof(bf_search));
 }
-
-bool bf_jobs_note_held(bf_job_record *job, int64_t held_bytes) {
-    enum { TELLING_READINGS = 3 };
-    bf_rise *rise = &job->rise;
-    /* Before the first commit there is no optimizer state yet, and growth is natural. */
-    if (held_bytes == BF_UNKNOWN || job->stats.steps == 0 || rise->last_step == job->steps_begun)
-        return false;
-    if (rise->readings == 0 || held_bytes <= rise->last_bytes)
-        *rise = (bf_rise){.first_step = job->steps_begun, .first_bytes = held_bytes};
-    rise->last_step = job->steps_begun;
-    rise->last_bytes = held_bytes;
-    if (++rise->readings < TELLING_READINGS || rise->is_told) return false;
-    /* Batches of uneven size make it wander a little. */
-    return rise->is_told = held_bytes - rise->first_bytes > rise->first_bytes / 4;
-}

@@ -8,20 +8,16 @@
 
 enum { BF_MAX_JOBS = 32 };
 
-/* The memory held between attempts, at the faults since it last failed to rise. */
-typedef struct bf_rise {
-    int64_t readings;
-    int64_t first_step, first_bytes, last_step, last_bytes;
-    bool is_told;
-} bf_rise;
-
 typedef struct bf_job_record {
     char name[BF_MAX_NAME_BYTES + 1];
     int64_t used_at;
     int64_t steps_begun;
     int64_t skips_in_a_row;
     int64_t last_slices; /* of the last committed step */
-    bf_rise rise;
+    double usual_size;
+    double heaviest_fit; /* slice times size, over all time */
+    bool is_recalled;    /* from the profile */
+    uint64_t journaled;  /* the hash of the knowledge that the journal ends with, or 0 */
     bf_stats stats;
     bf_search search;
 } bf_job_record;
@@ -39,9 +35,6 @@ bf_job_record *bf_jobs_use(bf_jobs *jobs, const char *name);
 
 /* For one name, or for all when it is NULL. */
 bf_stats bf_jobs_stats(const bf_jobs *jobs, const char *name);
-
-/* Whether this reading, which may be BF_UNKNOWN, is the one that makes a leak likely. */
-bool bf_jobs_note_held(bf_job_record *job, int64_t held_bytes);
 
 void bf_jobs_forget_sizes(bf_jobs *jobs);
 

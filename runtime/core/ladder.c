@@ -93,6 +93,13 @@ static bf_move after_slice_fault(bf_machine *machine, const bf_outcome *reclaime
     return at_the_bottom(machine);
 }
 
+/* A drill shows nothing about memory, so it teaches nothing and never exhausts the ladder. */
+static bf_move after_drill(bf_step_state *step) {
+    step->batch.samples = step->request.samples - step->first;
+    int64_t half = (step->plan.slice + 1) / 2;
+    return try_slice(bf_search_allowed(&step->job->search, &step->batch, half).slice);
+}
+
 static bf_move vet_size(bf_step_state *step, int64_t slice, bf_move suggested) {
     bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, slice);
     bool repeats = plan.slice >= step->plan.slice;
@@ -124,8 +131,9 @@ static bf_move vet(bf_machine *machine, bf_move advice, bf_move suggested) {
 void bf_ladder_climb(bf_machine *machine, const bf_outcome *reclaimed) {
     bf_step_state *step = &machine->step;
     const bf_adviser *adviser = &machine->adviser;
-    bf_move suggested = step->fault.in_update ? after_update_fault(machine, reclaimed)
-                                              : after_slice_fault(machine, reclaimed);
+    bf_move suggested = step->fault.is_drill    ? after_drill(step)
+                        : step->fault.in_update ? after_update_fault(machine, reclaimed)
+                                                : after_slice_fault(machine, reclaimed);
     step->move = suggested;
     if (adviser->on_oom)
         step->move = vet(machine, adviser->on_oom(adviser->context, step, suggested), suggested);

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "diagnosis.h"
+#include "drill.h"
 #include "error.h"
 #include "ladder.h"
 
@@ -63,6 +65,8 @@ static bf_action conclude(bf_machine *machine, bf_status status) {
     step->status = status;
     step->phase = BF_PHASE_END;
     count_step(step);
+    machine->history.steps_committed += status == BF_OK;
+    machine->history.updates += status == BF_OK && !step->request.evaluates;
     if (status == BF_GAVE_UP && step->exhausted) return BF_GIVE_UP;
     return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
 }
@@ -106,6 +110,7 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
 static void note_fit(bf_machine *machine, bool strained) {
     bf_step_state *step = &machine->step;
     bf_job_record *job = step->job;
+    bf_diagnosis_note_fit(step);
     if (bf_search_note_strain(&job->search, &step->batch, &step->plan, strained)) {
         bf_machine_emit(machine, BF_EVENT_STRAINED);
         return;
@@ -119,9 +124,18 @@ static void note_fit(bf_machine *machine, bool strained) {
     bf_search_note_fit(&job->search, &step->batch, &step->plan);
 }
 
+static bf_action start_drill(bf_step_state *step) {
+    roll_back(step, &(bf_outcome){.status = BF_OUT_OF_MEMORY});
+    step->fault.is_drill = true;
+    step->fault.was_probe = false;
+    step->ladder.drills++;
+    return BF_ROLL_BACK;
+}
+
 static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     if (outcome->status != BF_OK) return roll_back(step, outcome);
+    if (machine->options->drill > 0 && bf_drill_strikes(machine)) return start_drill(step);
     step->first += step->count;
     step->slices_done++;
     step->largest_done = bf_max(step->largest_done, step->count);
@@ -166,8 +180,8 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
 static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     step->reading = outcome->reading;
-    if (bf_jobs_note_held(step->job, step->reading.held_bytes))
-        bf_machine_emit(machine, BF_EVENT_LEAKING);
+    if (step->reading.of_host) step->reading.free_bytes = step->reading.total_bytes = BF_UNKNOWN;
+    bf_diagnose_fault(machine, &outcome->reading);
     bf_ladder_climb(machine, outcome);
     bf_machine_emit(machine, BF_EVENT_FAULT);
     if (step->move.kind == BF_MOVE_TRY) return retry(step);
@@ -185,9 +199,17 @@ static bf_action after_measuring(bf_machine *machine, const bf_reading *reading)
     return BF_FINISH;
 }
 
+static bf_action start_planning(bf_machine *machine) {
+    const bf_step_state *step = &machine->step;
+    bool wants_reading =
+        machine->adviser.plan || bf_search_wants_reading(&step->job->search, step->request.size);
+    return wants_reading ? BF_MEASURE : choose_plan(machine);
+}
+
 static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     switch (machine->action) {
+    case BF_SURVEY: bf_diagnose_survey(machine, &outcome->reading); return start_planning(machine);
     case BF_MEASURE: return after_measuring(machine, &outcome->reading);
     case BF_PREPARE:
         if (outcome->status == BF_OK) return run_next_slice(step);
@@ -216,6 +238,14 @@ bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
     return machine->action;
 }
 
+void bf_machine_abandon(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bool is_final = step->phase == BF_PHASE_END && machine->action != BF_ROLL_BACK;
+    step->exhausted &= is_final;
+    if (!is_final) conclude(machine, BF_INTERRUPTED);
+    machine->action = BF_FINISH;
+}
+
 bf_status bf_request_check(const bf_request *request, const char *prefix, bf_error *error) {
     if (request->samples < 1 || request->samples > BF_MAX_SAMPLES)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "%ssamples must be from 1 to 2^40, not %" PRId64,
@@ -240,8 +270,7 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
     step->batch = (bf_batch){&step->rules, request->samples, request->size, !request->evaluates};
     step->ladder.ceiling = request->samples;
-    bool wants_reading =
-        machine->adviser.plan || bf_search_wants_reading(&step->job->search, request->size);
-    machine->action = wants_reading ? BF_MEASURE : choose_plan(machine);
+    bool surveys = ++machine->history.steps_begun >= machine->history.trend.next_survey;
+    machine->action = surveys ? BF_SURVEY : start_planning(machine);
     return machine->action;
 }

@@ -12,11 +12,14 @@
 #ifndef BF_CORE_MACHINE_H
 #define BF_CORE_MACHINE_H
 
+#include "causes.h"
+#include "history.h"
 #include "jobs.h"
 #include "options.h"
 
 /* Each comment names the fields of bf_outcome that the host fills in. */
 typedef enum bf_action {
+    BF_SURVEY,    /* read memory for the diagnosis, now and then before a step: reading */
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
     BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained */
@@ -28,16 +31,6 @@ typedef enum bf_action {
     BF_GIVE_UP, /* run the give-up callback */
     BF_FINISH   /* return step.status */
 } bf_action;
-
-/* Any figure may be BF_UNKNOWN. */
-typedef struct bf_reading {
-    int64_t free_bytes; /* counting caches that an allocation would flush */
-    int64_t total_bytes;
-    int64_t peak_bytes; /* the most that the latest attempt held, above what it began with */
-    int64_t held_bytes; /* in use by this program, between attempts */
-} bf_reading;
-
-#define BF_NO_READING ((bf_reading){BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN})
 
 /* Ranks agree on the worst status, and on `undoable` only if it holds for all. */
 typedef struct bf_outcome {
@@ -69,11 +62,19 @@ typedef struct bf_fault {
     bf_status status;
     bool suspect;
     bool in_update;
+    bool is_drill;        /* the slice ran through, and the fire drill calls that a fault */
     bool had_fit;         /* this plan, at this size, before it failed */
     bool was_probe;       /* and so no surprise: BF_RECLAIM may leave out what is slow */
     int64_t slice;        /* the plan's largest */
     int64_t first, count; /* the slice that failed */
 } bf_fault;
+
+typedef struct bf_diagnosis {
+    bf_cause cause;
+    bf_reading reading;
+    int64_t bytes;                      /* that the cause has taken away over time, or 0 */
+    int64_t bytes_per_step, steps_left; /* of a leak; the second may be BF_UNKNOWN */
+} bf_diagnosis;
 
 /* How far one step has come on the recovery ladder. */
 typedef struct bf_ladder {
@@ -82,6 +83,7 @@ typedef struct bf_ladder {
     int repeats;
     int waits;
     int update_retries;
+    int drills;
     bool retried_same_size;
     bool retried_whole;
     bool at_bottom; /* the smallest slices have failed since the last wait */
@@ -102,7 +104,8 @@ typedef struct bf_step_state {
     double wait_seconds, waited_seconds;
     bf_reading reading;
     bf_fault fault; /* the latest; its status is BF_OK if there was none */
-    bf_move move;   /* the answer to it */
+    bf_diagnosis diagnosis;
+    bf_move move; /* the answer to it */
     bf_ladder ladder;
     bf_outcome vote;
     bf_status status;
@@ -123,7 +126,7 @@ typedef struct bf_adviser {
 typedef enum bf_event {
     BF_EVENT_FAULT,    /* step.fault happened, and step.move follows */
     BF_EVENT_STRAINED, /* this plan keeps straining the allocator, and is given up */
-    BF_EVENT_LEAKING,  /* memory held between attempts has risen from fault to fault */
+    BF_EVENT_LEAKING,  /* memory held between attempts keeps rising: step.diagnosis */
     BF_EVENT_GREW,     /* a larger slice than before has fit, for the first time */
     BF_EVENT_RESIZED   /* any other commit with a different number of slices */
 } bf_event;
@@ -136,6 +139,7 @@ typedef struct bf_machine {
     void *observer;
     bf_action action;
     bf_step_state step;
+    bf_history history;
     bf_jobs jobs;
 } bf_machine;
 
@@ -146,6 +150,9 @@ bf_status bf_request_check(const bf_request *request, const char *prefix, bf_err
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request);
 
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome);
+
+/* Ends a step that the host has left, as BF_INTERRUPTED unless its status was final. */
+void bf_machine_abandon(bf_machine *machine);
 
 static inline void bf_machine_emit(const bf_machine *machine, bf_event event) {
     if (machine->observe) machine->observe(machine->observer, event, &machine->step);

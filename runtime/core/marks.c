@@ -36,6 +36,20 @@ void bf_marks_remove_lighter(bf_marks *marks, bf_load load) {
         if (bf_load_within(marks->items[i].load, load)) bf_marks_remove(marks, i);
 }
 
+bool bf_marks_keep_heaviest(bf_marks *marks, bf_load load) {
+    if (bf_marks_find_heavier(marks, load)) return false;
+    bf_marks_remove_lighter(marks, load);
+    bf_marks_add(marks, (bf_mark){.load = load});
+    return true;
+}
+
+bool bf_marks_keep_lightest(bf_marks *marks, bf_load load) {
+    if (bf_marks_find_lighter(marks, load)) return false;
+    bf_marks_remove_heavier(marks, load, 0);
+    bf_marks_add(marks, (bf_mark){.load = load});
+    return true;
+}
+
 const bf_mark *bf_marks_smallest(const bf_marks *marks, int64_t size) {
     const bf_mark *smallest = NULL;
     for (int i = 0; i < marks->count; i++) {

@@ -43,6 +43,10 @@ const bf_mark *bf_marks_find_lighter(const bf_marks *marks, bf_load load);
 void bf_marks_remove_heavier(bf_marks *marks, bf_load load, int64_t since);
 void bf_marks_remove_lighter(bf_marks *marks, bf_load load);
 
+/* Each adds `load` in place of the marks that it covers, unless one covers it, and tells if so. */
+bool bf_marks_keep_heaviest(bf_marks *marks, bf_load load);
+bool bf_marks_keep_lightest(bf_marks *marks, bf_load load);
+
 /* Of the marks at `size` or below, the one with the smallest slice; NULL if there is none. */
 const bf_mark *bf_marks_smallest(const bf_marks *marks, int64_t size);
 

@@ -1,13 +1,15 @@
 #include "options.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include <batchfit/step.h>
 
 #include "error.h"
 
-typedef enum { WHOLE, WHOLE_OR_NONE, SECONDS, BOOLEAN, CHOICE, PATH } option_type;
+typedef enum { WHOLE, WHOLE_OR_NONE, NUMBER, BOOLEAN, CHOICE, PATH } option_type;
 
 typedef struct {
     bf_option_info info;
@@ -42,7 +44,7 @@ static const option table[] = {
      FIELD(grow)},
     {{"max_wait_seconds", "a number from 0 to 604800", "300",
       "How long one step may wait for memory, in all."},
-     SECONDS,
+     NUMBER,
      FIELD(max_wait_seconds),
      .low = 0,
      .high = 604800},
@@ -62,12 +64,25 @@ static const option table[] = {
      CHOICE,
      FIELD(update_guard),
      .choices = {"auto", "snapshot", "none"}},
-    {{"journal", "a path", "", "Reserved. This version writes no journal, and warns if it is set."},
+    {{"journal", "a path", "", "A file to which faults, decisions and summaries are appended."},
      PATH,
      FIELD(journal)},
-    {{"profile", "a path", "", "Reserved. This version keeps no profile, and warns if it is set."},
+    {{"profile", "a path", "",
+      "A file that keeps what was learned, and which slices killed the process, for a restart."},
      PATH,
      FIELD(profile)},
+    {{"drill", "a number from 0 to 1", "0",
+      "The share of steps that get a made-up fault, to test that a program survives them."},
+     NUMBER,
+     FIELD(drill),
+     .low = 0,
+     .high = 1},
+    {{"drill_seed", "a whole number from 0 to 2^40", "0",
+      "Picks the steps and slices of the drill."},
+     WHOLE,
+     FIELD(drill_seed),
+     .low = 0,
+     .high = BF_MAX_SAMPLES},
     {{"log", "quiet, info or debug", "info",
       "quiet shows warnings only, info adds faults and changes of size, debug adds every probe."},
      CHOICE,
@@ -102,7 +117,7 @@ static bool parse_number(const option *entry, bf_value value, double *number) {
     if (value.kind == BF_VALUE_BOOLEAN) return false;
     if (value.kind == BF_VALUE_TEXT && !bf_text_to_number(value.text, number)) return false;
     if (!(*number >= entry->low && *number <= entry->high)) return false;
-    return entry->type == SECONDS || *number == (double)(int64_t)*number;
+    return entry->type == NUMBER || *number == (double)(int64_t)*number;
 }
 
 static bool parse_word(const char *const *words, bf_value value, double *index) {
@@ -129,7 +144,7 @@ static bool parse(const option *entry, bf_value value, double *number) {
         if (bf_text_matches(value.text, "none") || value.number == INFINITY) return true;
         return parse_number(entry, value, number);
     case WHOLE:
-    case SECONDS: return parse_number(entry, value, number);
+    case NUMBER: return parse_number(entry, value, number);
     case BOOLEAN: return parse_boolean(value, number);
     case CHOICE: return parse_word(entry->choices, value, number);
     case PATH: return value.kind == BF_VALUE_TEXT && strlen(value.text) < BF_PATH_BYTES;
@@ -141,7 +156,7 @@ static void store(const option *entry, void *field, const char *text, double num
     switch (entry->type) {
     case WHOLE:
     case WHOLE_OR_NONE: *(int64_t *)field = (int64_t)number; break;
-    case SECONDS: *(double *)field = number; break;
+    case NUMBER: *(double *)field = number; break;
     case BOOLEAN: *(bool *)field = number != 0; break;
     case CHOICE: *(int *)field = (int)number; break;
     case PATH: memcpy(field, text, strlen(text) + 1); break;
@@ -163,6 +178,23 @@ bf_status bf_options_set(bf_options *options, const char *name, bf_value value, 
     options->sources[index] = source;
     store(entry, (char *)options + entry->offset, value.text, number);
     return BF_OK;
+}
+
+const char *bf_options_show(const bf_options *options, size_t index, char number[BF_NUMBER_BYTES]) {
+    const option *entry = &table[index];
+    const void *field = (const char *)options + entry->offset;
+    switch (entry->type) {
+    case WHOLE_OR_NONE:
+    case WHOLE:
+        snprintf(number, BF_NUMBER_BYTES, "%" PRId64, *(const int64_t *)field);
+        bool is_none = entry->type == WHOLE_OR_NONE && *(const int64_t *)field == BF_MAX_SAMPLES;
+        return is_none ? "none" : number;
+    case NUMBER: return bf_text_from_number(*(const double *)field, 9, number);
+    case BOOLEAN: return *(const bool *)field ? "true" : "false";
+    case CHOICE: return entry->choices[*(const int *)field];
+    case PATH: break;
+    }
+    return field;
 }
 
 void bf_options_init(bf_options *options) {

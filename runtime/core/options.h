@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "text.h"
 
-enum { BF_OPTION_COUNT = 12, BF_PATH_BYTES = 4096 };
+enum { BF_OPTION_COUNT = 14, BF_PATH_BYTES = 4096 };
 
 /* A later source wins, in whichever order they are read. */
 typedef enum bf_source {
@@ -24,6 +24,8 @@ typedef struct bf_options {
     bf_slice_rules rules;
     int64_t max_skips;
     double max_wait_seconds;
+    double drill;
+    int64_t drill_seed;
     bool grow;
     int on_exhausted;
     int update_guard;
@@ -51,6 +53,9 @@ void bf_options_init(bf_options *options);
 int bf_option_find(const char *name);
 
 bf_nearest bf_option_nearest(const char *name);
+
+/* The value as text that sets it again: in `number`, or in the options or the table. */
+const char *bf_options_show(const bf_options *options, size_t index, char number[BF_NUMBER_BYTES]);
 
 /* A bad value is refused even where a later source has set the option. */
 bf_status bf_options_set(bf_options *options, const char *name, bf_value value, bf_source source,

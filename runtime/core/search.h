@@ -33,10 +33,12 @@ typedef struct bf_search {
     int64_t drops_in_a_row; /* with no return of memory between them */
     int64_t patience;       /* steps without probes after a drop, while sizes keep flapping */
     int64_t strained_in_a_row;
-    bool room_came_back; /* so the next probe aims high */
+    int64_t room_came_back; /* not 0, so the next probe aims high */
     bf_drop drop;
     bf_marks fits, failures, too_large;
 } bf_search;
+
+bf_load bf_search_load(const bf_batch *batch, const bf_plan *plan);
 
 /* Whether a memory reading could change the next choice. */
 static inline bool bf_search_wants_reading(const bf_search *search, int64_t size) {
@@ -67,6 +69,12 @@ void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan 
 void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_plan *plan,
                             int64_t index, int64_t free_bytes);
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan);
+
+/* Takes this load for too large. */
+void bf_search_bar(bf_search *search, bf_load load);
+
+/* A slice of this load ended a process. `proven` is all that has ever fit. */
+void bf_search_note_kill(bf_search *search, bf_load load, const bf_marks *proven);
 
 /* Nothing fit, which says more about this batch or this moment than about any slice size. */
 void bf_search_note_exhausted(bf_search *search);

@@ -1,5 +1,7 @@
 #include "text.h"
 
+#include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { MAX_COMPARED_BYTES = 64 };
@@ -64,6 +66,33 @@ bool bf_text_to_number(const char *text, double *number) {
     }
     *number = sign * digits / divisor;
     return has_digit;
+}
+
+const char *bf_text_from_number(double number, int decimals, char text[BF_NUMBER_BYTES]) {
+    double unit = pow(10, decimals);
+    double whole;
+    double fraction = round(modf(fmin(fmax(number, 0), 1e18), &whole) * unit);
+    int length = snprintf(text, BF_NUMBER_BYTES, "%.0f.%0*.0f", whole + (fraction == unit),
+                          decimals, fraction == unit ? 0 : fraction);
+    while (text[length - 1] == '0') length--;
+    text[length - (text[length - 1] == '.')] = '\0';
+    return text;
+}
+
+bf_amount bf_text_from_bytes(int64_t bytes) {
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024 && unit + 1 < sizeof units / sizeof units[0]; unit++) value /= 1024;
+    char number[BF_NUMBER_BYTES];
+    bf_amount amount;
+    snprintf(amount.text, sizeof amount.text, "%s %s", bf_text_from_number(value, 1, number),
+             units[unit]);
+    return amount;
+}
+
+size_t bf_text_bom_bytes(const char *text, size_t length) {
+    return length >= 3 && memcmp(text, BF_BOM, 3) == 0 ? 3 : 0;
 }
 
 void bf_text_make_printable(char *text) {

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* The candidate that is fewest edits from `word`, among those offered so far. */
 typedef struct bf_nearest {
@@ -19,6 +20,23 @@ bool bf_text_matches(const char *left, const char *right);
 
 /* Reads digits with an optional sign and decimal point, and nothing else but blanks around them. */
 bool bf_text_to_number(const char *text, double *number);
+
+enum { BF_NUMBER_BYTES = 32 };
+
+/* Writes a number from 0 to 10^18 with up to 9 decimals, none of them a last 0. Gives `text`. */
+const char *bf_text_from_number(double number, int decimals, char text[BF_NUMBER_BYTES]);
+
+typedef struct bf_amount {
+    char text[BF_NUMBER_BYTES + 8];
+} bf_amount;
+
+/* Such as "1.5 MiB". */
+bf_amount bf_text_from_bytes(int64_t bytes);
+
+#define BF_BOM "\xEF\xBB\xBF"
+
+/* The length of the UTF-8 byte order mark that `text` starts with, or 0. */
+size_t bf_text_bom_bytes(const char *text, size_t length);
 
 /* Replaces control characters, so that users' text cannot add lines or drive a terminal. */
 void bf_text_make_printable(char *text);

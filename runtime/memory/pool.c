@@ -35,6 +35,8 @@ struct bf_pool {
     bool attempt_stands;
     int64_t injected_at; /* the take that fails, or 0 */
     bool injected_for_good;
+    int64_t refused_bytes,
+        stranded_bytes;        /* of this attempt's latest refusal; the first may be 0 */
     struct block_queue used;   /* kept ones first, then in the order taken */
     struct block_queue cached; /* in the order released */
     struct block_bucket used_by_address[BUCKETS];
@@ -108,6 +110,14 @@ static bf_status allocate_fresh(bf_pool *pool, size_t bytes, block **fresh) {
     return BF_OK;
 }
 
+/* Only now does it show whether the back end had the bytes, but not in one piece. */
+static void note_refusal(bf_pool *pool, size_t bytes) {
+    int64_t total_bytes;
+    pool->refused_bytes = bytes < INT64_MAX ? (int64_t)bytes : INT64_MAX;
+    pool->stranded_bytes = BF_UNKNOWN;
+    pool->backend.measure(pool->backend.context, &pool->stranded_bytes, &total_bytes);
+}
+
 /* A cached block is cheaper than a device call, and the cache may be all that stands in the way. */
 static bf_status obtain(bf_pool *pool, size_t bytes, block **obtained) {
     size_t limit_bytes = atomic_load(&pool->limit_bytes);
@@ -120,8 +130,10 @@ static bf_status obtain(bf_pool *pool, size_t bytes, block **obtained) {
 
     shrink_cache(pool, pool->stats.peak_bytes * CACHE_PEAKS + MIN_CACHE_BYTES);
     bf_status status = allocate_fresh(pool, bytes, obtained);
-    if (status != BF_OUT_OF_MEMORY || bf_pool_trim(pool) == 0) return status;
-    return allocate_fresh(pool, bytes, obtained);
+    if (status == BF_OUT_OF_MEMORY && bf_pool_trim(pool) > 0)
+        status = allocate_fresh(pool, bytes, obtained);
+    if (status == BF_OUT_OF_MEMORY) note_refusal(pool, bytes);
+    return status;
 }
 
 static bool is_injected(const bf_pool *pool) {
@@ -224,6 +236,7 @@ bf_pool_mark bf_pool_begin_attempt(bf_pool *pool) {
         pool->round_peak_bytes = pool->attempt_peak_bytes;
     }
     pool->attempt_stands = true;
+    pool->refused_bytes = 0;
     pool->attempt_peak_bytes = stats->used_bytes;
     return (bf_pool_mark){stats->takes, stats->failures, stats->used_bytes, stats->cached_bytes};
 }
@@ -248,6 +261,10 @@ static int64_t tighter(int64_t reading, int64_t bound) {
 void bf_pool_measure(const bf_pool *pool, const bf_pool_mark *mark, bf_reading *reading) {
     if (reading->free_bytes != BF_UNKNOWN) reading->free_bytes += (int64_t)pool->stats.cached_bytes;
     reading->held_bytes = (int64_t)pool->stats.used_bytes;
+    if (pool->refused_bytes > 0) {
+        reading->refused_bytes = pool->refused_bytes;
+        reading->stranded_bytes = pool->stranded_bytes;
+    }
     if (pool->attempt_peak_bytes > mark->used_bytes)
         reading->peak_bytes = (int64_t)(pool->attempt_peak_bytes - mark->used_bytes);
     size_t limit_bytes = atomic_load(&pool->limit_bytes);

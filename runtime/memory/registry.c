@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "kernels/tensor.h"
 
 static bool grow_array(bf_tensor **array, size_t capacity) {
@@ -151,6 +152,17 @@ static bf_status copy(const bf_registry *registry, bf_role role, const bf_tensor
     if (count == 0) return BF_OK;
     if (role == BF_HOST_STATE) return bf_tensors_copy(targets, sources, count);
     return registry->backend.copy(registry->backend.context, targets, sources, count);
+}
+
+static uint64_t hash_tensors(uint64_t hash, const bf_tensor_list *list) {
+    for (size_t i = 0; i < list->count; i++)
+        hash = bf_hash(bf_hash(hash, list->tensors[i].elements), list->tensors[i].type);
+    return hash;
+}
+
+int64_t bf_registry_hash_model(const bf_registry *registry) {
+    uint64_t hash = hash_tensors(0, &registry->roles[BF_GRADIENT]);
+    return (int64_t)(hash_tensors(hash, &registry->roles[BF_PARAMETER]) >> 2);
 }
 
 bf_status bf_registry_save(const bf_registry *registry, bf_role role) {

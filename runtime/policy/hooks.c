@@ -4,6 +4,7 @@
 #include <lauxlib.h>
 
 #include "core/error.h"
+#include "core/findings.h"
 #include "policy.h"
 #include "system/system.h"
 
@@ -41,6 +42,16 @@ static void set_boolean(lua_State *lua, const char *field, bool value) {
     lua_setfield(lua, -2, field);
 }
 
+static void set_cause(lua_State *lua, const bf_step_state *step) {
+    char detail[BF_MESSAGE_BYTES];
+    bf_findings_describe(step, detail);
+    set_text(lua, "cause", bf_cause_name(step->diagnosis.cause));
+    set_text(lua, "cause_detail", detail);
+    if (step->diagnosis.cause != BF_CAUSE_LEAK) return;
+    set_integer(lua, "leak_bytes_per_step", step->diagnosis.bytes_per_step);
+    set_integer(lua, "steps_left", step->diagnosis.steps_left);
+}
+
 static void push_step(lua_State *lua, const hook_call *call) {
     const bf_step_state *step = call->step;
     lua_createtable(lua, 0, 16);
@@ -60,6 +71,7 @@ static void push_step(lua_State *lua, const hook_call *call) {
     if (call->hook == BF_HOOK_PLAN) return;
     set_number(lua, "seconds", bf_system_seconds() - call->policy->step_began_at);
     set_integer(lua, "peak_bytes", step->reading.peak_bytes);
+    if (step->faults > 0 || step->diagnosis.cause == BF_CAUSE_LEAK) set_cause(lua, step);
     if (call->hook != BF_HOOK_ON_OOM) return;
     set_boolean(lua, "had_fit", step->fault.had_fit);
     set_boolean(lua, "in_update", step->fault.in_update);

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "system/system.h"
+#include "system/files.h"
 
 enum { MAX_SCRIPT_BYTES = 1 << 20 };
 
@@ -38,7 +38,7 @@ static bf_status clean(bf_script *script, bf_error *error) {
         return BF_FAIL(error, BF_POLICY_ERROR, "the file is compiled Lua; give its source text");
     if (memchr(script->text, '\0', script->length))
         return BF_FAIL(error, BF_POLICY_ERROR, "the file is UTF-16 or binary; save it as UTF-8");
-    skip_prefix(script, "\xEF\xBB\xBF");
+    skip_prefix(script, BF_BOM);
     /* The line's end stays, so that line numbers do. */
     if (skip_prefix(script, "#"))
         for (; script->length > 0 && !strchr("\r\n", *script->text); script->length--)
@@ -67,8 +67,7 @@ bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *
     }
     script->text = script->buffer = malloc(MAX_SCRIPT_BYTES + 1);
     if (!script->buffer) return refuse_unreadable(name_or_path, ENOMEM, error);
-    int cause =
-        bf_system_read_file(name_or_path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
+    int cause = bf_file_read(name_or_path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
     return cause == 0 ? clean(script, error) : refuse_unreadable(name_or_path, cause, error);
 }
 

@@ -1,8 +1,10 @@
 #include "system.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
+
+#include "core/hash.h"
 
 extern char **environ;
 
@@ -14,6 +16,10 @@ static double read_clock(clockid_t clock) {
 
 double bf_system_seconds(void) {
     return read_clock(CLOCK_MONOTONIC);
+}
+
+double bf_system_calendar_seconds(void) {
+    return read_clock(CLOCK_REALTIME);
 }
 
 double bf_system_work_seconds(void) {
@@ -31,13 +37,15 @@ char *const *bf_system_environment(void) {
     return environ ? environ : empty;
 }
 
-int bf_system_read_file(const char *path, char *bytes, size_t capacity, size_t *length) {
-    FILE *file = fopen(path, "rb");
-    if (!file) return errno;
-    *length = fread(bytes, 1, capacity, file);
-    int cause = ferror(file) ? errno : 0;
-    fclose(file);
-    return cause;
+int64_t bf_system_process(void) {
+    return getpid();
+}
+
+uint64_t bf_system_unique(const void *owner) {
+    struct timespec now = {0, 0};
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t moment = bf_hash(bf_hash(0, now.tv_sec), now.tv_nsec);
+    return bf_hash(bf_hash(moment, getpid()), (int64_t)(intptr_t)owner);
 }
 
 void bf_system_write_line(const char *line) {

@@ -1,11 +1,14 @@
-/* Every call to the operating system, so that a port changes one file. */
+/* Clocks and the process. This folder has every call to the operating system, for a port's sake. */
 #ifndef BF_SYSTEM_SYSTEM_H
 #define BF_SYSTEM_SYSTEM_H
 
-#include <stddef.h>
+#include <stdint.h>
 
 /* From an arbitrary start. */
 double bf_system_seconds(void);
+
+/* Since 1970. */
+double bf_system_calendar_seconds(void);
 
 /* The processor time of this thread, which stands still while the process is suspended. */
 double bf_system_work_seconds(void);
@@ -16,8 +19,10 @@ void bf_system_sleep(double seconds);
 /* "NAME=value" strings, then NULL. */
 char *const *bf_system_environment(void);
 
-/* Reads up to `capacity` bytes. Returns 0, or an errno value. */
-int bf_system_read_file(const char *path, char *bytes, size_t capacity, size_t *length);
+int64_t bf_system_process(void);
+
+/* A number that no other process, and no other owner in this one, is likely to get. */
+uint64_t bf_system_unique(const void *owner);
 
 /* To standard error, after the library's name. */
 void bf_system_write_line(const char *line);

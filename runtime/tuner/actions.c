@@ -1,5 +1,6 @@
 #include "actions.h"
 
+#include "course.h"
 #include "messages.h"
 #include "system/system.h"
 
@@ -28,7 +29,8 @@ static bf_status prepare(bf_run *run) {
     if (status == BF_OK) status = bf_registry_save(registry, BF_STATE);
     if (status == BF_OK && !run->step->request.evaluates)
         status = bf_registry_zero_gradients(registry);
-    if (status != BF_OK) run->detail = "the back end could not save state and clear gradients";
+    if (status != BF_OK)
+        run->tuner->detail = "the back end could not save state and clear gradients";
     return status;
 }
 
@@ -78,7 +80,7 @@ static bf_status vet_gradients(bf_run *run) {
     bf_status status = bf_registry_vet_gradients(&run->tuner->registry, run->job.max_grad_norm,
                                                  &finite, &run->grad_norm);
     if (status != BF_OK || finite) return status;
-    run->detail = "a gradient is infinite or NaN, so there was no update";
+    run->tuner->detail = "a gradient is infinite or NaN, so there was no update";
     return BF_FAILED;
 }
 
@@ -121,7 +123,8 @@ static bf_status roll_back(bf_run *run) {
     if (status == BF_OK) status = restore(run);
     if (status == BF_OK) status = backend->recover(backend->context);
     if (status != BF_OK)
-        run->detail = "the device is lost or a stream is being captured, so state was not restored";
+        run->tuner->detail =
+            "the device is lost or a stream is being captured, so state was not restored";
     return status;
 }
 
@@ -158,12 +161,13 @@ static bf_status wait_for_memory(const bf_run *run) {
 static void give_up(const bf_run *run) {
     if (!run->job.give_up) return;
     char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(run->step, NULL, message);
+    bf_messages_explain(&run->tuner->log, run->step, NULL, message);
     run->job.give_up(run->job.user, message);
 }
 
 static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
     switch (action) {
+    case BF_SURVEY:
     case BF_MEASURE: outcome->reading = measure(run); break;
     case BF_PREPARE: outcome->status = prepare(run); break;
     case BF_RUN_SLICE: outcome->status = run_slice(run); break;
@@ -181,6 +185,6 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        action = bf_machine_report(&run->tuner->machine, &outcome);
+        action = bf_course_report(run->tuner, &outcome);
     }
 }

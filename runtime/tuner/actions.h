@@ -13,7 +13,6 @@ typedef struct bf_run {
     double total_weight;               /* what slices' weights are divided by */
     int64_t slices_run, slices_to_run; /* as the caller counts them */
     double grad_norm;
-    const char *detail; /* why the library itself stopped the step, or NULL */
     bool parameters_saved;
     bf_pool_mark mark;
 } bf_run;

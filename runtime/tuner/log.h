@@ -11,6 +11,7 @@ typedef struct bf_log {
     const bf_options *options;
     void (*write)(void *user, bf_log_level level, const char *message); /* or standard error */
     void *user;
+    const char *host; /* "c", "pytorch" or "lua", whose users need different advice */
 } bf_log;
 
 static inline bool bf_log_shows(const bf_log *log, bf_log_level level) {

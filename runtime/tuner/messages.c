@@ -1,40 +1,46 @@
 #include "messages.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
-#include "log.h"
-
-static const double MIB = 1 << 20;
-
-BF_PRINTF(2) static void append(char *message, const char *format, ...) {
-    size_t length = strlen(message);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message + length, BF_MESSAGE_BYTES - length, format, arguments);
-    va_end(arguments);
-}
+#include "core/findings.h"
 
 static void begin(char *message, const bf_step_state *step) {
     message[0] = '\0';
-    if (strcmp(step->job->name, "train") != 0) append(message, "%s ", step->job->name);
-    append(message, "step %" PRId64 ": ", step->index);
+    if (strcmp(step->job->name, "train") != 0) bf_message_append(message, "%s ", step->job->name);
+    bf_message_append(message, "step %" PRId64 ": ", step->index);
 }
 
 static void append_fault(char *message, const bf_fault *fault) {
-    append(message, "%s",
-           fault->suspect ? "suspected memory fault" : bf_status_text(fault->status));
+    bf_message_append(message, "%s",
+                      fault->suspect ? "suspected memory fault" : bf_status_text(fault->status));
     if (fault->in_update)
-        append(message, " in the update");
+        bf_message_append(message, " in the update");
     else
-        append(message, " at slice %" PRId64, fault->slice);
+        bf_message_append(message, " at slice %" PRId64, fault->slice);
 }
 
 static void append_plan(char *message, const bf_plan *plan) {
     bool is_even = plan->slices * plan->slice == plan->samples;
-    append(message, "%" PRId64 " x %s%" PRId64, plan->slices, is_even ? "" : "up to ", plan->slice);
+    bf_message_append(message, "%" PRId64 " x %s%" PRId64, plan->slices, is_even ? "" : "up to ",
+                      plan->slice);
+}
+
+static void append_cause(char *message, const bf_step_state *step) {
+    char words[BF_MESSAGE_BYTES];
+    bf_findings_describe(step, words);
+    bf_message_append(message, "%s", words);
+}
+
+static void append_likely_cause(char *message, const bf_step_state *step) {
+    bf_message_append(message,
+                      step->diagnosis.cause == BF_CAUSE_UNKNOWN ? "; cause " : "; likely cause: ");
+    append_cause(message, step);
+}
+
+static void append_advice(char *message, const bf_log *log, const bf_step_state *step) {
+    bf_message_append(message, "; %s",
+                      bf_cause_advice(step->diagnosis.cause, strcmp(log->host, "pytorch") == 0));
 }
 
 static void log_fault(const bf_log *log, const bf_step_state *step) {
@@ -50,14 +56,19 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
     begin(message, step);
     append_fault(message, &step->fault);
     if (retries) {
-        append(message, was_probe ? " (a probe); back to " : "; retrying as ");
+        bf_message_append(message, was_probe ? " (a probe); back to " : "; retrying as ");
         append_plan(message, &next);
-        append(message, " (batch stays %" PRId64 ")", step->request.samples);
+        bf_message_append(message, " (batch stays %" PRId64 ")", step->request.samples);
     } else {
-        append(message, "; waiting %.3g s for memory (%.0f of at most %g s so far)",
-               step->wait_seconds, step->waited_seconds, log->options->max_wait_seconds);
+        bf_message_append(message, "; waiting %.3g s for memory (%.0f of at most %g s so far)",
+                          step->wait_seconds, step->waited_seconds, log->options->max_wait_seconds);
     }
-    bf_log_write(log, level, "%s%s", message, step->advised ? ", as the policy asks" : "");
+    if (step->advised) bf_message_append(message, ", as the policy asks");
+    /* That a slice is too large, the line says already. */
+    bool is_first_word = step->faults == 1 || (!retries && step->ladder.waits == 1);
+    if (is_first_word && step->diagnosis.cause != BF_CAUSE_LARGE_SLICE)
+        append_likely_cause(message, step);
+    bf_log_write(log, level, "%s", message);
 }
 
 static void log_resize(const bf_log *log, const bf_step_state *step, bool grew) {
@@ -65,7 +76,7 @@ static void log_resize(const bf_log *log, const bf_step_state *step, bool grew) 
     if (!bf_log_shows(log, level)) return;
     char message[BF_MESSAGE_BYTES];
     begin(message, step);
-    append(message, grew ? "slices grow to " : "ran as ");
+    bf_message_append(message, grew ? "slices grow to " : "ran as ");
     append_plan(message, &step->plan);
     bf_log_write(log, level, "%s", message);
 }
@@ -80,17 +91,14 @@ static void log_strain(const bf_log *log, const bf_step_state *step) {
 }
 
 static void log_leak(const bf_log *log, const bf_step_state *step) {
-    const bf_rise *rise = &step->job->rise;
     char message[BF_MESSAGE_BYTES];
     begin(message, step);
-    bf_log_write(log, BF_LOG_WARNING,
-                 "%sthe memory held between steps is rising, from %.1f MiB at step %" PRId64
-                 " to %.1f MiB; look for a leak, such as a list of tensors that keeps growing",
-                 message, (double)rise->first_bytes / MIB, rise->first_step,
-                 (double)rise->last_bytes / MIB);
+    append_cause(message, step);
+    append_advice(message, log, step);
+    bf_log_write(log, BF_LOG_WARNING, "%s", message);
 }
 
-void bf_messages_observe(void *log, bf_event event, const bf_step_state *step) {
+void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step) {
     switch (event) {
     case BF_EVENT_FAULT: log_fault(log, step); break;
     case BF_EVENT_STRAINED: log_strain(log, step); break;
@@ -100,61 +108,59 @@ void bf_messages_observe(void *log, bf_event event, const bf_step_state *step) {
     }
 }
 
-static const char *likely_cause(const bf_step_state *step) {
-    if (step->advised && !step->ladder.at_bottom) return "the policy chose this";
-    if (step->fault.in_update) return "the update needs more memory than is left, at any slice";
-    if (step->fault.status == BF_TOO_LARGE) return "even the smallest slice passes a size limit";
-    if (step->job->stats.steps == 0)
-        return "no step has fit yet, so the model or its smallest slice needs more memory";
-    return "earlier steps fit, so look for a leak, another process or an unusually large sample";
-}
-
-static void explain_exhaustion(char *message, const bf_step_state *step) {
-    append(message, "%s a batch of %" PRId64, step->status == BF_SKIPPED ? "skipped" : "gave up on",
-           step->request.samples);
-    if (step->request.size > 0) append(message, " (size %" PRId64 ")", step->request.size);
-    append(message, " after %" PRId64 " attempts down to slice %" PRId64 " and %g s of waiting",
-           step->attempts, step->smallest_failed, step->waited_seconds);
+static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
+    bf_message_append(message, "%s a batch of %" PRId64,
+                      step->status == BF_SKIPPED ? "skipped" : "gave up on", step->request.samples);
+    if (step->request.size > 0)
+        bf_message_append(message, " (size %" PRId64 ")", step->request.size);
+    bf_message_append(message,
+                      " after %" PRId64 " attempts down to slice %" PRId64 " and %g s of waiting",
+                      step->attempts, step->smallest_failed, step->waited_seconds);
     if (step->status == BF_GAVE_UP && step->job->skips_in_a_row > 0)
-        append(message, ", with %" PRId64 " batches skipped before it", step->job->skips_in_a_row);
-    append(message, "; last: ");
+        bf_message_append(message, ", with %" PRId64 " batches skipped before it",
+                          step->job->skips_in_a_row);
+    bf_message_append(message, "; last: ");
     append_fault(message, &step->fault);
     if (!step->fault.in_update)
-        append(message, ", samples %" PRId64 " to %" PRId64, step->fault.first,
-               step->fault.first + step->fault.count - 1);
+        bf_message_append(message, ", samples %" PRId64 " to %" PRId64, step->fault.first,
+                          step->fault.first + step->fault.count - 1);
     if (step->reading.free_bytes != BF_UNKNOWN)
-        append(message, ", %.1f MiB free", (double)step->reading.free_bytes / MIB);
-    append(message, "; %s", likely_cause(step));
+        bf_message_append(message, ", %s free", bf_text_from_bytes(step->reading.free_bytes).text);
+    if (step->advised && !step->ladder.at_bottom)
+        bf_message_append(message, "; the policy chose this");
+    append_likely_cause(message, step);
+    if (step->diagnosis.cause != BF_CAUSE_LARGE_SLICE) append_advice(message, log, step);
 }
 
 static void explain_failure(char *message, const bf_step_state *step, const char *detail) {
     const bf_fault *fault = &step->fault;
     if (detail)
-        append(message, "%s", detail);
+        bf_message_append(message, "%s", detail);
     else if (step->status == BF_INTERRUPTED)
-        append(message, "interrupted");
+        bf_message_append(message, "interrupted");
     else if (fault->in_update)
-        append(message, "the update returned '%s'", bf_status_text(fault->status));
+        bf_message_append(message, "the update returned '%s'", bf_status_text(fault->status));
     else
-        append(message, "samples %" PRId64 " to %" PRId64 ": %s", fault->first,
-               fault->first + fault->count - 1, bf_status_text(fault->status));
+        bf_message_append(message, "samples %" PRId64 " to %" PRId64 ": %s", fault->first,
+                          fault->first + fault->count - 1, bf_status_text(fault->status));
     if (step->status == BF_TORN_UPDATE || (fault->in_update && step->status == BF_DEVICE_LOST))
-        append(message, "; the weights may be half updated");
+        bf_message_append(message, "; the weights may be half updated");
     if (fault->status == BF_DEVICE_LOST)
-        append(message, "; restart the process from a checkpoint");
+        bf_message_append(message, "; restart the process from a checkpoint");
     else if (step->status == BF_TORN_UPDATE)
-        append(message, ", so reload a checkpoint");
+        bf_message_append(message, ", so reload a checkpoint");
     else
-        append(message, "; rolled back");
+        bf_message_append(message, "; rolled back");
 }
 
-void bf_messages_explain(const bf_step_state *step, const char *detail,
+void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,
                          char message[BF_MESSAGE_BYTES]) {
     begin(message, step);
     if (step->exhausted)
-        explain_exhaustion(message, step);
+        explain_exhaustion(message, log, step);
     else
         explain_failure(message, step, detail);
-    if (step->first > 0) append(message, "; the first %" PRId64 " samples stay done", step->first);
+    if (step->first > 0)
+        bf_message_append(message, "; the first %" PRId64 " samples stay done", step->first);
     bf_text_make_printable(message);
 }

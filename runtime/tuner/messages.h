@@ -3,12 +3,12 @@
 #define BF_TUNER_MESSAGES_H
 
 #include "core/machine.h"
+#include "log.h"
 
-/* An observer for the machine; `log` is a bf_log. */
-void bf_messages_observe(void *log, bf_event event, const bf_step_state *step);
+void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step);
 
 /* Says why a step did not commit. `detail` is the host's own account of the failure, or NULL. */
-void bf_messages_explain(const bf_step_state *step, const char *detail,
+void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,
                          char message[BF_MESSAGE_BYTES]);
 
 #endif

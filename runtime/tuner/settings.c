@@ -74,10 +74,10 @@ static void log_environment(const bf_log *log) {
     }
 }
 
-static void warn_of_reserved(const bf_log *log, const char *name, const char *path) {
-    if (path[0] != '\0' && (bf_text_matches(name, "journal") || bf_text_matches(name, "profile")))
-        bf_log_write(log, BF_LOG_WARNING, "this version writes no %s, so '%s' is not used", name,
-                     path);
+static void warn_of_drill(const bf_log *log) {
+    if (log->options->drill > 0)
+        bf_log_write(log, BF_LOG_WARNING, "fire drill: %.3g%% of steps get a made-up fault",
+                     log->options->drill * 100);
 }
 
 static void write_for_policy(void *log, bf_log_level level, const char *text) {
@@ -93,8 +93,7 @@ bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log 
         status = bf_policy_load(options, (bf_policy_output){write_for_policy, log}, policy, error);
     if (status != BF_OK) return status;
     log_environment(log);
-    warn_of_reserved(log, "journal", options->journal);
-    warn_of_reserved(log, "profile", options->profile);
+    warn_of_drill(log);
     return BF_OK;
 }
 
@@ -105,6 +104,6 @@ bf_status bf_settings_change(bf_options *options, const bf_log *log, const char 
     if (bf_text_matches(name, "policy"))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "the policy is fixed once a tuner is created");
     bf_status status = bf_options_set(options, name, bf_text_value(value), BF_FROM_CODE, error);
-    if (status == BF_OK) warn_of_reserved(log, name, value);
+    if (status == BF_OK && bf_text_matches(name, "drill")) warn_of_drill(log);
     return status;
 }

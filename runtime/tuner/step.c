@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "actions.h"
+#include "course.h"
 #include "messages.h"
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
@@ -72,9 +73,9 @@ static void fill_result(const bf_run *run, bf_result *result) {
 static void report_failure(const bf_run *run, bf_result *result) {
     const bf_step_state *step = run->step;
     char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(step, run->detail, message);
+    bf_messages_explain(&run->tuner->log, step, run->tuner->detail, message);
     if (result) memcpy(result->message, message, strlen(message) + 1);
-    bool is_grave = step->exhausted || run->detail || step->status == BF_TORN_UPDATE ||
+    bool is_grave = step->exhausted || run->tuner->detail || step->status == BF_TORN_UPDATE ||
                     step->status == BF_DEVICE_LOST;
     bf_log_write(&run->tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }
@@ -97,8 +98,7 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     bf_run run = {
         .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
     tuner->in_step = true;
-    if (tuner->policy) bf_policy_begin_step(tuner->policy);
-    bf_run_to_finish(&run, bf_machine_begin(&tuner->machine, &request));
+    bf_run_to_finish(&run, bf_course_begin(tuner, &request));
     if (result) fill_result(&run, result);
     if (run.step->status != BF_OK) report_failure(&run, result);
     tuner->in_step = false;

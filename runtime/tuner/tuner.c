@@ -2,28 +2,33 @@
 
 #include <stdlib.h>
 
+#include "course.h"
 #include "memory/backend.h"
 #include "memory/pool.h"
-#include "messages.h"
+#include "records.h"
 #include "settings.h"
 
 static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *error) {
     atomic_init(&tuner->interrupted, false);
-    tuner->log = (bf_log){&tuner->options, config->log, config->log_user};
     tuner->pool = config->pool;
     tuner->machine.options = &tuner->options;
-    tuner->machine.observe = bf_messages_observe;
-    tuner->machine.observer = &tuner->log;
+    tuner->machine.observe = bf_course_observe;
+    tuner->machine.observer = tuner;
     const bf_backend *backend = config->backend;
     if (!backend && config->pool) backend = bf_pool_backend(config->pool);
     bf_status status = bf_backend_complete(backend, &tuner->registry.backend, error);
     if (status != BF_OK) return status;
     status = bf_settings_load(config, &tuner->options, &tuner->log, &tuner->policy, error);
     if (tuner->policy) tuner->machine.adviser = bf_policy_adviser(tuner->policy);
-    return status;
+    return status == BF_OK ? bf_records_open(tuner, NULL, error) : status;
 }
 
 bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error *error) {
+    return bf_tuner_create_for("c", config, created, error);
+}
+
+bf_status bf_tuner_create_for(const char *host, const bf_config *config, bf_tuner **created,
+                              bf_error *error) {
     static const bf_config defaults = BF_CONFIG_INIT;
     if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the tuner is NULL");
     *created = NULL;
@@ -32,6 +37,7 @@ bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error 
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CONFIG_INIT");
     bf_tuner *tuner = calloc(1, sizeof *tuner);
     if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
+    tuner->log = (bf_log){&tuner->options, config->log, config->log_user, host};
     bf_status status = set_up(tuner, config, error);
     if (status == BF_OK)
         *created = tuner;
@@ -47,6 +53,7 @@ void bf_tuner_destroy(bf_tuner *tuner) {
                      "a tuner cannot be destroyed inside its own step");
         return;
     }
+    bf_records_close(tuner);
     bf_policy_destroy(tuner->policy);
     bf_registry_free(&tuner->registry);
     bf_caches_free(&tuner->caches);
@@ -63,11 +70,20 @@ bf_status bf_tuner_check_idle(const bf_tuner *tuner, bf_error *error) {
 bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
                               bf_error *error) {
     if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    return bf_settings_change(&tuner->options, &tuner->log, name, value, error);
+    bf_options previous = tuner->options;
+    bf_status status = bf_settings_change(&tuner->options, &tuner->log, name, value, error);
+    if (status == BF_OK) status = bf_records_open(tuner, &previous, error);
+    if (status != BF_OK) tuner->options = previous;
+    return status;
+}
+
+void bf_tuner_forget_sizes(bf_tuner *tuner) {
+    bf_jobs_forget_sizes(&tuner->machine.jobs);
+    tuner->is_identified = false;
 }
 
 static void note_change(bf_tuner *tuner, bf_role role) {
-    if (role == BF_GRADIENT || role == BF_PARAMETER) bf_jobs_forget_sizes(&tuner->machine.jobs);
+    if (role == BF_GRADIENT || role == BF_PARAMETER) bf_tuner_forget_sizes(tuner);
 }
 
 static bf_status add_tensor(bf_tuner *tuner, bf_role role, bf_tensor tensor,
@@ -112,7 +128,7 @@ bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *us
 
 bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {
     if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    bf_jobs_forget_sizes(&tuner->machine.jobs);
+    bf_tuner_forget_sizes(tuner);
     return BF_OK;
 }
 

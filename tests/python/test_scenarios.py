@@ -76,7 +76,8 @@ def test_a_late_fault_redoes_one_step_and_logs_one_line(caplog):
         tuner.step(loss_fn, batch)
     assert calls == [8] * 1000 + [4, 4]
     assert caplog.messages == [
-        "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8)"
+        "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8); "
+        "cause unknown: the readings do not tell"
     ]
 
 

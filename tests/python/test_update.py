@@ -7,7 +7,6 @@ import batchfit
 import pytest
 import torch
 from batchfit import _snapshot
-from batchfit._host import host_room_bytes
 from support import (
     as_bits,
     classifier,
@@ -108,24 +107,6 @@ def test_gradients_that_could_not_be_saved_are_never_retried_on():
     with pytest.raises(batchfit.Error, match="could not be saved"):
         tuner.backward(limited(classifier(model), 2), make_batch(4))
     assert all(p.grad is None for p in model.parameters())
-
-
-def test_host_room_is_the_least_of_the_machine_and_its_cgroups(tmp_path):
-    assert host_room_bytes(tmp_path) is None
-    files = {
-        "proc/meminfo": "MemTotal: 9 kB\nMemAvailable: 8 kB\n",
-        "proc/self/cgroup": "3:cpu:/x\n0::/job/task\n",
-        "sys/fs/cgroup/job/task/memory.max": "max\n",
-        "sys/fs/cgroup/job/memory.max": "5000\n",
-        "sys/fs/cgroup/job/memory.current": "3000\n",
-        "sys/fs/cgroup/job/memory.stat": "anon 1\ninactive_file 500\n",
-    }
-    rooms = []
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-        rooms.append(host_room_bytes(tmp_path))
-    assert rooms == [8192] * 5 + [2500]
 
 
 @pytest.mark.parametrize("place", ["slice", "wait", "guarded update"])

@@ -76,7 +76,7 @@ bf_status rig_try_open(bf_config config, rig **opened) {
     only.job.roll_back = roll_back_step;
     only.job.give_up = give_up;
     only.job.user = config.log_user = &only;
-    assert_ok(bf_pool_create(NULL, &only.pool, NULL));
+    assert_ok(bf_pool_create(config.backend, &only.pool, NULL));
     config.pool = only.pool;
     config.log = record;
     return bf_tuner_create(&config, &only.tuner, &only.error);

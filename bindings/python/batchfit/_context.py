@@ -45,3 +45,4 @@ class Context:
         self.signature = inventory.signature
         self.updater.forget()
         self.devices = Devices(inventory.accelerators())
+        self.machine.identify(inventory.fingerprint(), self.devices.capacity_bytes())

@@ -15,6 +15,7 @@ GAVE_UP: int
 TORN_UPDATE: int
 POLICY_ERROR: int
 
+SURVEY: int
 MEASURE: int
 PREPARE: int
 RUN_SLICE: int
@@ -27,6 +28,9 @@ FINISH: int
 
 GUARD_SNAPSHOT: int
 GUARD_NONE: int
+
+def host_room_bytes() -> int:
+    """The least that the machine, each cgroup and the process's limits have left, or UNKNOWN."""
 
 class Machine:
     def __init__(self, options: list[bytes], messages: list[tuple[int, str]], /) -> None:
@@ -41,12 +45,14 @@ class Machine:
         suspect: bool,
         strained: bool,
         undoable: bool,
-        freed_own_cache: bool,
-        freed_allocator_cache: bool,
-        free_bytes: int,
-        total_bytes: int,
-        peak_bytes: int,
-        held_bytes: int,
+        freed_own_cache: bool = ...,
+        freed_allocator_cache: bool = ...,
+        free_bytes: int = ...,
+        total_bytes: int = ...,
+        peak_bytes: int = ...,
+        held_bytes: int = ...,
+        refused_bytes: int = ...,
+        stranded_bytes: int = ...,
         /,
     ) -> int:
         """Gives the next action."""
@@ -66,6 +72,18 @@ class Machine:
     def explain(self, detail: str | None, /) -> str: ...
     def settings(self) -> tuple[int, bool]:
         """update_guard, and whether the policy reads each step's peak."""
+
+    def set_detail(self, text: bytes, /) -> None:
+        """Why this step fails, for the journal."""
+
+    def abandon(self) -> None:
+        """Ends a step that will not reach FINISH."""
+
+    def identify(self, model: int, device_bytes: int, /) -> None:
+        """For the profile."""
+
+    def close(self) -> None:
+        """Ends the journal and the profile."""
 
     def forget(self) -> None: ...
     def export_jobs(self) -> dict[str, dict[str, Any]]: ...

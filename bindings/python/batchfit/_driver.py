@@ -5,7 +5,7 @@ import logging
 import signal
 import time
 import traceback
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ from . import _core
 from ._classify import causes, classify
 from ._errors import Error, GaveUp, OptionError, TornUpdate, logger
 from ._jobs import Job
-from ._memory import NO_READING, collect_tensors, count_tensor_bytes, flush_autograd
+from ._memory import collect_tensors, flush_autograd, read_refusal
 from ._results import Result
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -24,20 +24,11 @@ _STATUSES = {
 }
 
 
-class Outcome(NamedTuple):
-    status: int = _core.OK
-    suspect: bool = False
-    strained: bool = False
-    undoable: bool = True
-    freed_own_cache: bool = False
-    freed_allocator_cache: bool = False
-    free_bytes: int = _core.UNKNOWN
-    total_bytes: int = _core.UNKNOWN
-    peak_bytes: int = _core.UNKNOWN
-    held_bytes: int = _core.UNKNOWN
+# The arguments of Machine.report.
+Outcome = tuple[Any, ...]
 
-
-_DONE = Outcome()
+_DONE: Outcome = (_core.OK, False, False, True)
+_STRAINED: Outcome = (_core.OK, False, True, True)
 
 
 def log_messages(messages: list[tuple[int, str]], at_least: int = logging.DEBUG) -> None:
@@ -55,6 +46,11 @@ def _drop_frames(error: BaseException) -> None:
     for cause in causes(error):
         traceback.clear_frames(cause.__traceback__)
         cause.__traceback__ = cause.__context__ = None
+
+
+def _summarise(error: BaseException) -> bytes:
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return lines[0][:200].encode(errors="replace")
 
 
 class Driver:
@@ -95,7 +91,9 @@ class Driver:
                     log_messages(
                         messages, logging.WARNING if action == _core.WAIT else logging.DEBUG
                     )
-        except BaseException:
+        except BaseException as error:
+            self._machine.set_detail(_summarise(error))
+            self._machine.abandon()
             # Ctrl-C can strike between two actions, too.
             if self._is_dirty and self._context.updater.undoable:
                 self._restore()
@@ -137,7 +135,7 @@ class Driver:
         raise self._error
 
     def _explain(self) -> str:
-        first_line = str(self._first_fault).partition("\n")[0][:300]
+        first_line = str(self._first_fault or "made up by the drill").partition("\n")[0][:300]
         inputs = self._job.batch.describe()
         return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
 
@@ -149,12 +147,14 @@ class Driver:
         if kind not in ("other", "device_lost"):
             _drop_frames(error)
             self._first_fault = self._first_fault or error
+        else:
+            self._machine.set_detail(_summarise(error))
         self._error = error
         undoable = self._context.updater.undoable
-        return Outcome(_STATUSES.get(kind, _core.FAILED), kind == "suspect", undoable=undoable)
+        return _STATUSES.get(kind, _core.FAILED), kind == "suspect", False, undoable
 
     def _measure(self) -> Outcome:
-        return Outcome(*_DONE[:6], *self._context.devices.read())
+        return (*_DONE, False, False, *self._context.devices.read())
 
     def _prepare(self) -> Outcome:
         self._is_dirty = False
@@ -175,7 +175,7 @@ class Driver:
         except BaseException as error:
             return self._fail(error)
         self._is_dirty = not self._job.evaluates
-        return Outcome(strained=True) if index == slices - 1 and devices.have_flushed() else _DONE
+        return _STRAINED if index == slices - 1 and devices.have_flushed() else _DONE
 
     def _update(self) -> Outcome:
         try:
@@ -209,10 +209,9 @@ class Driver:
                         "a failed update could not be undone; reload a checkpoint"
                     ) from error
                 raise
-            assert self._error is not None
-            if classify(self._error) != "device_lost":
+            if self._error is None or classify(self._error) != "device_lost":
                 self._error = error
-            return Outcome(_core.DEVICE_LOST)
+            return (_core.DEVICE_LOST, *_DONE[1:])
         return _DONE
 
     def _reclaim(self) -> Outcome:
@@ -229,10 +228,8 @@ class Driver:
         collected = not was_probe and collect_tensors()
         emptied = context.devices.empty_caches()
         context.devices.have_flushed()
-        reading = context.devices.read()
-        if reading == NO_READING and not was_probe and self._error is self._first_fault:
-            reading = (*reading[:3], count_tensor_bytes())
-        return Outcome(_core.OK, False, False, True, freed_own, collected or emptied, *reading)
+        reading = (*context.devices.read(), *read_refusal(self._error))
+        return (*_DONE, freed_own, collected or emptied, *reading)
 
     def _wait(self) -> Outcome:
         time.sleep(self._machine.fault()[3])
@@ -258,6 +255,7 @@ class Driver:
 
 
 _ACTIONS = {
+    _core.SURVEY: Driver._measure,
     _core.MEASURE: Driver._measure,
     _core.PREPARE: Driver._prepare,
     _core.RUN_SLICE: Driver._run_slice,

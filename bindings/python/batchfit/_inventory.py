@@ -1,6 +1,7 @@
 """What the models and optimizers hold at the start of a call."""
 
 import inspect
+import zlib
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -113,6 +114,13 @@ class Inventory:
                     torch.device("cuda", i) for i in module.device_ids if isinstance(i, int)
                 )
         return sorted((device for device in devices if device.type not in ("cpu", "meta")), key=str)
+
+    def fingerprint(self) -> int:
+        """The same in another process that builds the same model and optimizers."""
+        lazy = torch.nn.parameter.is_lazy
+        kinds = [type(optimizer).__name__ for optimizer in self.optimizers]
+        layout = [(p.requires_grad, p.dtype, lazy(p) or tuple(p.shape)) for p in self.parameters]
+        return zlib.crc32(repr((kinds, layout)).encode())
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

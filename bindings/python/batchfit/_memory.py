@@ -1,6 +1,7 @@
 """Reading and freeing the memory that PyTorch holds."""
 
 import gc
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ Reading = tuple[int, int, int, int]
 """Free, total, peak and held bytes."""
 
 NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
+
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_AMOUNT = r"\b(\d{1,9}(?:\.\d+)?) (bytes|KiB|MiB|GiB)"
+_REFUSAL_PATTERNS = (
+    f"Tried to allocate {_AMOUNT}",
+    f"{_AMOUNT} is reserved by PyTorch but unallocated",
+)
 
 
 def _is_tensor(value: object) -> bool:
@@ -41,15 +49,12 @@ def flush_autograd() -> None:
         torch.autograd.grad(nothing.view(0), nothing, nothing.detach())
 
 
-def count_tensor_bytes() -> int:
-    """The CPU's allocator keeps no figures, so the tensors that Python can see stand in."""
-    plain = (torch.Tensor, torch.nn.Parameter)
-    tensors = [value for value in gc.get_objects() if type(value) in plain]
-    try:
-        storages = [t.untyped_storage() for t in tensors if t.is_cpu and t.layout == torch.strided]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    except RuntimeError:  # Tensors inside a transform have no storage.
-        return UNKNOWN
+def read_refusal(error: BaseException | None) -> tuple[int, int]:
+    """The bytes that CUDA's allocator was asked for, and held unused then. Only its message tells,
+    since the attempt's tensors are gone by the time that the error is caught."""
+    found = [re.search(pattern, str(error)) for pattern in _REFUSAL_PATTERNS]
+    refused, stranded = (int(float(m[1]) * _UNITS[m[2]]) if m else UNKNOWN for m in found)
+    return refused, stranded
 
 
 def _stats_of(device: torch.device) -> dict[str, Any]:
@@ -93,6 +98,10 @@ class Devices:
     def read(self) -> Reading:
         """Of the device with the least room."""
         return min(map(self._read_one, self._cuda), default=NO_READING)
+
+    def capacity_bytes(self) -> int:
+        sizes = [torch.cuda.get_device_properties(device).total_memory for device in self._cuda]
+        return min(sizes, default=UNKNOWN)
 
     def synchronise(self) -> None:
         """Raises if a device is dead."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ._classify import classify
-from ._host import host_room_bytes
+from ._core import UNKNOWN, host_room_bytes
 from ._nest import is_array, is_scalar
 
 _CHECKED_FROM_BYTES = 16 << 20
@@ -87,8 +87,8 @@ class TensorSnapshot:
     @staticmethod
     def _check_room(needed_bytes: int) -> None:
         # A quarter more, since pinned blocks are rounded up and the program needs some too.
-        room = host_room_bytes() if needed_bytes >= _CHECKED_FROM_BYTES else None
-        if room is not None and needed_bytes * 1.25 > room:
+        room = host_room_bytes() if needed_bytes >= _CHECKED_FROM_BYTES else UNKNOWN
+        if room != UNKNOWN and needed_bytes * 1.25 > room:
             raise MemoryError(f"it needs {needed_bytes >> 20} MiB, and {room >> 20} MiB are left")
 
     def restore(self) -> None:

@@ -1,4 +1,5 @@
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,8 @@ class Tuner:
                 raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
         messages: list[tuple[int, str]] = []
         machine = _create_machine(options, messages)
+        # Also at exit, when Python may leave objects alive.
+        weakref.finalize(self, machine.close)
         updater = Updater(machine.settings()[0], scaler, max_grad_norm, before_update)
         tracked = check_tracked(() if track is None else track)
         self._context = Context(machine, messages, updater, tracked, on_roll_back, on_give_up)

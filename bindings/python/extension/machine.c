@@ -1,16 +1,23 @@
 /* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
 #include "knowledge.h"
 
+#include "system/host.h"
+#include "tuner/course.h"
 #include "tuner/messages.h"
-#include "tuner/tuner.h"
+#include "tuner/records.h"
 
 typedef struct {
     PyObject_HEAD bf_tuner *tuner;
     PyObject *messages;
+    char detail[BF_MESSAGE_BYTES / 2];
 } machine_object;
 
+static bf_tuner *tuner_of(PyObject *self) {
+    return ((machine_object *)self)->tuner;
+}
+
 static bf_machine *machine_of(PyObject *self) {
-    return &((machine_object *)self)->tuner->machine;
+    return &tuner_of(self)->machine;
 }
 
 /* Paths and policies may put any bytes into a message. */
@@ -34,7 +41,7 @@ static bool create_tuner(machine_object *self, PyObject *options) {
     config.log = keep_message;
     config.log_user = self->messages;
     bf_error error = BF_ERROR_INIT;
-    bf_status status = bf_tuner_create(&config, &self->tuner, &error);
+    bf_status status = bf_tuner_create_for("pytorch", &config, &self->tuner, &error);
     if (status == BF_OK) return true;
     PyObject *arguments = Py_BuildValue("iN", status, decode(error.message));
     if (arguments)
@@ -59,7 +66,7 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
 
 static void destroy(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
-    bf_tuner_destroy(((machine_object *)self)->tuner);
+    bf_tuner_destroy(tuner_of(self));
     Py_XDECREF(((machine_object *)self)->messages);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -77,9 +84,7 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
         return PyErr_Format(PyExc_ValueError, "%s", error.message);
-    bf_tuner *tuner = ((machine_object *)self)->tuner;
-    if (tuner->policy) bf_policy_begin_step(tuner->policy);
-    return PyLong_FromLong(bf_machine_begin(&tuner->machine, &request));
+    return PyLong_FromLong(bf_course_begin(tuner_of(self), &request));
 }
 
 static bool has_begun(PyObject *self) {
@@ -89,20 +94,22 @@ static bool has_begun(PyObject *self) {
 
 static PyObject *report(PyObject *self, PyObject *arguments) {
     int status;
-    int flags[5];
-    long long bytes[4];
+    int flags[5] = {0};
+    long long bytes[] = {BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN};
     if (!has_begun(self) ||
-        !PyArg_ParseTuple(arguments, "ipppppLLLL", &status, &flags[0], &flags[1], &flags[2],
-                          &flags[3], &flags[4], &bytes[0], &bytes[1], &bytes[2], &bytes[3]))
+        !PyArg_ParseTuple(arguments, "ippp|ppLLLLLL", &status, &flags[0], &flags[1], &flags[2],
+                          &flags[3], &flags[4], &bytes[0], &bytes[1], &bytes[2], &bytes[3],
+                          &bytes[4], &bytes[5]))
         return NULL;
-    bf_outcome outcome = {.status = (bf_status)status,
-                          .suspect = flags[0],
-                          .strained = flags[1],
-                          .undoable = flags[2],
-                          .freed_own_cache = flags[3],
-                          .freed_allocator_cache = flags[4],
-                          .reading = {bytes[0], bytes[1], bytes[2], bytes[3]}};
-    return PyLong_FromLong(bf_machine_report(machine_of(self), &outcome));
+    bf_outcome outcome = {
+        .status = (bf_status)status,
+        .suspect = flags[0],
+        .strained = flags[1],
+        .undoable = flags[2],
+        .freed_own_cache = flags[3],
+        .freed_allocator_cache = flags[4],
+        .reading = {bytes[0], bytes[1], bytes[2], bytes[3], BF_UNKNOWN, bytes[4], bytes[5], false}};
+    return PyLong_FromLong(bf_course_report(tuner_of(self), &outcome));
 }
 
 static PyObject *slice(PyObject *self, PyObject *unused) {
@@ -140,7 +147,7 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
     const char *detail;
     if (!has_begun(self) || !PyArg_ParseTuple(arguments, "z", &detail)) return NULL;
     char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&machine_of(self)->step, detail, message);
+    bf_messages_explain(&tuner_of(self)->log, &machine_of(self)->step, detail, message);
     return decode(message);
 }
 
@@ -151,8 +158,44 @@ static PyObject *settings(PyObject *self, PyObject *unused) {
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
-    bf_jobs_forget_sizes(&machine_of(self)->jobs);
+    bf_tuner_forget_sizes(tuner_of(self));
     Py_RETURN_NONE;
+}
+
+static PyObject *identify(PyObject *self, PyObject *arguments) {
+    long long model;
+    long long capacity;
+    if (!PyArg_ParseTuple(arguments, "LL", &model, &capacity)) return NULL;
+    bf_tuner *tuner = tuner_of(self);
+    tuner->is_identified &= model == tuner->stated.model && capacity == tuner->stated.capacity;
+    tuner->stated = (bf_identity){model, capacity};
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_detail(PyObject *self, PyObject *text) {
+    char *detail = ((machine_object *)self)->detail;
+    const char *bytes = PyBytes_AsString(text);
+    if (!bytes) return NULL;
+    snprintf(detail, sizeof((machine_object *)self)->detail, "%s", bytes);
+    tuner_of(self)->detail = detail;
+    Py_RETURN_NONE;
+}
+
+static PyObject *abandon(PyObject *self, PyObject *unused) {
+    if (!has_begun(self)) return NULL;
+    bf_course_abandon(tuner_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyObject *close_records(PyObject *self, PyObject *unused) {
+    bf_records_close(tuner_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyObject *host_room_bytes(PyObject *module, PyObject *unused) {
+    bf_reading reading;
+    bf_host_read_room("", &reading);
+    return PyLong_FromLongLong(reading.free_bytes);
 }
 
 static PyObject *export_jobs(PyObject *self, PyObject *unused) {
@@ -170,12 +213,14 @@ static PyObject *import_jobs(PyObject *self, PyObject *exported) {
 }
 
 static PyMethodDef methods[] = {
-    {"begin", begin, METH_VARARGS, NULL},       {"report", report, METH_VARARGS, NULL},
-    {"slice", slice, METH_NOARGS, NULL},        {"counts", counts, METH_NOARGS, NULL},
-    {"ending", ending, METH_NOARGS, NULL},      {"fault", fault, METH_NOARGS, NULL},
-    {"explain", explain, METH_VARARGS, NULL},   {"settings", settings, METH_NOARGS, NULL},
-    {"forget", forget, METH_NOARGS, NULL},      {"export_jobs", export_jobs, METH_NOARGS, NULL},
-    {"import_jobs", import_jobs, METH_O, NULL}, {NULL, NULL, 0, NULL},
+    {"begin", begin, METH_VARARGS, NULL},        {"report", report, METH_VARARGS, NULL},
+    {"slice", slice, METH_NOARGS, NULL},         {"counts", counts, METH_NOARGS, NULL},
+    {"ending", ending, METH_NOARGS, NULL},       {"fault", fault, METH_NOARGS, NULL},
+    {"explain", explain, METH_VARARGS, NULL},    {"settings", settings, METH_NOARGS, NULL},
+    {"forget", forget, METH_NOARGS, NULL},       {"export_jobs", export_jobs, METH_NOARGS, NULL},
+    {"import_jobs", import_jobs, METH_O, NULL},  {"identify", identify, METH_VARARGS, NULL},
+    {"set_detail", set_detail, METH_O, NULL},    {"abandon", abandon, METH_NOARGS, NULL},
+    {"close", close_records, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL},
 };
 
 /* Python's slots take functions as object pointers. */
@@ -193,32 +238,19 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(OK),
-    CONSTANT(OUT_OF_MEMORY),
-    CONSTANT(TOO_LARGE),
-    CONSTANT(FAILED),
-    CONSTANT(DEVICE_LOST),
-    CONSTANT(SKIPPED),
-    CONSTANT(GAVE_UP),
-    CONSTANT(TORN_UPDATE),
-    CONSTANT(POLICY_ERROR),
-    CONSTANT(MEASURE),
-    CONSTANT(PREPARE),
-    CONSTANT(RUN_SLICE),
-    CONSTANT(UPDATE),
-    CONSTANT(ROLL_BACK),
-    CONSTANT(RECLAIM),
-    CONSTANT(WAIT),
-    CONSTANT(GIVE_UP),
-    CONSTANT(FINISH),
-    CONSTANT(GUARD_SNAPSHOT),
-    CONSTANT(GUARD_NONE),
-    CONSTANT(UNKNOWN),
+    CONSTANT(OK),           CONSTANT(OUT_OF_MEMORY), CONSTANT(TOO_LARGE), CONSTANT(FAILED),
+    CONSTANT(DEVICE_LOST),  CONSTANT(SKIPPED),       CONSTANT(GAVE_UP),   CONSTANT(TORN_UPDATE),
+    CONSTANT(POLICY_ERROR), CONSTANT(SURVEY),        CONSTANT(MEASURE),   CONSTANT(PREPARE),
+    CONSTANT(RUN_SLICE),    CONSTANT(UPDATE),        CONSTANT(ROLL_BACK), CONSTANT(RECLAIM),
+    CONSTANT(WAIT),         CONSTANT(GIVE_UP),       CONSTANT(FINISH),    CONSTANT(GUARD_SNAPSHOT),
+    CONSTANT(GUARD_NONE),   CONSTANT(UNKNOWN),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {
+    static PyMethodDef functions[] = {{"host_room_bytes", host_room_bytes, METH_NOARGS, NULL},
+                                      {NULL, NULL, 0, NULL}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "batchfit._core",
-                                     .m_size = -1};
+                                     .m_size = -1, .m_methods = functions};
     static PyType_Spec spec = {"batchfit._core.Machine", sizeof(machine_object), 0,
                                Py_TPFLAGS_DEFAULT, slots};
     PyObject *module = PyModule_Create(&definition);

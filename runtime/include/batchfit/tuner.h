@@ -62,7 +62,8 @@ BF_API bf_status bf_tuner_create(const bf_config *config, bf_tuner **tuner, bf_e
 /* NULL is ignored. From inside one of the tuner's steps, it only logs a warning. */
 BF_API void bf_tuner_destroy(bf_tuner *tuner);
 
-/* Sets any option but `policy`. The environment still wins. BF_OK or BF_INVALID_ARGUMENT. */
+/* Sets any option but `policy`. The environment still wins. A new journal or profile is opened at
+ * once. Returns BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY; a failure changes nothing. */
 BF_API bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
                                      bf_error *error);
 

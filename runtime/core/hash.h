@@ -1,0 +1,15 @@
+/* Hashes that are the same on every machine, since profiles store them. */
+#ifndef BF_CORE_HASH_H
+#define BF_CORE_HASH_H
+
+#include <stdint.h>
+
+/* Folds one more value into a hash, with SplitMix64's finaliser. */
+static inline uint64_t bf_hash(uint64_t hash, int64_t value) {
+    hash = (hash ^ (uint64_t)value) + UINT64_C(0x9E3779B97F4A7C15);
+    hash = (hash ^ hash >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    hash = (hash ^ hash >> 27) * UINT64_C(0x94D049BB133111EB);
+    return hash ^ hash >> 31;
+}
+
+#endif

@@ -1,0 +1,88 @@
+#include "knowledge.h"
+
+#include <string.h>
+
+#include "hash.h"
+
+/* Leaves room for the search's arithmetic. */
+#define MAX_COUNT (INT64_C(1) << 60)
+
+#define FIELD(name, member)                                                                        \
+    { name, offsetof(bf_job_record, member) }
+
+const bf_field bf_deciding_counts[] = {
+    FIELD("skips_in_a_row", skips_in_a_row),
+    FIELD("changed_at", search.changed_at),
+    FIELD("probe_failed_at", search.probe_failed_at),
+    FIELD("whole_failed_at", search.whole_failed_at),
+    FIELD("drops_in_a_row", search.drops_in_a_row),
+    FIELD("patience", search.patience),
+    FIELD("strained_in_a_row", search.strained_in_a_row),
+    FIELD("room_came_back", search.room_came_back),
+    FIELD("drop_step", search.drop.step),
+    FIELD("drop_slice", search.drop.slice),
+    {NULL, 0},
+};
+
+const bf_field bf_mark_lists[] = {
+    FIELD("fits", search.fits),
+    FIELD("failures", search.failures),
+    FIELD("too_large", search.too_large),
+    {NULL, 0},
+};
+
+const bf_field bf_other_counts[] = {
+    FIELD("search_step", search.step), FIELD("steps_begun", steps_begun),
+    FIELD("last_slices", last_slices), FIELD("steps", stats.steps),
+    FIELD("samples", stats.samples),   FIELD("attempts", stats.attempts),
+    FIELD("faults", stats.faults),     FIELD("faults_recovered", stats.faults_recovered),
+    FIELD("skips", stats.skips),       FIELD("samples_skipped", stats.samples_skipped),
+    FIELD("give_ups", stats.give_ups), {NULL, 0},
+};
+
+bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
+    if (count < 0 || count > MAX_COUNT) return false;
+    *bf_count_in(job, field) = count;
+    return true;
+}
+
+void bf_mark_split(const bf_mark *mark, int64_t parts[BF_MARK_PARTS]) {
+    const int64_t values[] = {mark->load.size, mark->load.slice, mark->load.accumulating,
+                              mark->since, mark->free_bytes};
+    memcpy(parts, values, sizeof values);
+}
+
+bool bf_marks_add_parts(bf_marks *marks, const int64_t parts[BF_MARK_PARTS]) {
+    static const int64_t lowest[] = {0, 1, 0, 0, BF_UNKNOWN};
+    static const int64_t highest[] = {INT64_MAX, MAX_COUNT, MAX_COUNT, MAX_COUNT, INT64_MAX};
+    for (int i = 0; i < BF_MARK_PARTS; i++)
+        if (parts[i] < lowest[i] || parts[i] > highest[i]) return false;
+    bf_marks_add(marks, (bf_mark){{parts[0], parts[1], parts[2] != 0}, parts[3], parts[4]});
+    return true;
+}
+
+void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source) {
+    for (const bf_field *field = bf_deciding_counts; field->name; field++)
+        *bf_count_in(target, field) = *bf_count_in(source, field);
+    for (const bf_field *field = bf_mark_lists; field->name; field++) {
+        const bf_marks *marks = bf_marks_in(source, field);
+        memcpy(bf_marks_in(target, field), marks,
+               offsetof(bf_marks, items) + (size_t)marks->count * sizeof(bf_mark));
+    }
+}
+
+uint64_t bf_knowledge_hash(const bf_job_record *job) {
+    uint64_t hash = 0;
+    for (const bf_field *field = bf_deciding_counts; field->name; field++)
+        hash = bf_hash(hash, *bf_count_in(job, field));
+    for (const bf_field *field = bf_mark_lists; field->name; field++) {
+        const bf_marks *marks = bf_marks_in(job, field);
+        hash = bf_hash(hash, marks->count);
+        for (int i = 0; i < marks->count; i++) {
+            int64_t parts[BF_MARK_PARTS];
+            bf_mark_split(&marks->items[i], parts);
+            for (int part = 0; part < BF_MARK_PARTS; part++) hash = bf_hash(hash, parts[part]);
+        }
+    }
+    return hash | 1;
+}

@@ -1,0 +1,38 @@
+/* A job's counters and marks by name, for everything that stores them. The names are a format. */
+#ifndef BF_CORE_KNOWLEDGE_H
+#define BF_CORE_KNOWLEDGE_H
+
+#include "jobs.h"
+
+typedef struct bf_field {
+    const char *name;
+    size_t offset;
+} bf_field;
+
+/* Each list ends with a NULL name. Decisions depend on the first two, and on search.step. */
+extern const bf_field bf_deciding_counts[], bf_mark_lists[], bf_other_counts[];
+
+static inline int64_t *bf_count_in(const bf_job_record *job, const bf_field *field) {
+    return (int64_t *)((char *)job + field->offset);
+}
+
+/* False if it is out of range. */
+bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count);
+
+static inline bf_marks *bf_marks_in(const bf_job_record *job, const bf_field *field) {
+    return (bf_marks *)((char *)job + field->offset);
+}
+
+/* A mark is stored as size, slice, accumulating, since and free_bytes. */
+enum { BF_MARK_PARTS = 5 };
+
+void bf_mark_split(const bf_mark *mark, int64_t parts[BF_MARK_PARTS]);
+
+/* False if a part is out of range. */
+bool bf_marks_add_parts(bf_marks *marks, const int64_t parts[BF_MARK_PARTS]);
+
+/* Both cover what decisions depend on, but not search.step. The hash is never 0. */
+void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source);
+uint64_t bf_knowledge_hash(const bf_job_record *job);
+
+#endif

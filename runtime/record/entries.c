@@ -1,0 +1,175 @@
+#include "entries.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "core/hash.h"
+#include "core/knowledge.h"
+#include "core/text.h"
+
+static const char *const list_names[BF_ENTRY_LISTS] = {" fits", " failures", " too_large",
+                                                       " proven"};
+static const char HEADER[] = "batchfit profile ";
+static const char FOOTER[] = "end";
+static const char HEX_DIGITS[] = "0123456789ABCDEF";
+
+typedef struct {
+    const char *at, *end;
+} span;
+
+static int64_t checksum(const char *from, const char *to) {
+    uint64_t hash = 0;
+    while (from < to) hash = bf_hash(hash, (unsigned char)*from++);
+    return (int64_t)(hash >> 32);
+}
+
+static bool take_text(span *line, const char *text) {
+    size_t length = strlen(text);
+    if ((size_t)(line->end - line->at) < length || memcmp(line->at, text, length) != 0)
+        return false;
+    line->at += length;
+    return true;
+}
+
+/* Takes `before` and then -1 or digits, or else nothing. */
+static bool take_number(span *line, const char *before, int64_t *number) {
+    span rest = *line;
+    if (!take_text(&rest, before)) return false;
+    const char *first = rest.at;
+    *number = take_text(&rest, "-1") ? BF_UNKNOWN : 0;
+    for (; *number >= 0 && rest.at < rest.end && *rest.at >= '0' && *rest.at <= '9'; rest.at++) {
+        if (*number > (INT64_MAX - (*rest.at - '0')) / 10) return false;
+        *number = *number * 10 + (*rest.at - '0');
+    }
+    if (rest.at > first) *line = rest;
+    return rest.at > first;
+}
+
+static int take_hex_digit(span *line) {
+    const char *digit = line->at < line->end && *line->at ? strchr(HEX_DIGITS, *line->at++) : NULL;
+    return digit ? (int)(digit - HEX_DIGITS) : -256;
+}
+
+static bool take_name(span *line, char name[BF_MAX_NAME_BYTES + 1]) {
+    if (!take_text(line, " :")) return false;
+    int length = 0;
+    while (line->at < line->end && *line->at != ' ') {
+        int byte = (unsigned char)*line->at++;
+        if (byte == '%') {
+            byte = take_hex_digit(line) * 16;
+            byte += take_hex_digit(line);
+        }
+        if (byte <= 0 || length == BF_MAX_NAME_BYTES) return false;
+        name[length++] = (char)byte;
+    }
+    name[length] = '\0';
+    return true;
+}
+
+static bool take_marks(span *line, bf_marks *marks) {
+    marks->count = 0;
+    int64_t parts[BF_MARK_PARTS] = {0};
+    while (take_number(line, " ", &parts[0]))
+        if (!take_number(line, ",", &parts[1]) || !take_number(line, ",", &parts[2]) ||
+            !take_number(line, ",", &parts[4]) || marks->count == BF_MAX_MARKS ||
+            !bf_marks_add_parts(marks, parts))
+            return false;
+    return true;
+}
+
+static bool take_note(span *line, bf_entry *entry) {
+    int64_t lock;
+    entry->load = (bf_load){0};
+    if (!take_number(line, " ", &lock) || !take_number(line, " ", &entry->load.size) ||
+        !take_number(line, " ", &entry->load.slice) || lock < 1 || lock > INT32_MAX)
+        return false;
+    entry->lock = (int32_t)lock;
+    return entry->load.size >= 0 && entry->load.slice >= 1 && entry->load.slice <= BF_MAX_SAMPLES;
+}
+
+static bool parse_entry(span line, bf_entry *entry) {
+    const char *first = line.at;
+    entry->is_note = take_text(&line, "note");
+    if (!entry->is_note && !take_text(&line, "job")) return false;
+    if (!take_number(&line, " ", &entry->identity.model) ||
+        !take_number(&line, " ", &entry->identity.capacity) || entry->identity.capacity < 0 ||
+        !take_name(&line, entry->name) || (entry->is_note && !take_note(&line, entry)))
+        return false;
+    for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
+        if (!take_text(&line, list_names[i]) || !take_marks(&line, &entry->lists[i])) return false;
+    int64_t expected = checksum(first, line.at);
+    int64_t sum;
+    return take_number(&line, " #", &sum) && sum == expected && line.at == line.end;
+}
+
+static bool is_blank(char letter) {
+    return letter == ' ' || letter == '\t' || letter == '\r' || letter == '\n';
+}
+
+/* The next line that is not blank, trimmed; empty at the end. */
+static span next_line(bf_entry_reader *reader) {
+    while (reader->at < reader->end && is_blank(*reader->at)) reader->at++;
+    span line = {reader->at, reader->at};
+    for (; reader->at < reader->end && *reader->at != '\n' && *reader->at != '\r'; reader->at++)
+        if (!is_blank(*reader->at)) line.end = reader->at + 1;
+    return line;
+}
+
+static bool fail(bf_entry_reader *reader, const char *problem) {
+    reader->problem = problem;
+    return false;
+}
+
+static bool read_header(bf_entry_reader *reader) {
+    reader->at += bf_text_bom_bytes(reader->at, (size_t)(reader->end - reader->at));
+    span line = next_line(reader);
+    int64_t version;
+    if (line.at == line.end) return false;
+    if (!take_number(&line, HEADER, &version) || line.at != line.end)
+        return fail(reader, "is damaged, or no profile");
+    return version == BF_PROFILE_VERSION || fail(reader, "is from another version of batchfit");
+}
+
+bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry) {
+    if (!reader->is_past_header && !read_header(reader)) return false;
+    reader->is_past_header = true;
+    span line = next_line(reader);
+    if (line.at == line.end) return fail(reader, "is damaged: its end is missing");
+    if (!take_text(&line, FOOTER)) return parse_entry(line, entry) || fail(reader, "is damaged");
+    if (line.at != line.end || next_line(reader).at != reader->end) fail(reader, "is damaged");
+    return false;
+}
+
+void bf_entries_begin(bf_buffer *buffer) {
+    buffer->length = 0;
+    bf_buffer_print(buffer, "%s%d\n", HEADER, BF_PROFILE_VERSION);
+}
+
+static void write_marks(bf_buffer *buffer, const bf_marks *marks) {
+    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
+        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64 ",%d,%" PRId64, mark->load.size,
+                        mark->load.slice, mark->load.accumulating, mark->free_bytes);
+}
+
+void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
+    size_t start = buffer->length;
+    bf_buffer_print(buffer, "%s %" PRId64 " %" PRId64 " :", entry->is_note ? "note" : "job",
+                    entry->identity.model, entry->identity.capacity);
+    for (const unsigned char *byte = (const unsigned char *)entry->name; *byte; byte++)
+        bf_buffer_print(buffer, *byte > ' ' && *byte < 0x7F && *byte != '%' ? "%c" : "%%%02X",
+                        *byte);
+    if (entry->is_note)
+        bf_buffer_print(buffer, " %" PRId32 " %" PRId64 " %" PRId64, entry->lock, entry->load.size,
+                        entry->load.slice);
+    for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++) {
+        bf_buffer_print(buffer, "%s", list_names[i]);
+        write_marks(buffer, &entry->lists[i]);
+    }
+    bf_buffer_print(buffer, " #%" PRId64 "\n",
+                    checksum(buffer->bytes + start, buffer->bytes + buffer->length));
+    if (buffer->length + sizeof FOOTER >= buffer->capacity) buffer->length = start;
+}
+
+void bf_entries_end(bf_buffer *buffer) {
+    bf_buffer_print(buffer, "%s\n", FOOTER);
+}

@@ -1,0 +1,46 @@
+/* The profile's text: a header, one entry a line with its checksum, and a footer.
+ *
+ *     batchfit profile 1
+ *     job <model> <capacity> :<name> fits <marks> failures <marks> too_large <marks> proven <marks>
+ * #<sum> note <model> <capacity> :<name> <lock> <size> <slice> #<sum> end
+ *
+ * A mark is size,slice,accumulating,free_bytes. The name is percent-encoded. */
+#ifndef BF_RECORD_ENTRIES_H
+#define BF_RECORD_ENTRIES_H
+
+#include "buffer.h"
+#include "core/jobs.h"
+
+enum { BF_PROFILE_VERSION = 1 };
+
+typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_MARKS, BF_PROVEN, BF_ENTRY_LISTS } bf_entry_list;
+
+typedef struct bf_identity {
+    int64_t model;    /* a hash, of 62 bits at most */
+    int64_t capacity; /* the device's bytes, or 0 */
+} bf_identity;
+
+typedef struct bf_entry {
+    bool is_note;
+    bf_identity identity;
+    char name[BF_MAX_NAME_BYTES + 1];
+    int32_t lock; /* of a note: held for as long as its writer lives */
+    bf_load load; /* of a note */
+    bf_marks lists[BF_ENTRY_LISTS];
+} bf_entry;
+
+typedef struct bf_entry_reader {
+    const char *at, *end;
+    bool is_past_header;
+    const char *problem; /* why the text is no whole profile, or NULL */
+} bf_entry_reader;
+
+/* False at the end, or with `problem` set. Blank text is a profile without entries. */
+bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry);
+
+void bf_entries_begin(bf_buffer *buffer);
+/* Leaves the entry out if it would leave no room for the footer. */
+void bf_entries_write(bf_buffer *buffer, const bf_entry *entry);
+void bf_entries_end(bf_buffer *buffer);
+
+#endif

@@ -1,0 +1,311 @@
+#include "journal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/findings.h"
+#include "core/knowledge.h"
+#include "lines.h"
+#include "system/system.h"
+#include "tuner/messages.h"
+
+enum { SUMMARY_SHARE = 32, MIN_SUMMARY_STEPS = 10, MAX_SUMMARY_STEPS = 1000 };
+
+const char *const bf_journal_moves[] = {[BF_MOVE_TRY] = "retry",
+                                        [BF_MOVE_WAIT] = "wait",
+                                        [BF_MOVE_SKIP] = "skip",
+                                        [BF_MOVE_GIVE_UP] = "give_up"};
+
+/* Whether a step is worth writing shows only later, so its start is kept until then. */
+typedef struct {
+    bool is_planned, is_written, advised, strained;
+    bf_plan plan;
+    bf_reading reading;
+    bf_outcome reclaimed;
+    double began_at, attempt_began_at;
+} step_notes;
+
+struct bf_journal {
+    bf_machine *machine;
+    char run[17];
+    int64_t pid;
+    int64_t steps, next_summary;
+    step_notes notes;
+    bf_job_record before;
+    bf_lines lines;
+};
+
+static bf_lines *begin_line(bf_journal *journal, const char *event) {
+    bf_lines *lines = &journal->lines;
+    bf_lines_begin(lines);
+    bf_lines_integer(lines, "v", BF_JOURNAL_VERSION);
+    bf_lines_text(lines, "event", event);
+    bf_lines_text(lines, "run", journal->run);
+    bf_lines_seconds(lines, "time", bf_system_calendar_seconds());
+    bf_lines_integer(lines, "steps", journal->steps);
+    return lines;
+}
+
+static bf_lines *begin_step_line(bf_journal *journal, const char *event) {
+    bf_lines *lines = begin_line(journal, event);
+    bf_lines_text(lines, "name", journal->machine->step.job->name);
+    bf_lines_integer(lines, "index", journal->machine->step.index);
+    return lines;
+}
+
+/* A reader needs the knowledge again after a gap, and in a new file. */
+static void resend_knowledge(bf_journal *journal) {
+    bf_jobs *jobs = &journal->machine->jobs;
+    for (int i = 0; i < jobs->count; i++) jobs->records[i].journaled = 0;
+}
+
+static void end_line(bf_journal *journal) {
+    if (!bf_lines_end(&journal->lines)) resend_knowledge(journal);
+}
+
+static void add_known(bf_lines *lines, const char *key, int64_t value) {
+    if (value >= 0) bf_lines_integer(lines, key, value);
+}
+
+static void add_memory(bf_lines *lines, const bf_reading *reading) {
+    bf_lines_enter(lines, "memory", '{');
+    add_known(lines, "free_bytes", reading->free_bytes);
+    add_known(lines, "total_bytes", reading->total_bytes);
+    add_known(lines, "held_bytes", reading->held_bytes);
+    add_known(lines, "other_bytes", reading->other_bytes);
+    if (reading->of_host) bf_lines_boolean(lines, "of_host", true);
+    bf_lines_leave(lines, '}');
+}
+
+static void add_status(bf_lines *lines, bf_status status) {
+    char name[32];
+    snprintf(name, sizeof name, "%s",
+             bf_status_text(status <= BF_POLICY_ERROR ? status : BF_FAILED));
+    for (char *blank; (blank = strchr(name, ' '));) *blank = '_';
+    bf_lines_text(lines, "status", name);
+}
+
+static void add_options(bf_lines *lines, const bf_options *options) {
+    char number[BF_NUMBER_BYTES];
+    bf_lines_enter(lines, "options", '{');
+    for (size_t i = 0; bf_option_at(i); i++)
+        bf_lines_text(lines, bf_option_at(i)->name, bf_options_show(options, i, number));
+    bf_lines_leave(lines, '}');
+}
+
+static void add_marks(bf_lines *lines, const char *key, const bf_marks *marks) {
+    bf_lines_enter(lines, key, '[');
+    for (int i = 0; i < marks->count; i++) {
+        int64_t parts[BF_MARK_PARTS];
+        bf_mark_split(&marks->items[i], parts);
+        bf_lines_enter(lines, NULL, '[');
+        for (int part = 0; part < BF_MARK_PARTS; part++) bf_lines_integer(lines, NULL, parts[part]);
+        bf_lines_leave(lines, ']');
+    }
+    bf_lines_leave(lines, ']');
+}
+
+static void add_knowledge(bf_lines *lines, const bf_job_record *job) {
+    bf_lines_enter(lines, "knowledge", '{');
+    for (const bf_field *field = bf_deciding_counts; field->name; field++)
+        if (*bf_count_in(job, field) != 0)
+            bf_lines_integer(lines, field->name, *bf_count_in(job, field));
+    for (const bf_field *field = bf_mark_lists; field->name; field++)
+        add_marks(lines, field->name, bf_marks_in(job, field));
+    bf_lines_leave(lines, '}');
+}
+
+static void add_detail(bf_journal *journal) {
+    char detail[BF_MESSAGE_BYTES];
+    bf_findings_describe(&journal->machine->step, detail);
+    bf_lines_text(&journal->lines, "detail", detail);
+}
+
+static void write_step_once(bf_journal *journal) {
+    step_notes *notes = &journal->notes;
+    if (notes->is_written) return;
+    notes->is_written = true;
+    const bf_request *request = &journal->machine->step.request;
+    bf_lines *lines = begin_step_line(journal, "step");
+    bf_lines_integer(lines, "samples", request->samples);
+    bf_lines_integer(lines, "size", request->size);
+    bf_lines_integer(lines, "min_slice", request->min_slice);
+    bf_lines_boolean(lines, "evaluates", request->evaluates);
+    bf_lines_boolean(lines, "across_ranks", request->across_ranks);
+    bf_lines_integer(lines, "slice", notes->plan.slice);
+    bf_lines_integer(lines, "slices", notes->plan.slices);
+    bf_lines_boolean(lines, "advised", notes->advised);
+    bf_lines_integer(lines, "search_step", journal->before.search.step);
+    add_memory(lines, &notes->reading);
+    uint64_t *journaled = &journal->machine->step.job->journaled;
+    uint64_t hash = bf_knowledge_hash(&journal->before);
+    if (hash != *journaled) add_knowledge(lines, &journal->before);
+    *journaled = hash;
+    end_line(journal);
+}
+
+static void write_fault(bf_journal *journal) {
+    const bf_step_state *step = &journal->machine->step;
+    const bf_fault *fault = &step->fault;
+    bf_lines *lines = begin_step_line(journal, "fault");
+    bf_lines_integer(lines, "attempt", step->attempts);
+    add_status(lines, fault->status);
+    bf_lines_boolean(lines, "suspect", fault->suspect);
+    bf_lines_boolean(lines, "in_update", fault->in_update);
+    bf_lines_boolean(lines, "probe", fault->was_probe);
+    bf_lines_boolean(lines, "drill", fault->is_drill);
+    bf_lines_integer(lines, "slice", fault->slice);
+    bf_lines_integer(lines, "first", fault->first);
+    bf_lines_integer(lines, "count", fault->count);
+    bf_lines_boolean(lines, "freed_own_cache", journal->notes.reclaimed.freed_own_cache);
+    bf_lines_boolean(lines, "freed_allocator_cache",
+                     journal->notes.reclaimed.freed_allocator_cache);
+    add_memory(lines, &journal->notes.reclaimed.reading);
+    bf_lines_text(lines, "move", bf_journal_moves[step->move.kind]);
+    if (step->move.slice > 0) bf_lines_integer(lines, "next_slice", step->move.slice);
+    if (step->move.kind == BF_MOVE_WAIT)
+        bf_lines_seconds(lines, "wait_seconds", step->wait_seconds);
+    bf_lines_boolean(lines, "advised", step->advised);
+    double now = bf_system_seconds();
+    bf_lines_seconds(lines, "lost_seconds", now - journal->notes.attempt_began_at);
+    journal->notes.attempt_began_at = now;
+    bf_lines_text(lines, "cause", bf_cause_name(step->diagnosis.cause));
+    add_detail(journal);
+    end_line(journal);
+}
+
+static void write_leak(bf_journal *journal) {
+    const bf_diagnosis *leak = &journal->machine->step.diagnosis;
+    bf_lines *lines = begin_step_line(journal, "leak");
+    bf_lines_integer(lines, "bytes_per_step", leak->bytes_per_step);
+    add_known(lines, "steps_left", leak->steps_left);
+    add_detail(journal);
+    add_memory(lines, &leak->reading);
+    end_line(journal);
+}
+
+static void write_end(bf_journal *journal, const char *detail) {
+    const bf_step_state *step = &journal->machine->step;
+    bf_lines *lines = begin_step_line(journal, "end");
+    bf_lines_integer(lines, "samples", step->request.samples);
+    add_status(lines, step->status);
+    bf_lines_integer(lines, "slice", step->plan.slice);
+    bf_lines_integer(lines, "slices", step->plan.slices);
+    bf_lines_integer(lines, "attempts", step->attempts);
+    bf_lines_boolean(lines, "strained", journal->notes.strained);
+    bf_lines_seconds(lines, "seconds", bf_system_seconds() - journal->notes.began_at);
+    bf_lines_seconds(lines, "waited_seconds", step->waited_seconds);
+    if (step->status != BF_OK) {
+        char message[BF_MESSAGE_BYTES];
+        bf_messages_explain(lines->log, step, detail, message);
+        bf_lines_text(lines, "message", message);
+    }
+    /* A replay cannot tell how far a step that failed had come. */
+    if (step->job->journaled != 0)
+        step->job->journaled = step->status == BF_OK ? bf_knowledge_hash(step->job) : 1;
+    end_line(journal);
+}
+
+static void write_summary(bf_journal *journal) {
+    const bf_step_state *step = &journal->machine->step;
+    int64_t interval = bf_max(journal->steps / SUMMARY_SHARE, MIN_SUMMARY_STEPS);
+    journal->next_summary = journal->steps + bf_min(interval, MAX_SUMMARY_STEPS);
+    bf_lines *lines = begin_step_line(journal, "summary");
+    bf_lines_integer(lines, "samples", step->request.samples);
+    bf_lines_integer(lines, "size", step->request.size);
+    bf_lines_integer(lines, "slice", step->plan.slice);
+    add_memory(lines, &journal->machine->history.survey);
+    end_line(journal);
+}
+
+void bf_journal_begin_step(bf_journal *journal, const bf_job_record *job) {
+    double now = bf_system_seconds();
+    journal->notes = (step_notes){.began_at = now, .attempt_began_at = now};
+    bf_knowledge_copy(&journal->before, job);
+    journal->before.search.step = job->search.step;
+}
+
+void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
+    const bf_step_state *step = &journal->machine->step;
+    step_notes *notes = &journal->notes;
+    bf_action action = journal->machine->action;
+    if (action == BF_PREPARE && !notes->is_planned) {
+        notes->is_planned = true;
+        notes->plan = step->plan;
+        notes->advised = step->advised;
+        notes->reading = step->reading;
+    }
+    /* Evaluation keeps the slices that are done. */
+    bool restarts_clock = action == BF_WAIT || (action == BF_PREPARE && step->first > 0);
+    if (restarts_clock) notes->attempt_began_at = bf_system_seconds();
+    if (action == BF_RUN_SLICE) notes->strained = outcome->strained;
+    if (action == BF_RECLAIM) notes->reclaimed = *outcome;
+}
+
+void bf_journal_note_event(bf_journal *journal, bf_event event) {
+    if (event == BF_EVENT_LEAKING) {
+        write_leak(journal);
+        return;
+    }
+    write_step_once(journal);
+    if (event == BF_EVENT_FAULT) write_fault(journal);
+}
+
+void bf_journal_end_step(bf_journal *journal, const char *detail) {
+    const bf_step_state *step = &journal->machine->step;
+    /* Beyond the table's size, every step could be its job's first. */
+    bool is_first = step->job->journaled == 0 && journal->machine->jobs.count < BF_MAX_JOBS;
+    if (is_first || step->status != BF_OK || journal->notes.strained) write_step_once(journal);
+    journal->steps += step->status == BF_OK;
+    if (journal->notes.is_written) write_end(journal, detail);
+    if (step->status == BF_OK && journal->steps >= journal->next_summary) write_summary(journal);
+}
+
+void bf_journal_note_options(bf_journal *journal) {
+    add_options(begin_line(journal, "options"), journal->machine->options);
+    end_line(journal);
+}
+
+void bf_journal_note_kill(bf_journal *journal, const char *name, bf_load load) {
+    bf_lines *lines = begin_line(journal, "kill");
+    bf_lines_text(lines, "name", name);
+    bf_lines_integer(lines, "size", load.size);
+    bf_lines_integer(lines, "slice", load.slice);
+    end_line(journal);
+}
+
+static void write_start(bf_journal *journal) {
+    bf_lines *lines = begin_line(journal, "start");
+    bf_lines_text(lines, "library", bf_version());
+    bf_lines_text(lines, "host", lines->log->host);
+    bf_lines_integer(lines, "pid", journal->pid);
+    add_options(lines, journal->machine->options);
+    end_line(journal);
+}
+
+bf_status bf_journal_open(const char *path, bf_machine *machine, const bf_log *log,
+                          bf_journal **opened, bf_error *error) {
+    bf_journal *journal = calloc(1, sizeof *journal);
+    if (!journal) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for the journal");
+    if (bf_lines_open(&journal->lines, path, log, error) != BF_OK) {
+        free(journal);
+        return BF_INVALID_ARGUMENT;
+    }
+    journal->machine = machine;
+    journal->pid = bf_system_process();
+    snprintf(journal->run, sizeof journal->run, "%016" PRIx64, bf_system_unique(journal));
+    resend_knowledge(journal);
+    write_start(journal);
+    *opened = journal;
+    return BF_OK;
+}
+
+void bf_journal_close(bf_journal *journal) {
+    if (!journal) return;
+    /* A forked child, such as a data loader's worker, does not end the run. */
+    if (journal->pid == bf_system_process()) bf_lines_end(begin_line(journal, "stop"));
+    bf_lines_close(&journal->lines);
+    free(journal);
+}

@@ -1,0 +1,239 @@
+#include "profile.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/hash.h"
+#include "store.h"
+#include "system/system.h"
+
+/* The same card shows a little more or less memory under another driver. */
+enum { CAPACITY_NOISE = 32, MAX_ENTRIES = 256 };
+
+static const double RETRY_SECONDS = 1;
+
+typedef struct {
+    bf_marks proven;     /* every load that has ever run through, which a search forgets */
+    uint64_t saved_hash; /* of the marks in the file */
+    bool overwrites;     /* the file's marks have been forgotten */
+} job_notes;
+
+struct bf_profile {
+    bf_machine *machine;
+    bf_identity identity;
+    bool is_identified, has_looked;
+    bool has_note;   /* the file should hold `note` */
+    bool is_unsaved; /* the last write failed */
+    double failed_at;
+    int64_t pid;
+    bf_job_record *job; /* of the latest step */
+    bf_entry note, own, other;
+    job_notes jobs[BF_MAX_JOBS];
+    bf_store store;
+};
+
+static job_notes *notes_of(bf_profile *profile) {
+    return &profile->jobs[profile->job - profile->machine->jobs.records];
+}
+
+static bool is_same(bf_identity left, bf_identity right) {
+    return left.model == right.model &&
+           llabs(left.capacity - right.capacity) <= left.capacity / CAPACITY_NOISE;
+}
+
+static bool is_for_job(const bf_profile *profile, const bf_entry *entry) {
+    return is_same(entry->identity, profile->identity) &&
+           strcmp(entry->name, profile->job->name) == 0;
+}
+
+static uint64_t hash_marks(uint64_t hash, const bf_marks *marks) {
+    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
+        hash =
+            bf_hash(bf_hash(hash, mark->load.size), mark->load.slice * 2 + mark->load.accumulating);
+    return bf_hash(hash, marks->count);
+}
+
+static uint64_t hash_job(const bf_search *search) {
+    return hash_marks(hash_marks(hash_marks(0, &search->fits), &search->failures),
+                      &search->too_large);
+}
+
+static void label(const bf_profile *profile, bf_entry *entry) {
+    entry->identity = profile->identity;
+    memcpy(entry->name, profile->job->name, sizeof entry->name);
+}
+
+/* Another process may have paid for these with its life. */
+static void adopt_too_large(bf_marks *too_large, const bf_marks *fits, const bf_entry *entry) {
+    const bf_marks *marks = &entry->lists[BF_TOO_LARGE_MARKS];
+    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
+        if (!bf_marks_find_heavier(fits, mark->load)) bf_marks_keep_lightest(too_large, mark->load);
+}
+
+static void write_own_entry(bf_profile *profile) {
+    const bf_search *search = &profile->job->search;
+    bf_entry *own = &profile->own;
+    label(profile, own);
+    own->lists[BF_FITS] = search->fits;
+    own->lists[BF_FAILURES] = search->failures;
+    own->lists[BF_TOO_LARGE_MARKS] = search->too_large;
+    own->lists[BF_PROVEN] = notes_of(profile)->proven;
+    bf_entry_reader reader = bf_store_entries(&profile->store);
+    while (!notes_of(profile)->overwrites && bf_entries_read(&reader, &profile->other))
+        if (!profile->other.is_note && is_for_job(profile, &profile->other))
+            adopt_too_large(&own->lists[BF_TOO_LARGE_MARKS], &search->fits, &profile->other);
+    bf_entries_write(&profile->store.new_text, own);
+}
+
+/* A dead process's note goes once the job's own entry bars that load. */
+static bool is_outdated(const bf_profile *profile, const bf_entry *entry) {
+    if (!entry->is_note) return is_for_job(profile, entry);
+    return entry->lock == profile->store.own_lock ||
+           (is_for_job(profile, entry) && !bf_store_is_alive(&profile->store, entry) &&
+            bf_marks_find_lighter(&profile->job->search.too_large, entry->load));
+}
+
+/* The newest entries come first, so that a full file loses the oldest. */
+static void finish_saving(bf_profile *profile) {
+    bf_buffer *text = &profile->store.new_text;
+    bf_entries_begin(text);
+    if (profile->has_note) bf_entries_write(text, &profile->note);
+    write_own_entry(profile);
+    bf_entry_reader reader = bf_store_entries(&profile->store);
+    for (int i = 0; i < MAX_ENTRIES && bf_entries_read(&reader, &profile->other); i++)
+        if (!is_outdated(profile, &profile->other)) bf_entries_write(text, &profile->other);
+    bf_entries_end(text);
+    profile->is_unsaved = !bf_store_commit(&profile->store, profile->has_note);
+    if (profile->is_unsaved) {
+        profile->failed_at = bf_system_seconds();
+        return;
+    }
+    notes_of(profile)->saved_hash = hash_job(&profile->job->search);
+    notes_of(profile)->overwrites = false;
+}
+
+static void save(bf_profile *profile) {
+    bf_store_begin(&profile->store, &profile->other);
+    finish_saving(profile);
+}
+
+/* A search that knows something, as from a checkpoint, only gains what is too large. */
+static void take_marks(bf_profile *profile, const bf_entry *entry) {
+    bf_search *search = &profile->job->search;
+    notes_of(profile)->proven = entry->lists[BF_PROVEN];
+    if (search->fits.count == 0 && search->failures.count == 0) {
+        search->fits = entry->lists[BF_FITS];
+        search->failures = entry->lists[BF_FAILURES];
+        for (int i = 0; i < search->failures.count; i++)
+            search->failures.items[i].since = search->step + 1;
+    }
+    const bf_marks *marks = &entry->lists[BF_TOO_LARGE_MARKS];
+    for (int i = 0; i < marks->count; i++) bf_search_bar(search, marks->items[i].load);
+}
+
+static void take_kill(bf_profile *profile, const bf_entry *note, bf_journal *journal) {
+    bf_search_note_kill(&profile->job->search, note->load, &notes_of(profile)->proven);
+    if (journal) bf_journal_note_kill(journal, note->name, note->load);
+    bf_log_write(profile->store.log, BF_LOG_WARNING,
+                 "an earlier run died while '%s' first tried slice %" PRId64
+                 ", so slices stay below that; if memory was not the cause, delete '%.250s'",
+                 note->name, note->load.slice, profile->store.path);
+}
+
+/* Tells whether the file has entries, but none for this device and model. */
+static bool read_own_entry(bf_profile *profile) {
+    bool has_own = false;
+    bool has_others = false;
+    bf_entry *entry = &profile->other;
+    for (bf_entry_reader reader = bf_store_entries(&profile->store);
+         bf_entries_read(&reader, entry);) {
+        *(is_same(entry->identity, profile->identity) ? &has_own : &has_others) = true;
+        if (!entry->is_note && is_for_job(profile, entry)) take_marks(profile, entry);
+    }
+    return has_others && !has_own;
+}
+
+void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *journal) {
+    profile->job = job;
+    if (job->is_recalled) return;
+    job->is_recalled = true;
+    *notes_of(profile) = (job_notes){0};
+    bf_store_begin(&profile->store, &profile->other);
+    if (read_own_entry(profile) && !profile->has_looked)
+        bf_log_write(profile->store.log, BF_LOG_WARNING,
+                     "the profile '%.300s' is from another device or model, so sizes are learned "
+                     "again",
+                     profile->store.path);
+    profile->has_looked = true;
+    bf_entry *entry = &profile->other;
+    for (bf_entry_reader reader = bf_store_entries(&profile->store);
+         bf_entries_read(&reader, entry);)
+        if (entry->is_note && is_for_job(profile, entry) &&
+            entry->lock != profile->store.own_lock && !bf_store_is_alive(&profile->store, entry))
+            take_kill(profile, entry, journal);
+    finish_saving(profile);
+}
+
+void bf_profile_identify(bf_profile *profile, bf_identity identity) {
+    bool forgets = profile->is_identified && is_same(identity, profile->identity);
+    profile->identity = identity;
+    profile->is_identified = true;
+    bf_jobs *jobs = &profile->machine->jobs;
+    for (int i = 0; i < jobs->count; i++) {
+        profile->jobs[i] = (job_notes){.overwrites = true};
+        jobs->records[i].is_recalled &= forgets;
+    }
+}
+
+static bf_load attempted_load(const bf_profile *profile) {
+    const bf_step_state *step = &profile->machine->step;
+    return bf_search_load(&step->batch, &step->plan);
+}
+
+void bf_profile_write_ahead(bf_profile *profile) {
+    bf_load load = attempted_load(profile);
+    bool needs_note = !bf_marks_find_heavier(&notes_of(profile)->proven, load);
+    if (!needs_note && !profile->has_note) return;
+    profile->has_note = needs_note;
+    label(profile, &profile->note);
+    profile->note.load = (bf_load){load.size, load.slice, false};
+    save(profile);
+}
+
+void bf_profile_settle(bf_profile *profile) {
+    const bf_step_state *step = &profile->machine->step;
+    bool had_note = profile->has_note;
+    if (had_note && step->attempts > 0 && step->slice_index == step->plan.slices &&
+        step->fault.status != BF_DEVICE_LOST)
+        bf_marks_keep_heaviest(&notes_of(profile)->proven, attempted_load(profile));
+    /* A device that died is as good as a kill, and may show it only after the slice. */
+    profile->has_note = had_note && step->fault.status == BF_DEVICE_LOST;
+    bool has_news = profile->is_unsaved
+                        ? bf_system_seconds() - profile->failed_at >= RETRY_SECONDS
+                        : hash_job(&profile->job->search) != notes_of(profile)->saved_hash;
+    if (had_note || has_news) save(profile);
+}
+
+bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_log *log,
+                          bf_profile **opened, bf_error *error) {
+    bf_profile *profile = calloc(1, sizeof *profile);
+    if (!profile) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for the profile");
+    if (bf_store_open(&profile->store, path, log, error) != BF_OK) {
+        free(profile);
+        return BF_INVALID_ARGUMENT;
+    }
+    profile->machine = machine;
+    profile->pid = bf_system_process();
+    profile->note.is_note = true;
+    profile->note.lock = profile->store.own_lock;
+    *opened = profile;
+    return BF_OK;
+}
+
+void bf_profile_close(bf_profile *profile) {
+    if (!profile) return;
+    if (profile->is_unsaved && profile->pid == bf_system_process()) save(profile);
+    bf_store_close(&profile->store);
+    free(profile);
+}

@@ -1,0 +1,40 @@
+/* Files. Nothing here allocates. An int result is 0 or an errno value. */
+#ifndef BF_SYSTEM_FILES_H
+#define BF_SYSTEM_FILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { BF_NO_FILE = -1, BF_RESOLVED_BYTES = 4096 };
+
+/* Reads up to `capacity` bytes. */
+int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length);
+
+/* The absolute path, past any links, of a regular file or of where one would be made. */
+int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]);
+
+/* Makes the file if need be. */
+int bf_file_open_to_append(const char *path, int *file);
+
+/* Up to `capacity` bytes from `offset`, or from the end if that is negative. Gives their number,
+ * which is 0 for anything but a regular file. */
+size_t bf_file_peek(int file, int64_t offset, char *bytes, size_t capacity);
+
+/* Fails where the write would pass the limit on a file's size, which would end the process. */
+int bf_file_append(int file, const char *bytes, size_t length);
+
+/* Sets *file to BF_NO_FILE, which is itself ignored. */
+void bf_file_close(int *file);
+
+/* Makes or overwrites the file. A failure leaves none. */
+int bf_file_write(const char *path, const char *bytes, size_t length);
+int bf_file_rename(const char *from, const char *to);
+int bf_file_remove(const char *path);
+
+/* Takes one numbered lock of an open file, until that is closed or its process dies. EAGAIN if it
+ * is held, even by this process; other errors mean that the file system has no locks. */
+int bf_file_try_lock(int file, int32_t number);
+bool bf_file_is_locked(int file, int32_t number);
+
+#endif

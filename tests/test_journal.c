@@ -1,0 +1,158 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "core/text.h"
+#include "support/files.h"
+#include "support/wrapped.h"
+
+#define JOURNAL "journal=run.jsonl"
+
+static int count_events(const char *event) {
+    char part[64];
+    snprintf(part, sizeof part, "\"event\":\"%s\"", event);
+    return count_in(read_text("run.jsonl"), part);
+}
+
+static bf_status try_journal(const char *option, rig **opened) {
+    bf_config config = BF_CONFIG_INIT;
+    config.options = OPTIONS(option);
+    return rig_try_open(config, opened);
+}
+
+TEST(every_fault_wait_skip_and_change_of_size_is_written) {
+    rig *run = rig_open(OPTIONS(JOURNAL, "max_wait_seconds=0.75", "on_exhausted=skip"));
+    run->limit = 100;
+    int64_t faults = rig_run(run, 2);
+    assert_contains(read_text("run.jsonl"), "\"move\":\"retry\",\"next_slice\":64");
+    assert_contains(read_text("run.jsonl"), "\"status\":\"ok\",\"slice\":86,\"slices\":3");
+    run->limit = 0;
+    assert_int_equal(rig_step(run), BF_SKIPPED);
+    assert_int_equal(count_events("fault"), faults + run->result.attempts);
+    assert_int_equal(count_in(read_text("run.jsonl"), "\"move\":\"wait\""), 2);
+    assert_contains(read_text("run.jsonl"), run->result.message);
+    assert_int_equal(count_events("stop"), 0);
+    rig_close(NULL);
+    assert_contains(read_text("run.jsonl"), ",\"steps\":2}\n");
+}
+
+static void check_written_already(void *user, const char *message) {
+    assert_contains(read_text("run.jsonl"), "\"status\":\"gave_up\"");
+    ((rig *)user)->give_ups++;
+}
+
+TEST(giving_up_is_written_once_and_before_the_callback_that_may_exit) {
+    rig *run = rig_open(OPTIONS(JOURNAL, "max_wait_seconds=0"));
+    run->limit = 0;
+    run->job.give_up = check_written_already;
+    assert_int_equal(rig_step(run), BF_GAVE_UP);
+    assert_int_equal(run->give_ups, 1);
+    assert_int_equal(count_events("end"), 1);
+}
+
+static bf_status do_nothing(void *user, const bf_slice *slice) {
+    return BF_OK;
+}
+
+TEST(a_million_quiet_steps_write_under_a_megabyte_and_allocate_nothing) {
+    rig *run = rig_open(OPTIONS(JOURNAL));
+    bf_job job = BF_JOB_INIT;
+    job.run_slice = do_nothing;
+    int64_t allocations = wrapped_heap.allocations;
+    for (int i = 0; i < 1000000; i++) {
+        job.name = i % 3 ? "generator" : "discriminator";
+        job.samples = 200 + i % 57;
+        job.size = i;
+        assert_ok(bf_step(run->tuner, &job, NULL));
+    }
+    assert_int_equal(wrapped_heap.allocations, allocations);
+    assert_in_range(strlen(read_text("run.jsonl")), 1, 1000000);
+    assert_in_range(count_events("summary"), 1000, 1200);
+}
+
+TEST(a_restart_appends_and_closes_a_torn_line) {
+    write_text("run.jsonl", BF_BOM "\r\n{\"v\":1,\"ev");
+    rig_run(rig_open(OPTIONS(JOURNAL)), 1);
+    rig_run(rig_open(OPTIONS(JOURNAL)), 1);
+    assert_contains(read_text("run.jsonl"), "{\"v\":1,\"ev\n{\"v\":1,\"event\":\"start\"");
+    assert_int_equal(count_events("start"), 2);
+    assert_int_equal(count_in(read_text("run.jsonl"), "\n\n"), 0);
+}
+
+TEST(a_forked_child_does_not_end_the_run) {
+    rig *run = rig_open(OPTIONS(JOURNAL));
+    pid_t child = fork();
+    if (child == 0) {
+        bf_tuner_destroy(run->tuner);
+        _Exit(0);
+    }
+    assert_int_equal(waitpid(child, NULL, 0), child);
+    assert_int_equal(count_events("stop"), 0);
+}
+
+TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room) {
+    rig *run = rig_open(OPTIONS(JOURNAL));
+    run->limit = 100;
+    rig_run(run, 1);
+    limit_file_size(1);
+    rig_run(run, 50);
+    limit_file_size(0);
+    assert_int_equal(run->warnings, 1);
+    assert_contains(run->log, "cannot write the journal 'run.jsonl'");
+    size_t before_gap = strlen(read_text("run.jsonl"));
+    rig_run(run, 1);
+    assert_contains(read_text("run.jsonl") + before_gap, "\"knowledge\"");
+
+    run = rig_open(OPTIONS("journal=/dev/full"));
+    rig_run(run, 50);
+    assert_int_equal(run->warnings, 1);
+    assert_contains(run->log, "No space left");
+}
+
+TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched) {
+    write_text("model.pt", "PK weights");
+    const char *const cases[][2] = {{"journal=missing/run.jsonl", "No such file"},
+                                    {"journal=.", "Is a directory"},
+                                    {"journal=model.pt", "is not a journal"}};
+    rig *run;
+    for (size_t i = 0; i < BF_COUNT(cases); i++) {
+        assert_refused(try_journal(cases[i][0], &run));
+        assert_contains(run->error.message, cases[i][1]);
+    }
+    assert_string_equal(read_text("model.pt"), "PK weights");
+}
+
+TEST(options_can_open_change_and_close_it) {
+    rig *run = rig_open(NULL);
+    assert_ok(bf_tuner_set_option(run->tuner, "journal", "run.jsonl", NULL));
+    assert_refused(bf_tuner_set_option(run->tuner, "journal", "missing/run.jsonl", NULL));
+    assert_refused(bf_tuner_set_option(run->tuner, "profile", "./run.jsonl", NULL));
+    assert_ok(bf_tuner_set_option(run->tuner, "max_wait_seconds", "1.25", NULL));
+    assert_contains(read_text("run.jsonl"), "\"max_wait_seconds\":\"1.25\"");
+    assert_ok(bf_tuner_set_option(run->tuner, "journal", "", NULL));
+    assert_int_equal(count_events("start") + count_events("options") + count_events("stop"), 3);
+}
+
+TEST(a_name_stays_text_whatever_its_bytes) {
+    rig *run = rig_open(OPTIONS(JOURNAL));
+    run->job.name =
+        "\"\\\n\x1b\xC2\x9B\xE2\x80\xA8\xC3\xA9\xF0\x9F\x99\x82\xFF\xC0\x80\xED\xA0\x80\xE2";
+    rig_run(run, 1);
+    assert_contains(read_text("run.jsonl"),
+                    "\"name\":\"\\\"\\\\\\u000a\\u001b\\u009b\\u2028\xC3\xA9\xF0\x9F\x99\x82"
+                    "\\ufffd\\ufffd\\ufffd\\ufffd\\ufffd\\ufffd\\ufffd\"");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        FOLDER_TEST(every_fault_wait_skip_and_change_of_size_is_written),
+        FOLDER_TEST(giving_up_is_written_once_and_before_the_callback_that_may_exit),
+        FOLDER_TEST(a_million_quiet_steps_write_under_a_megabyte_and_allocate_nothing),
+        FOLDER_TEST(a_restart_appends_and_closes_a_torn_line),
+        FOLDER_TEST(a_forked_child_does_not_end_the_run),
+        FOLDER_TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room),
+        FOLDER_TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched),
+        FOLDER_TEST(options_can_open_change_and_close_it),
+        FOLDER_TEST(a_name_stays_text_whatever_its_bytes),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
