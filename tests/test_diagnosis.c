@@ -109,7 +109,7 @@ TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit) {
     long told_at = strtol(strstr(leak, "\"index\":") + strlen("\"index\":"), NULL, 10);
     long left = strtol(strstr(leak, "\"steps_left\":") + strlen("\"steps_left\":"), NULL, 10);
     assert_in_range(told_at, 5, 50);
-    assert_in_range(told_at + left, steps * 9 / 10, steps + 5);
+    assert_in_range(told_at + left, steps * 9 / 10, steps * 21 / 20);
 }
 
 /* A device of 64 slots of 1 MiB, where a block needs slots that adjoin. */

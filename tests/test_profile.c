@@ -91,6 +91,7 @@ static void train_until_preempted(void) {
 static void train_and_die(void) {
     rig_run(rig_open(OPTIONS(PROFILE)), 5);
     deadly_above = 0;
+    lengths_vary = false;
     train();
 }
 

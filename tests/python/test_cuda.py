@@ -1,12 +1,14 @@
 """Real faults on a GPU, and the arithmetic of its readings on a mock."""
 
 import copy
+import subprocess
+import sys
 
 import batchfit
 import pytest
 import torch
 from batchfit._memory import Devices
-from support import as_bits, classifier, make_batch, mlp, plain_step, sgd, tuner_for
+from support import as_bits, classifier, logged, make_batch, mlp, plain_step, sgd, tuner_for
 from torch import nn
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -139,3 +141,63 @@ def test_every_devices_random_state_is_restored():
 
     tuner_for(model).step(loss_fn, torch.ones(2, 1).cuda())
     assert draws[0] == draws[1] != draws[2]
+
+
+def hungry(model, bytes_per_sample):
+    def loss_fn(rows):
+        torch.empty(len(rows) * bytes_per_sample, dtype=torch.uint8, device="cuda")
+        return model(rows).mean()
+
+    return loss_fn, torch.ones(64, 1).cuda()
+
+
+@needs_gpu
+def test_a_real_leak_is_told_before_any_fault(allow, caplog):
+    model, leaked = nn.Linear(1, 1).cuda(), []
+    tuner, work = tuner_for(model), hungry(model, MIB)
+    tuner.step(*work)
+    allow(2048 * MIB)
+    while not logged(caplog, "rising by 20 MiB a step"):
+        assert tuner.step(*work).attempts == 1
+        leaked.append(torch.empty(20 * MIB, dtype=torch.uint8, device="cuda"))
+    assert len(leaked) < 20
+
+
+@needs_gpu
+def test_real_fragmentation_is_named(allow, caplog):
+    caplog.set_level("INFO", "batchfit")
+    model = nn.Linear(1, 1).cuda()
+    tuner, work = tuner_for(model), hungry(model, 4 * MIB)
+    tuner.step(*work)
+    allow(1100 * MIB)
+    torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
+    blocks = [torch.empty(n * MIB, dtype=torch.uint8, device="cuda") for n in (126, 2) * 8]
+    del blocks[::2]
+    assert tuner.step(*work).attempts > 1
+    assert logged(caplog, "likely cause: fragmentation")
+
+
+NEIGHBOUR = """
+import torch
+block = torch.empty(int(torch.cuda.mem_get_info()[0] * 0.8), dtype=torch.uint8, device="cuda")
+print(flush=True)
+input()
+"""
+
+
+@needs_gpu
+def test_a_real_second_process_is_named(caplog):
+    caplog.set_level("INFO", "batchfit")
+    model = nn.Linear(1, 1).cuda()
+    tuner, work = tuner_for(model), hungry(model, torch.cuda.mem_get_info()[0] // 128)
+    for _ in range(3):
+        tuner.step(*work)
+    torch.cuda.empty_cache()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], **pipes) as neighbour:
+        neighbour.stdout.readline()
+        assert tuner.step(*work).attempts > 1
+        neighbour.communicate(b"\n")
+    assert logged(caplog, "likely cause: another process")
+    assert tuner.step(*work).slices == (64,)
+    torch.cuda.empty_cache()

@@ -2,6 +2,9 @@
 
 import copy
 import re
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import batchfit
@@ -48,6 +51,24 @@ def test_the_readmes_two_loops_give_the_same_bits():
 
 def test_the_manuals_examples_run():
     names = names_for(mlp(), [make_batch(8)])
-    for code in examples("docs/pytorch.md"):
+    for code in examples("docs/pytorch.md") + examples("docs/diagnosis.md"):
         exec(code, names)
     assert names["logits"].shape == (8, 3)
+
+
+def test_the_recipe_survives_sigterm_with_the_weights_of_an_unbroken_run(tmp_path):
+    (recipe,) = examples("docs/recipes.md")
+    command = [sys.executable, "-c", f"import torch; torch.manual_seed(0)\n{recipe}"]
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    for folder in (broken, unbroken):
+        folder.mkdir()
+    with subprocess.Popen(command, cwd=unbroken), subprocess.Popen(command, cwd=broken) as run:
+        journal = broken / "run.jsonl"
+        while run.poll() is None and not (journal.exists() and "summary" in journal.read_text()):
+            time.sleep(0.005)
+        run.terminate()
+        assert run.wait() == 75
+    assert 0 < torch.load(broken / "checkpoint.pt")[0] < 2000
+    subprocess.run(command, cwd=broken, check=True)
+    ends = [torch.load(folder / "checkpoint.pt") for folder in (broken, unbroken)]
+    assert as_bits([ends[0][0], ends[0][1][:2]]) == as_bits([2000, ends[1][1][:2]])

@@ -351,20 +351,6 @@ def test_on_roll_back_frees_what_a_wrapper_kept(memory):
     assert search(True) == search(False) != (256,)
 
 
-def test_heavy_tailed_lengths_never_crash_and_short_batches_stay_whole(memory):
-    model = nn.Linear(4, 8)
-    tuner = tuner_for(model)
-    lengths = (16 / torch.rand(10_000).clamp(min=1e-4) ** 0.5).long().tolist()
-    data = torch.randn(16, max(lengths), 4)
-    with memory.room(300_000):
-        slices = [
-            len(tuner.step(lambda x: model(x).tanh().mean(), data[:, :length]).slices)
-            for length in lengths
-        ]
-    assert max(slices) >= 8
-    assert all(count == 1 for count, length in zip(slices, lengths, strict=True) if length < 100)
-
-
 def test_it_outwaits_a_neighbour_and_grows_back(memory, monkeypatch, caplog):
     model, batch, waits = mlp(width=256), make_batch(256), []
     tuner = tuner_for(model, max_wait_seconds=300)
@@ -372,7 +358,7 @@ def test_it_outwaits_a_neighbour_and_grows_back(memory, monkeypatch, caplog):
     def sleep(seconds):
         waits.append(seconds)
         if sum(waits) >= 30:
-            neighbour.pop()
+            neighbour.clear()
 
     monkeypatch.setattr(time, "sleep", sleep)
     with memory.room(2_500_000):

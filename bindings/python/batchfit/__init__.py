@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from ._classify import classify
 from ._core import VERSION as __version__
-from ._errors import BatchError, Error, GaveUp, OptionError, PolicyError, TornUpdate
+from ._errors import BatchError, Error, GaveUp, Interrupted, OptionError, PolicyError, TornUpdate
 from ._markers import PerSample, Whole
-from ._results import Result, Verdict
+from ._results import DrillReport, Result, Verdict
 
 if TYPE_CHECKING:
     from ._tuner import Tuner
 
 __all__ = [
     "BatchError",
+    "DrillReport",
     "Error",
     "GaveUp",
+    "Interrupted",
     "OptionError",
     "PerSample",
     "PolicyError",

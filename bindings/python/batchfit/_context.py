@@ -34,6 +34,7 @@ class Context:
         self.watches_peak = machine.settings()[1]
         self.signature: list[Any] | None = None
         self.is_running = False
+        self.is_interrupted = False
         self.copies_slices = False
         self.warn_of_batch_norm = OneWarning(_batch_norm.WARNING)
 

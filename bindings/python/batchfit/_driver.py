@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import signal
 import time
 import traceback
@@ -11,12 +12,13 @@ import torch
 
 from . import _core
 from ._classify import causes, classify
-from ._errors import Error, GaveUp, OptionError, TornUpdate, logger
+from ._errors import Error, GaveUp, Interrupted, OptionError, TornUpdate, logger
 from ._jobs import Job
 from ._memory import collect_tensors, flush_autograd, read_refusal
 from ._results import Result
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_NAP_SECONDS = 0.05
 _STATUSES = {
     "out_of_memory": _core.OUT_OF_MEMORY,
     "too_large": _core.TOO_LARGE,
@@ -153,6 +155,11 @@ class Driver:
         undoable = self._context.updater.undoable
         return _STATUSES.get(kind, _core.FAILED), kind == "suspect", False, undoable
 
+    def _take_interruption(self) -> Outcome:
+        self._context.is_interrupted = False
+        self._error = Interrupted("the step was interrupted, and rolled back")
+        return (_core.INTERRUPTED, *_DONE[1:])
+
     def _measure(self) -> Outcome:
         return (*_DONE, False, False, *self._context.devices.read())
 
@@ -165,6 +172,8 @@ class Driver:
         first, count, index, slices = self._machine.slice()
         devices = self._context.devices
         self._is_dirty = True
+        if self._context.is_interrupted:
+            return self._take_interruption()
         try:
             if self._context.watches_peak and (index == 0 or self._is_retry):
                 devices.watch_peak()
@@ -232,7 +241,12 @@ class Driver:
         return (*_DONE, freed_own, collected or emptied, *reading)
 
     def _wait(self) -> Outcome:
-        time.sleep(self._machine.fault()[3])
+        seconds = self._machine.fault()[3]
+        naps = math.ceil(seconds / _NAP_SECONDS)
+        for _ in range(naps):
+            if self._context.is_interrupted:
+                return self._take_interruption()
+            time.sleep(seconds / naps)
         return _DONE
 
     def _give_up(self) -> Outcome:

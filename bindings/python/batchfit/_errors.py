@@ -27,6 +27,10 @@ class TornUpdate(Error):
     """The update failed and may be half applied. Reload a checkpoint, and do not save one."""
 
 
+class Interrupted(Error):
+    """`tuner.interrupt` was called. State is that of the last committed step."""
+
+
 class PolicyError(Error):
     """The Lua policy could not be loaded."""
 

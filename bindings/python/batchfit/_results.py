@@ -35,3 +35,24 @@ class Verdict:
     """The norm of the difference, over the norm of the whole batch's gradient."""
     cause: str | None
     """The likely cause and the way out; None if it is exact."""
+
+
+@dataclass(frozen=True)
+class DrillReport:
+    """What a rollback left behind."""
+
+    traces: tuple[str, ...]
+    """The names of the state that was not rolled back."""
+    same_gradient: bool
+    """Whether the retry gave the gradient of the run without a fault."""
+
+    @property
+    def passed(self) -> bool:
+        return self.same_gradient and not self.traces
+
+    def __str__(self) -> str:
+        if self.passed:
+            return "a fault leaves no trace"
+        what = ", ".join(self.traces) or "state that Python cannot see"
+        effect = "" if self.same_gradient else ", and the retry's gradient differs"
+        return f"not rolled back: {what}{effect}; pass it in track=, or undo it in on_roll_back"

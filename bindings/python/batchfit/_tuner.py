@@ -10,13 +10,14 @@ from . import _core
 from ._batch import Batch, Split
 from ._context import Context
 from ._coupled import CoupledJob
+from ._drill import DrillJob
 from ._driver import Driver, log_messages
 from ._errors import Error, OptionError, PolicyError
 from ._inventory import Inventory, check_models, check_optimizers
 from ._jobs import GradientJob, MapJob, UpdateJob
 from ._loss import BatchLoss, Weight
 from ._outputs import Device
-from ._results import Result, Verdict
+from ._results import DrillReport, Result, Verdict
 from ._state import check_tracked
 from ._update import Updater
 from ._verify import VerifyJob
@@ -260,6 +261,35 @@ class Tuner:
         if Driver(job).run(name).skipped:
             raise Error("no memory to verify even the smallest slices")
         return max(job.verdicts, key=lambda verdict: verdict.error)
+
+    def drill(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        *,
+        weight: Weight = None,
+        reduction: str = "mean",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str = "drill",
+    ) -> DrillReport:
+        """Runs forward and backward without a fault, and again after a rollback, and names the
+        state that was not rolled back. Only that state is changed."""
+        inventory = self._take_inventory()
+        checked = Batch(batch, split, samples, size, copies=True)
+        job = DrillJob(
+            self._context, inventory, checked, loss_fn, weight, reduction, [("model", self._model)]
+        )
+        Driver(job).run(name)
+        if job.report is None:
+            raise Error("no memory to drill even the smallest slices")
+        return job.report
+
+    def interrupt(self) -> None:
+        """Makes the running call roll back before its next slice, or end its wait, and raise
+        Interrupted; or else the next call. Safe in a signal handler and from any thread."""
+        self._context.is_interrupted = True
 
     def state_dict(self) -> dict[str, Any]:
         """What the tuner has counted and learned, as plain numbers, lists and dicts."""

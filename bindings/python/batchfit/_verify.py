@@ -40,7 +40,7 @@ _COUPLED = (
 )
 
 
-def _widen(leaf: torch.Tensor) -> torch.Tensor:
+def widen(leaf: torch.Tensor) -> torch.Tensor:
     wide = torch.complex128 if leaf.is_complex() else torch.float64
     if leaf.grad is None:
         return torch.zeros(leaf.numel(), dtype=wide, device="cpu")
@@ -51,7 +51,7 @@ def _dot(left: Gradient, right: Gradient) -> float:
     return sum(float(torch.vdot(a, b).real) for a, b in zip(left, right, strict=True))
 
 
-def _distance(whole: Gradient, parts: list[Gradient], factors: list[float]) -> float:
+def distance(whole: Gradient, parts: list[Gradient], factors: list[float]) -> float:
     """Of a weighted sum of the parts from the whole, relative to the whole."""
     squares = 0.0
     for i, tensor in enumerate(whole):
@@ -132,7 +132,7 @@ class VerifyJob(Job):
             objective = loss.add(unpack(self._loss_fn(data))[0], shares, count / samples)
             if objective is not None:
                 objective.backward()
-            parts.append([_widen(leaf) for leaf in self._leaves])
+            parts.append([widen(leaf) for leaf in self._leaves])
         loss.finish()
         return parts
 
@@ -143,18 +143,18 @@ class VerifyJob(Job):
         tolerance = _TOLERANCES.get(self._width, _TOLERANCES[2])
         if self._width == 4 and self.context.devices.accelerators:
             tolerance = _GPU_TOLERANCE
-        error = _distance(whole, parts, [1, 1])
+        error = distance(whole, parts, [1, 1])
         if error <= tolerance:
             return Verdict(True, error, None)
         if not math.isfinite(error):
             return Verdict(False, math.inf, f"a gradient is not finite; it may be that {_WEIGHT}")
-        if _distance(whole, self._differentiate([(first, count)]), [1]) > tolerance:
+        if distance(whole, self._differentiate([(first, count)]), [1]) > tolerance:
             cause = _RANDOM
         elif self.inventory.batch_norms:
             cause = _BATCH_NORM
-        elif _distance(whole, parts, [count / head, count / (count - head)]) <= tolerance:
+        elif distance(whole, parts, [count / head, count / (count - head)]) <= tolerance:
             cause = _SUM
-        elif _distance(whole, parts, _best_factors(whole, parts)) <= tolerance:
+        elif distance(whole, parts, _best_factors(whole, parts)) <= tolerance:
             cause = _WEIGHT
         else:
             cause = _COUPLED

@@ -1,0 +1,79 @@
+"""Finding the state that a rollback leaves changed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._batch import Batch
+from ._context import Context
+from ._inventory import Inventory
+from ._jobs import Job
+from ._loss import BatchLoss, Weight, unpack
+from ._results import DrillReport
+from ._traces import Named, find_changes, take_fingerprints
+from ._verify import Gradient, distance, widen
+
+_TOLERANCE = 1e-6
+# A GPU adds in an order that varies, and may do so in 16 bits.
+_GPU_TOLERANCE = 1e-2
+
+
+class DrillJob(Job):
+    """The first slice that fits is run, rolled back as after a fault, and run again."""
+
+    evaluates = True
+
+    def __init__(
+        self,
+        context: Context,
+        inventory: Inventory,
+        batch: Batch,
+        loss_fn: Callable[[Any], Any],
+        weight: Weight,
+        reduction: str,
+        models: Named,
+    ) -> None:
+        super().__init__(context, inventory, batch)
+        self._loss_fn = loss_fn
+        self._loss = BatchLoss(weight, reduction)
+        self._roots = [*models, ("loss_fn", loss_fn)]
+        self._leaves = [p for p in inventory.parameters if p.requires_grad]
+        self.report: DrillReport | None = None
+
+    def _run_and_roll_back(self, count: int) -> Gradient:
+        gradients = [leaf.grad for leaf in self._leaves]
+        try:
+            for leaf in self._leaves:
+                leaf.grad = None
+            self._loss.restart()
+            data = self.batch.cut(0, count)
+            shares = self._loss.shares_of(data, None)
+            objective = self._loss.add(unpack(self._loss_fn(data))[0], shares, 1)
+            if objective is not None:
+                objective.backward()
+            computed = [widen(leaf) for leaf in self._leaves]
+        finally:
+            for leaf, gradient in zip(self._leaves, gradients, strict=True):
+                leaf.grad = gradient
+        self.context.devices.synchronise()
+        torch.clear_autocast_cache()
+        self.roll_back()
+        if self.context.on_roll_back is not None:
+            self.context.on_roll_back()
+        return computed
+
+    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+        if index > 0:
+            return
+        start = take_fingerprints(self._roots)
+        clean = self._run_and_roll_back(count)
+        between = take_fingerprints(self._roots)
+        retried = self._run_and_roll_back(count)
+        # What is only filled in on first use, such as a cache, shows in neither comparison.
+        traces = find_changes(start, between) + find_changes(
+            between, take_fingerprints(self._roots)
+        )
+        tolerance = _GPU_TOLERANCE if self.context.devices.accelerators else _TOLERANCE
+        same_gradient = distance(clean, [retried], [1]) <= tolerance
+        self.report = DrillReport(tuple(dict.fromkeys(traces)), same_gradient)
