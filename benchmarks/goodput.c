@@ -1,5 +1,5 @@
 /* Goodput: the cost of an oracle that always knows the best slice, over the cost that was paid.
- * A slice of c samples costs 16 + c whether it fits or not, and there are no memory readings.
+ * It runs through the public interface, without memory readings.
  *
  * Usage: goodput [traces of each kind]. Fails if any trace is below the target. */
 #include <math.h>
@@ -8,9 +8,8 @@
 
 #include <batchfit/batchfit.h>
 
-#include "traces.h"
+#include "simulate/cost.h"
 
-enum { SLICE_COST = 16 };
 static const double TARGET = 0.97;
 
 typedef struct {
@@ -18,17 +17,9 @@ typedef struct {
     int64_t cost;
 } simulation;
 
-static int64_t divide_up(int64_t dividend, int64_t divisor) {
-    return (dividend + divisor - 1) / divisor;
-}
-
-static int64_t clean_step_cost(int64_t samples, int64_t slice) {
-    return samples + SLICE_COST * divide_up(samples, slice);
-}
-
 static double oracle_cost(const trace_step *steps) {
     int64_t cost = 0;
-    for (int i = 0; i < TRACE_STEPS; i++) cost += clean_step_cost(steps[i].samples, steps[i].limit);
+    for (int i = 0; i < TRACE_STEPS; i++) cost += cost_of_oracle(&steps[i]);
     return (double)cost;
 }
 
@@ -40,18 +31,18 @@ static double halving_cost(const trace_step *steps) {
         int64_t samples = steps[i].samples;
         for (;;) {
             int64_t largest = divide_up(samples, divide_up(samples, slice));
-            if (largest <= steps[i].limit) break;
-            cost += SLICE_COST + largest;
+            if (largest <= trace_limit(&steps[i])) break;
+            cost += cost_of_slice(largest);
             slice = divide_up(largest, 2);
         }
-        cost += clean_step_cost(samples, slice);
+        cost += cost_of_clean_step(samples, slice);
     }
     return (double)cost;
 }
 
 static bf_status run_slice(void *user, const bf_slice *slice) {
     simulation *run = user;
-    run->cost += SLICE_COST + slice->count;
+    run->cost += cost_of_slice(slice->count);
     return slice->count <= run->limit ? BF_OK : BF_OUT_OF_MEMORY;
 }
 
@@ -71,7 +62,7 @@ static double batchfit_cost(const trace_step *steps) {
     for (int i = 0; i < TRACE_STEPS && status == BF_OK; i++) {
         job.samples = steps[i].samples;
         job.size = steps[i].size;
-        run.limit = steps[i].limit;
+        run.limit = trace_limit(&steps[i]);
         status = bf_step(tuner, &job, NULL);
     }
     bf_tuner_destroy(tuner);
@@ -92,7 +83,7 @@ static double compare(int kind, long traces) {
             worst[rule] = fmin(worst[rule], goodput);
         }
     }
-    printf("| %-17s | %13.3f | %5.3f | %15.3f | %5.3f |\n", trace_name(kind), mean[0], worst[0],
+    printf("| %-17s | %13.3f | %5.3f | %15.3f | %5.3f |\n", trace_title(kind), mean[0], worst[0],
            mean[1], worst[1]);
     return worst[0];
 }

@@ -17,7 +17,8 @@ static int64_t usual_limit(uint64_t *random) {
 }
 
 static void hold(trace_step *steps, int64_t from, int64_t count, int64_t limit) {
-    for (int64_t i = from; i < from + count && i < TRACE_STEPS; i++) steps[i].limit = limit;
+    for (int64_t i = from; i < from + count && i < TRACE_STEPS; i++)
+        steps[i].room = limit * USUAL_SIZE;
 }
 
 static void fixed_limit(trace_step *steps, uint64_t *random) {
@@ -48,7 +49,7 @@ static void blips(trace_step *steps, uint64_t *random) {
     int64_t one_in = random_scale(random, 100, 1000);
     for (int64_t i = 0; i < TRACE_STEPS; i++) {
         int blip = random_between(random, 1, one_in) == 1;
-        steps[i].limit = blip ? random_scale(random, 8, usual / 2) : usual;
+        hold(steps, i, 1, blip ? random_scale(random, 8, usual / 2) : usual);
     }
 }
 
@@ -58,7 +59,7 @@ static void long_samples(trace_step *steps, uint64_t *random) {
     for (int64_t i = 0; i < TRACE_STEPS; i++) {
         int is_long = random_between(random, 1, one_in) == 1;
         steps[i].size = is_long ? random_scale(random, 256, 2048) : random_between(random, 96, 128);
-        steps[i].limit = usual * USUAL_SIZE / steps[i].size;
+        steps[i].room = usual * USUAL_SIZE;
     }
 }
 
@@ -66,19 +67,27 @@ static void slow_leak(trace_step *steps, uint64_t *random) {
     int64_t first = usual_limit(random);
     int64_t last = random_scale(random, 4, 48);
     for (int64_t i = 0; i < TRACE_STEPS; i++)
-        steps[i].limit = first - (first - last) * i / TRACE_STEPS;
+        hold(steps, i, 1, first - (first - last) * i / TRACE_STEPS);
 }
 
 static const struct {
-    const char *name;
+    const char *name, *title;
     void (*set_limits)(trace_step *steps, uint64_t *random);
 } kinds[TRACE_KINDS] = {
-    {"fixed limit", fixed_limit}, {"squeeze that ends", squeeze},      {"neighbour", neighbour},
-    {"one-step blips", blips},    {"rare long samples", long_samples}, {"slow leak", slow_leak},
+    {"fixed", "fixed limit", fixed_limit},
+    {"squeeze", "squeeze that ends", squeeze},
+    {"neighbour", "neighbour", neighbour},
+    {"blips", "one-step blips", blips},
+    {"long_samples", "rare long samples", long_samples},
+    {"leak", "slow leak", slow_leak},
 };
 
 const char *trace_name(int kind) {
     return kinds[kind].name;
+}
+
+const char *trace_title(int kind) {
+    return kinds[kind].title;
 }
 
 void trace_make(int kind, uint64_t seed, trace_step steps[TRACE_STEPS]) {
