@@ -1,0 +1,87 @@
+/* batchfit check */
+#include <stdlib.h>
+
+#include "commands.h"
+#include "document.h"
+#include "simulate/failure.h"
+#include "situations.h"
+
+static simulator *load(const char *policy) {
+    phrase error;
+    simulator *host = simulator_create(policy, &error);
+    if (!host) complain("%s", error.text);
+    return host;
+}
+
+static bool passes(const char *policy, const situation *played) {
+    simulator *host = load(policy);
+    if (!host) return false;
+    situation_play(played, host);
+    bool failed = host->failure.text[0];
+    if (failed) {
+        complain("%s", explain_failure(host).text);
+        complain("the situation: %s", played->description.text);
+    }
+    simulator_destroy(host);
+    return !failed;
+}
+
+static bool passes_all(const char *policy) {
+    for (int i = 0; i < situation_count(); i++) {
+        situation played = situation_at(i);
+        if (!passes(policy, &played)) return false;
+    }
+    return true;
+}
+
+static void print_options(const document *page, const bf_options *options) {
+    const char *label = "options";
+    for (size_t i = 0; bf_option_at(i); i++) {
+        if (options->sources[i] != BF_FROM_POLICY) continue;
+        document_fact(page, label, bf_option_at(i)->name);
+        label = "";
+    }
+    if (*label) document_fact(page, label, "none");
+}
+
+static phrase list_hooks(const bf_policy *policy) {
+    phrase list = phrase_of("%s", policy ? "" : "none");
+    for (int hook = 0; policy && hook < BF_HOOK_COUNT; hook++)
+        if (policy->hooks[hook])
+            list = phrase_of("%s%s%s", list.text, list.text[0] ? ", " : "", bf_hook_names[hook]);
+    return list;
+}
+
+static bool check_policy(const char *policy) {
+    const document page = {stdout, false};
+    simulator *host = load(policy);
+    if (!host) return false;
+    bool passed = !host->policy || passes_all(policy);
+    printf("%s: %s\n", phrase_visible(policy).text, passed ? "ok" : "failed");
+    print_options(&page, &host->options);
+    document_fact(&page, "hooks", list_hooks(host->policy).text);
+    if (passed && host->policy)
+        document_fact(&page, "tried in", phrase_counted(situation_count(), "situation").text);
+    fflush(stdout);
+    simulator_destroy(host);
+    return passed;
+}
+
+static int run_check(const arguments *given) {
+    bool passed = true;
+    const char *policy;
+    for (int i = 0; (policy = arguments_operand(given, i)); i++) passed &= check_policy(policy);
+    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+const command check_command = {
+    .name = "check",
+    .summary = "load policies, and exercise their hooks",
+    .details = "Loads each policy, by shipped name or path, and shows the options that it sets.\n"
+               "Then its hooks meet simulated faults, with and without memory readings.",
+    .operand_name = "POLICY",
+    .needs_operand = true,
+    .operand_repeats = true,
+    .flags = (const flag[]){{0}},
+    .run = run_check,
+};

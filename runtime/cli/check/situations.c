@@ -1,0 +1,74 @@
+#include "situations.h"
+
+#include <limits.h>
+
+enum { BATCH = 256, ROOMY = 400, USUAL_SIZE = 128, MAX_ACTS = 4, VARIANTS = 4 };
+
+/* Steps that are alike. `fits` is the largest slice at the usual size. */
+typedef struct {
+    int steps;
+    int64_t fits;
+    int64_t samples;    /* 0 for the usual batch */
+    int64_t size_times; /* 0 for the usual size */
+    scene extras;
+} act;
+
+#define QUIET                                                                                      \
+    { 3, .fits = ROOMY }
+
+static const struct {
+    const char *description;
+    act acts[MAX_ACTS];
+} scripts[] = {
+    {"quiet steps", {{20, .fits = ROOMY}}},
+    {"a fault in the first step", {{20, .fits = 40}}},
+    {"memory that falls and returns", {QUIET, {20, .fits = 20}, {60, .fits = ROOMY}}},
+    {"a long batch", {QUIET, {1, ROOMY, .size_times = 64}, QUIET}},
+    {"batches of 1, 7 and 1000",
+     {{2, 3, .samples = 1}, {2, 3, .samples = 7}, {2, 90, .samples = 1000}}},
+    {"a slice that is too large", {{4, 40, .extras.refusal = BF_TOO_LARGE}}},
+    {"an error that only suggests a fault",
+     {{2, 0, .extras = {.refusal = BF_FAILED, .suspect = true}}, QUIET}},
+    {"a fault in the update",
+     {{1, ROOMY, .extras.update_faults = 1}, {1, 40, .extras.update_faults = 4}, QUIET}},
+    {"an update that never fits", {QUIET, {1, ROOMY, .extras.update_faults = INT_MAX}, QUIET}},
+    {"memory that returns after a wait", {QUIET, {1, ROOMY, .extras.blocked_seconds = 10}, QUIET}},
+    {"nothing fits, from the start", {{1, .fits = 0}, QUIET}},
+    {"nothing fits any more", {QUIET, {2, .fits = 0}, QUIET}},
+    {"evaluation", {{3, ROOMY, .extras.evaluates = true}, {3, 40, .extras.evaluates = true}}},
+    {"evaluation and another job between training steps",
+     {QUIET, {2, 40, .extras.evaluates = true}, {2, 40, .extras.name = "warmup"}, QUIET}},
+};
+
+int situation_count(void) {
+    return (int)BF_COUNT(scripts) * VARIANTS;
+}
+
+/* The most usual variant comes first, so that a failure names no more than it needs. */
+situation situation_at(int index) {
+    int variant = index / (int)BF_COUNT(scripts);
+    situation found = {.script = index % (int)BF_COUNT(scripts),
+                       .has_readings = variant % 2 == 0,
+                       .size = variant < 2 ? USUAL_SIZE : 0};
+    found.description =
+        phrase_of("%s, %s memory readings%s", scripts[found.script].description,
+                  found.has_readings ? "with" : "without", found.size == 0 ? ", at size 0" : "");
+    return found;
+}
+
+static scene scene_of(const act *each, int64_t usual_size) {
+    scene met = each->extras;
+    int64_t times = bf_max(each->size_times, 1);
+    met.batch = (trace_step){each->samples > 0 ? each->samples : BATCH, usual_size * times, 0};
+    met.batch.room = each->fits / times * trace_sample_load(&met.batch);
+    return met;
+}
+
+void situation_play(const situation *played, simulator *host) {
+    if (played->has_readings) host->card_room = ROOMY * bf_max(played->size, 1);
+    const act *acts = scripts[played->script].acts;
+    for (const act *each = acts; each < acts + MAX_ACTS; each++) {
+        scene met = scene_of(each, played->size);
+        for (int i = 0; i < each->steps && !host->failure.text[0]; i++) simulator_step(host, &met);
+    }
+}

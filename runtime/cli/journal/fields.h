@@ -1,0 +1,39 @@
+/* The fields of a journal line. One that is missing, or of another type, reads as 0 or empty. */
+#ifndef CLI_JOURNAL_FIELDS_H
+#define CLI_JOURNAL_FIELDS_H
+
+#include "output.h"
+
+/* Every reader of JSON holds this exactly. Counts and their sums stop here. */
+#define MAX_COUNT ((INT64_C(1) << 53) - 1)
+
+/* The start of a string, which may hold any character. */
+typedef struct excerpt {
+    size_t length;
+    char bytes[BF_MESSAGE_BYTES];
+} excerpt;
+
+bool field_has_number(const json_t *line, const char *key);
+bool field_is_true(const json_t *line, const char *key);
+bool field_equals(const json_t *line, const char *key, const char *text);
+
+int64_t field_count(const json_t *line, const char *key);
+
+/* From 0 to some thousands of years. */
+double field_seconds(const json_t *line, const char *key);
+
+/* Of the whole string, to stand for it in a table. `seed` may be another hash, or a number. */
+uint64_t field_hash(const json_t *line, const char *key, uint64_t seed);
+
+excerpt field_excerpt(const json_t *line, const char *key);
+
+phrase excerpt_visible(const excerpt *text);
+phrase excerpt_label(const excerpt *text); /* visible, and no longer than a job's name may be */
+json_t *excerpt_as_json(const excerpt *text);
+
+/* Both are from 0 to MAX_COUNT. */
+static inline void add_count(int64_t *total, int64_t more) {
+    *total = *total < MAX_COUNT - more ? *total + more : MAX_COUNT;
+}
+
+#endif

@@ -1,0 +1,173 @@
+#include "reader.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+    NEWEST_VERSION = 1,
+    MAX_LINE_BYTES = 1 << 20,
+    READ_BYTES = 64 << 10,
+    /* Before the first good line. The longest line that a tuner writes is well under this. */
+    MAX_PREAMBLE_BYTES = 64 << 10,
+};
+
+static const int64_t MAX_FILE_BYTES = INT64_C(4) << 30;
+static const double END_OF_YEAR_9999 = 253402300799;
+
+typedef struct {
+    const char *bytes;
+    size_t length;
+} span;
+
+static bool is_refused(const journal_reader *reader) {
+    return reader->error.text[0] != '\0';
+}
+
+static void refuse(journal_reader *reader, const char *reason) {
+    if (!is_refused(reader)) reader->error = phrase_of("%.600s: %s", reader->name, reason);
+}
+
+static void refuse_line(journal_reader *reader, int64_t number, const char *reason) {
+    refuse(reader, phrase_of("line %s %s", phrase_count(number).text, reason).text);
+}
+
+static void check_size(journal_reader *reader, int64_t bytes) {
+    if (bytes > MAX_FILE_BYTES)
+        refuse(reader, "larger than the limit of 4 GiB; give a part of it, as from tail");
+}
+
+void journal_open(journal_reader *reader, const char *path) {
+    bool is_standard = strcmp(path, "-") == 0;
+    *reader = (journal_reader){.name = is_standard ? "standard input" : path,
+                               .buffer = allocate(MAX_LINE_BYTES + 1 + READ_BYTES, 1)};
+    reader->descriptor = is_standard ? dup(STDIN_FILENO) : open(path, O_RDONLY);
+    struct stat file;
+    if (reader->descriptor < 0 || fstat(reader->descriptor, &file) != 0)
+        refuse(reader, strerror(errno));
+    else
+        check_size(reader, file.st_size);
+}
+
+static void read_more(journal_reader *reader) {
+    reader->end -= reader->start;
+    if (reader->start > 0) memmove(reader->buffer, reader->buffer + reader->start, reader->end);
+    reader->start = 0;
+    ssize_t count = read(reader->descriptor, reader->buffer + reader->end, READ_BYTES);
+    if (count < 0) {
+        if (errno != EINTR) refuse(reader, strerror(errno));
+        return;
+    }
+    reader->at_end = count == 0;
+    reader->end += (size_t)count;
+    check_size(reader, reader->bytes_read += count);
+}
+
+static bool starts_with(span text, const char *prefix) {
+    return text.length >= strlen(prefix) && memcmp(text.bytes, prefix, strlen(prefix)) == 0;
+}
+
+static void check_encoding(journal_reader *reader, span head) {
+    bool has_wide_brace = head.length >= 4 && (memcmp(head.bytes, "{\0\"\0", 4) == 0 ||
+                                               memcmp(head.bytes, "\0{\0\"", 4) == 0);
+    if (starts_with(head, "\xFF\xFE") || starts_with(head, "\xFE\xFF") || has_wide_brace)
+        refuse(reader, "the file is UTF-16; save it as UTF-8");
+    if (starts_with(head, "\x1F\x8B"))
+        refuse(reader, "the file is compressed; pipe it through zcat, and give - as its name");
+}
+
+/* With its newline, if it has one. */
+static bool take_line(journal_reader *reader, span *line) {
+    for (size_t searched = 0; !is_refused(reader); read_more(reader)) {
+        *line = (span){reader->buffer + reader->start, reader->end - reader->start};
+        if (reader->line_number == 0) check_encoding(reader, *line);
+        const char *newline = memchr(line->bytes + searched, '\n', line->length - searched);
+        searched = newline ? (size_t)(newline - line->bytes) : line->length;
+        if (searched > MAX_LINE_BYTES)
+            refuse_line(reader, reader->line_number + 1, "is longer than the limit of 1 MiB");
+        if (is_refused(reader)) break;
+        if (!newline && !reader->at_end) continue;
+        line->length = searched + (newline != NULL);
+        reader->start += line->length;
+        reader->bytes_taken += (int64_t)line->length;
+        reader->line_number += line->length > 0;
+        return line->length > 0;
+    }
+    return false;
+}
+
+static bool is_blank(char byte) {
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n' || byte == '\0';
+}
+
+/* Joined files have a BOM in the middle, and a crash can leave zeros before the next run's line. */
+static span trim(span text) {
+    if (starts_with(text, "\xEF\xBB\xBF")) text = (span){text.bytes + 3, text.length - 3};
+    while (text.length > 0 && is_blank(text.bytes[0])) text.bytes++, text.length--;
+    while (text.length > 0 && is_blank(text.bytes[text.length - 1])) text.length--;
+    return text;
+}
+
+static bool begins_like_a_line(span text) {
+    static const char opening[] = "{\"v\":";
+    size_t compared = text.length < strlen(opening) ? text.length : strlen(opening);
+    return memcmp(text.bytes, opening, compared) == 0;
+}
+
+static bool has_common_fields(const json_t *line) {
+    const json_t *time = json_object_get(line, "time");
+    return json_is_string(json_object_get(line, "event")) &&
+           json_is_string(json_object_get(line, "run")) &&
+           json_is_number(json_object_get(line, "steps")) && json_is_number(time) &&
+           json_number_value(time) >= 0 && json_number_value(time) <= END_OF_YEAR_9999;
+}
+
+static bool parse(journal_reader *reader, span text) {
+    json_decref(reader->line);
+    reader->line = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, NULL);
+    double version = json_number_value(json_object_get(reader->line, "v"));
+    if (version >= 1 && version <= NEWEST_VERSION && has_common_fields(reader->line)) return true;
+    if (version > NEWEST_VERSION)
+        refuse_line(reader, reader->line_number,
+                    phrase_of("is of journal version %g, and this batchfit reads up to version %d; "
+                              "use a newer one",
+                              version, NEWEST_VERSION)
+                        .text);
+    if (reader->damaged_lines++ == 0) reader->first_damaged_line = reader->line_number;
+    reader->met_foreign_line |= reader->line || !begins_like_a_line(text);
+    return false;
+}
+
+const json_t *journal_next(journal_reader *reader) {
+    span text;
+    while (take_line(reader, &text)) {
+        text = trim(text);
+        if (text.length > 0 && parse(reader, text)) {
+            reader->good_lines++;
+            return reader->line;
+        }
+        if (reader->good_lines == 0 && reader->bytes_taken > MAX_PREAMBLE_BYTES)
+            refuse(reader, "not a batchfit journal: its first 64 KiB hold no journal line");
+    }
+    if (reader->good_lines == 0 && reader->met_foreign_line)
+        refuse(reader, "not a batchfit journal: no line is a JSON object with v, event, run, time "
+                       "and steps");
+    return NULL;
+}
+
+bool journal_close(journal_reader *reader) {
+    if (reader->descriptor >= 0) close(reader->descriptor);
+    json_decref(reader->line);
+    free(reader->buffer);
+    return !is_refused(reader);
+}
+
+phrase journal_describe_damage(const char *name, int64_t damaged_lines, int64_t first_line) {
+    if (damaged_lines == 0) return phrase_of("%s", "");
+    return phrase_of("%s: skipped %s, %s line %s", phrase_visible(name).text,
+                     phrase_counted(damaged_lines, "torn or damaged line").text,
+                     damaged_lines == 1 ? "at" : "the first at", phrase_count(first_line).text);
+}

@@ -1,0 +1,138 @@
+/* The report as a web page, and its plots as a picture. */
+#include <stdlib.h>
+
+#include "formats.h"
+#include "plot.h"
+
+static const char PAGE_STYLE[] =
+    "html{color-scheme:light dark;background:var(--paper);color:var(--ink);"
+    "font:16px/1.5 system-ui,sans-serif;-webkit-text-size-adjust:100%}\n"
+    "body{max-width:56rem;margin:0 auto;padding:1.5rem 1rem 3rem;overflow-wrap:anywhere}\n"
+    "h1{font-size:1.5rem;margin:0}h1 small{display:block;font-size:1rem;font-weight:400;"
+    "color:var(--faint)}\n"
+    "h2{font-size:1.2rem;margin:2rem 0 .5rem;padding-top:1rem;border-top:1px solid var(--rule)}\n"
+    "h3{font-size:1rem;margin:1rem 0 .1rem}p{margin:.2rem 0}.note{color:var(--faint)}\n"
+    ".good,.mixed,.bad{margin:1.2rem 0;padding:.6rem 1rem;font-size:1.1rem;border-left:4px solid "
+    "var(--tone);background:#8881}.good{--tone:var(--c2)}.mixed{--tone:var(--c1)}"
+    ".bad{--tone:var(--bad)}\n"
+    "dl{display:flex;margin:.25rem 0}dt{flex:0 0 6.5rem;color:var(--faint)}dd{margin:0}\n"
+    "figure{margin:1rem 1.2rem 2.6rem 3rem}figure:last-of-type{margin-bottom:3.6rem}"
+    "figure>svg{display:block}\n"
+    "figcaption{margin:0 0 .9rem -3rem;display:flex;flex-wrap:wrap;gap:0 1rem;"
+    "align-items:baseline;font-size:.85rem;color:var(--faint)}\n"
+    "figcaption b{font-size:1rem;color:var(--ink)}figcaption span:first-child{flex-grow:1}"
+    "figcaption svg{margin-right:.35rem;vertical-align:-1px}\n"
+    ".table{overflow-x:auto}table{border-collapse:collapse;min-width:100%;font-size:.9rem;"
+    "font-variant-numeric:tabular-nums}\n"
+    "th,td{padding:.3rem .5rem;text-align:right;white-space:nowrap;border-bottom:1px solid "
+    "var(--rule)}th{color:var(--faint);font-weight:400}.text{text-align:left;padding-left:0}\n";
+
+enum {
+    MARGIN = 16,
+    AXIS_WIDTH = 64,
+    PICTURE_WIDTH = AXIS_WIDTH + PLOT_WIDTH + 2 * MARGIN,
+    ROW_HEIGHT = 18,
+    SWATCH_WIDTH = 26,
+    /* A picture cannot measure its text, so this is a wide guess. */
+    CHARACTER_WIDTH = 7,
+    LEGEND_LEFT = 250,
+};
+
+static phrase unit_of(const plot *drawn) {
+    return drawn->absence ? phrase_of("%s", "") : drawn->y.unit;
+}
+
+static void write_figure(FILE *out, const timeline *charts, chart_name name) {
+    plot *drawn = plot_make(charts, name);
+    fprintf(out, "<figure><figcaption><span><b>%s</b> %s</span>\n", drawn->title,
+            unit_of(drawn).text);
+    for (int i = 0; i < drawn->legend_count; i++) {
+        fprintf(out, "<span><svg width=\"20\" height=\"12\">%s</svg>",
+                drawn->legend[i].swatch.text);
+        write_markup(out, drawn->legend[i].label);
+        fputs("</span>\n", out);
+    }
+    fputs("</figcaption>\n", out);
+    plot_draw(out, drawn, "width=\"100%\"");
+    fputs("</figure>\n", out);
+    free(drawn);
+}
+
+void report_write_html(FILE *out, const report *content) {
+    const document page = {out, true};
+    fputs("<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
+          "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">\n"
+          "<meta http-equiv=\"Content-Security-Policy\" "
+          "content=\"default-src 'none';style-src 'unsafe-inline'\">\n<title>batchfit: ",
+          out);
+    write_markup(out, content->title.text);
+    fprintf(out, "</title>\n<style>\n%s%s</style></head>\n<body><h1>batchfit report <small>",
+            PLOT_STYLE, PAGE_STYLE);
+    write_markup(out, content->title.text);
+    fputs("</small></h1>\n", out);
+    prose_write_overview(&page, &content->sum);
+    if (content->sum.lines > 0) {
+        document_heading(&page, "Over time");
+        for (chart_name name = 0; (int)name < PLOT_COUNT; name++)
+            write_figure(out, &content->charts, name);
+    }
+    prose_write_details(&page, &content->sum);
+    fputs("</body></html>\n", out);
+}
+
+/* Gives the top of its last row. With `out` NULL it only measures. */
+static int write_legend(FILE *out, const plot *drawn, int top) {
+    int x = LEGEND_LEFT;
+    for (int i = 0; i < drawn->legend_count; i++) {
+        const legend_item *item = &drawn->legend[i];
+        int width = SWATCH_WIDTH + CHARACTER_WIDTH * (int)count_characters(item->label);
+        if (x + width > PICTURE_WIDTH - MARGIN) {
+            x = MARGIN;
+            top += ROW_HEIGHT;
+        }
+        if (out) {
+            fprintf(out, "<g transform=\"translate(%d %d)\">%s<text x=\"%d\" y=\"10\">", x, top,
+                    item->swatch.text, SWATCH_WIDTH);
+            write_markup(out, item->label);
+            fputs("</text></g>\n", out);
+        }
+        x += width + MARGIN;
+    }
+    return top;
+}
+
+/* Gives its bottom. With `out` NULL it only measures. */
+static int write_panel(FILE *out, const timeline *charts, chart_name name, int top) {
+    plot *drawn = plot_make(charts, name);
+    int plot_top = write_legend(out, drawn, top) + ROW_HEIGHT + 10;
+    if (out) {
+        fprintf(out, "<text x=\"%d\" y=\"%d\"><tspan class=\"title\">%s</tspan> %s</text>\n",
+                MARGIN, top + 10, drawn->title, unit_of(drawn).text);
+        phrase place =
+            phrase_of("x=\"%d\" y=\"%d\" width=\"%d\"", AXIS_WIDTH, plot_top, PLOT_WIDTH);
+        plot_draw(out, drawn, place.text);
+    }
+    free(drawn);
+    return plot_top + PLOT_HEIGHT + 2 * ROW_HEIGHT;
+}
+
+static int write_panels(FILE *out, const report *content) {
+    int bottom = MARGIN;
+    if (content->sum.lines == 0 && out)
+        fprintf(out, "<text x=\"%d\" y=\"20\">The journal is empty.</text>\n", MARGIN);
+    for (chart_name name = 0; content->sum.lines > 0 && (int)name < PLOT_COUNT; name++)
+        bottom = write_panel(out, &content->charts, name, bottom);
+    return bottom + MARGIN;
+}
+
+void report_write_svg(FILE *out, const report *content) {
+    int height = write_panels(NULL, content);
+    fprintf(out,
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 %d %d\" width=\"%d\" "
+            "height=\"%d\">\n<title>Slice size, memory and faults over time</title>\n<style>\n%s"
+            ".title{font-size:15px;font-weight:600;fill:var(--ink)}.paper{fill:var(--paper)}\n"
+            "</style>\n<rect class=\"paper\" width=\"100%%\" height=\"100%%\" rx=\"6\"/>\n",
+            PICTURE_WIDTH, height, PICTURE_WIDTH, height, PLOT_STYLE);
+    write_panels(out, content);
+    fputs("</svg>\n", out);
+}

@@ -1,0 +1,254 @@
+/* The report in words, for the terminal and the page alike. */
+#include <math.h>
+
+#include "charts.h"
+#include "formats.h"
+
+enum { MAX_LEAKS_SHOWN = 8 };
+
+static const char TIME_FORMAT[] = "%Y-%m-%d %H:%M:%S";
+
+/* Adds "3 things" to a list with commas, unless there are none. */
+static void list_counted(phrase *list, int64_t count, const char *one, const char *many) {
+    if (count == 0) return;
+    *list = phrase_of("%s%s%s %s", list->text, list->text[0] ? ", " : "", phrase_count(count).text,
+                      count == 1 ? one : many);
+}
+
+static phrase list_troubles(const tally *total) {
+    phrase list = {""};
+    int64_t skips = total->endings[ENDING_SKIPPED];
+    int64_t give_ups = total->endings[ENDING_GAVE_UP];
+    list_counted(&list, give_ups, "give-up", "give-ups");
+    list_counted(&list, skips, "batch skipped", "batches skipped");
+    list_counted(&list, tally_endings(total) - skips - give_ups, "step that failed or was stopped",
+                 "steps that failed or were stopped");
+    list_counted(&list, total->kills, "run killed by a slice", "runs killed by a slice");
+    list_counted(&list, total->leak_warnings, "leak warning", "leak warnings");
+    list_counted(&list, tally_faults(total) - total->recovered, "fault not recovered",
+                 "faults not recovered");
+    return list;
+}
+
+static void write_verdict(const document *page, const summary *sum) {
+    phrase troubles = list_troubles(&sum->total);
+    phrase unfinished = {""};
+    if (sum->runs_without_stop > 0)
+        unfinished = phrase_of(" %s did not stop: killed, or still going.",
+                               phrase_counted(sum->runs_without_stop, "run").text);
+    phrase verdict = phrase_of("Nothing went wrong%s.", unfinished.text[0] ? " so far" : "");
+    const char *style = unfinished.text[0] ? "mixed" : "good";
+    if (troubles.text[0]) {
+        verdict = phrase_of("Needs a look: %s.", troubles.text);
+        style = "bad";
+    } else if (!summary_is_healthy(sum)) {
+        verdict = phrase_of("Memory ran out. Every fault was recovered, and no sample was lost.");
+    }
+    document_paragraph(page, style, phrase_of("%s%s", verdict.text, unfinished.text).text);
+}
+
+static phrase describe_runs(const summary *sum) {
+    phrase ranks = {""};
+    if (sum->rank_count > 0)
+        ranks = phrase_of(" on %s", phrase_counted(sum->rank_count, "rank").text);
+    return phrase_of("%s%s, from %s to %s UTC", phrase_count(sum->total.runs).text, ranks.text,
+                     phrase_time(sum->first_time, TIME_FORMAT).text,
+                     phrase_time(sum->last_time, TIME_FORMAT).text);
+}
+
+static phrase describe_faults(const tally *total) {
+    if (tally_faults(total) == 0) return phrase_of("none");
+    phrase kinds = {""};
+    list_counted(&kinds, total->faults[FAULT_SURPRISE], "surprise", "surprises");
+    list_counted(&kinds, total->faults[FAULT_PROBE], "planned probe", "planned probes");
+    list_counted(&kinds, total->faults[FAULT_DRILL], "from the fire drill", "from the fire drill");
+    return phrase_of("%s (%s); %s recovered", phrase_count(tally_faults(total)).text, kinds.text,
+                     phrase_count(total->recovered).text);
+}
+
+static phrase describe_skips(const tally *total) {
+    phrase list = {""};
+    list_counted(&list, total->endings[ENDING_SKIPPED], "batch", "batches");
+    list_counted(&list, total->samples_skipped, "sample", "samples");
+    return list.text[0] ? list : phrase_of("none");
+}
+
+static phrase describe_time_lost(const summary *sum) {
+    const tally *total = &sum->total;
+    double wasted = tally_wasted_seconds(total);
+    phrase covered = phrase_duration(total->covered_seconds);
+    if (wasted == 0) return phrase_of("none of %s", covered.text);
+    double percent = 100 * wasted / fmax(total->covered_seconds, wasted);
+    return phrase_of(
+        "%s of %s (%.*f%%)%s: %s in failed attempts, %s waiting", phrase_duration(wasted).text,
+        covered.text, percent < 1 ? 2 : 1, percent, sum->rank_count > 1 ? " on the worst rank" : "",
+        phrase_duration(total->lost_seconds).text, phrase_duration(total->waited_seconds).text);
+}
+
+void prose_write_overview(const document *page, const summary *sum) {
+    if (sum->lines == 0) {
+        document_paragraph(page, "mixed", "The journal is empty.");
+        return;
+    }
+    write_verdict(page, sum);
+    if (!page->is_html) fputc('\n', page->out);
+    document_fact(page, "Runs", describe_runs(sum).text);
+    document_fact(page, "Steps",
+                  phrase_of("%s committed", phrase_count(sum->total.steps).text).text);
+    document_fact(page, "Faults", describe_faults(&sum->total).text);
+    document_fact(page, "Skipped", describe_skips(&sum->total).text);
+    document_fact(page, "Time lost", describe_time_lost(sum).text);
+}
+
+static void write_remark(const document *page, const remark *latest) {
+    document_detail(
+        page,
+        phrase_of("Latest, at %s in step %s of %s%s%s", phrase_time(latest->time, TIME_FORMAT).text,
+                  phrase_count(latest->index).text, describe_job(&latest->job, latest->rank).text,
+                  latest->text.length > 0 ? ": " : ".", excerpt_visible(&latest->text).text)
+            .text);
+}
+
+static void write_advice(const document *page, const char *advice) {
+    if (advice) document_detail(page, phrase_of("Advice: %s.", advice).text);
+}
+
+static void write_endings(const document *page, const summary *sum) {
+    if (tally_endings(&sum->total) > 0) document_heading(page, "Steps that did not commit");
+    for (int i = 0; i < ENDING_COUNT; i++) {
+        if (sum->total.endings[i] == 0) continue;
+        phrase steps = phrase_counted(sum->total.endings[i], "step");
+        document_entry(page, phrase_of("%s: %s", endings[i].title, steps.text).text);
+        write_remark(page, &sum->last_endings[i]);
+    }
+}
+
+static void write_kills(const document *page, const summary *sum) {
+    if (sum->total.kills == 0) return;
+    const remark *kill = &sum->last_kill;
+    document_heading(page, "Kills");
+    document_entry(
+        page, phrase_of("%s killed by a slice", phrase_counted(sum->total.kills, "run").text).text);
+    document_detail(page, phrase_of("Latest, found at %s: a slice of %s at size %s, in %s.",
+                                    phrase_time(kill->time, TIME_FORMAT).text,
+                                    phrase_count(sum->killing_slice).text,
+                                    phrase_count(sum->killing_size).text,
+                                    describe_job(&kill->job, kill->rank).text)
+                              .text);
+}
+
+static void write_leaks(const document *page, const summary *sum) {
+    int shown = 0;
+    for (const job_row *job = sum->jobs; job < sum->jobs + sum->job_count; job++) {
+        if (job->counts.leak_warnings == 0 || shown == MAX_LEAKS_SHOWN) continue;
+        if (shown++ == 0) document_heading(page, "Leaks");
+        document_entry(page, phrase_of("%s: %s", describe_job(&job->name, job->rank).text,
+                                       phrase_counted(job->counts.leak_warnings, "warning").text)
+                                 .text);
+        write_remark(page, &job->leak);
+        write_advice(page, bf_cause_advice(BF_CAUSE_LEAK, job->leaks_in_pytorch));
+    }
+}
+
+static void write_causes(const document *page, const summary *sum) {
+    if (sum->cause_count > 0) document_heading(page, "Likely causes");
+    for (const cause_row *cause = sum->causes; cause < sum->causes + sum->cause_count; cause++) {
+        document_entry(page, phrase_of("%s: %s", describe_cause(&cause->name).text,
+                                       phrase_counted(cause->faults, "fault").text)
+                                 .text);
+        write_remark(page, &cause->latest);
+        write_advice(page, cause->advice);
+    }
+}
+
+static void fill_counts(const tally *counts, phrase *cells) {
+    cells[0] = phrase_count(tally_faults(counts));
+    cells[1] = phrase_count(counts->faults[FAULT_PROBE]);
+    cells[2] = phrase_count(counts->endings[ENDING_SKIPPED]);
+    cells[3] = phrase_duration(tally_wasted_seconds(counts));
+}
+
+static phrase count_or_dash(int64_t count) {
+    return count > 0 ? phrase_count(count) : phrase_of("-");
+}
+
+static void fill_job(const void *jobs, int row, phrase cells[MAX_COLUMNS]) {
+    const job_row *job = (const job_row *)jobs + row;
+    cells[0] = describe_job(&job->name, job->rank);
+    cells[1] = count_or_dash(job->last_index);
+    cells[2] = count_or_dash(job->samples);
+    cells[3] = count_or_dash(job->slice);
+    cells[4] = count_or_dash(job->smallest_slice);
+    fill_counts(&job->counts, cells + 5);
+}
+
+static void fill_rank(const void *ranks, int row, phrase cells[MAX_COLUMNS]) {
+    const rank_row *rank = (const rank_row *)ranks + row;
+    cells[0] = phrase_count(rank->rank);
+    cells[1] = phrase_count(rank->counts.runs);
+    cells[2] = phrase_count(rank->counts.steps);
+    fill_counts(&rank->counts, cells + 3);
+}
+
+static void write_tables(const document *page, const summary *sum) {
+    if (sum->job_count > 0) {
+        document_heading(page, "Jobs");
+        document_table(page, &(table){{"job", "last step", "batch", "last slice", "smallest",
+                                       "faults", "probes", "skips", "time lost"},
+                                      1,
+                                      sum->job_count,
+                                      fill_job,
+                                      sum->jobs});
+    }
+    if (sum->rank_count > 0) {
+        document_heading(page, "Ranks");
+        document_table(page,
+                       &(table){{"rank", "runs", "steps", "faults", "probes", "skips", "time lost"},
+                                1,
+                                sum->rank_count,
+                                fill_rank,
+                                sum->ranks});
+    }
+}
+
+phrase prose_note_at(const summary *sum, int index) {
+    if (index < sum->damaged_count) {
+        const damaged_file *file = &sum->damaged[index];
+        return journal_describe_damage(file->name, file->lines, file->first_line);
+    }
+    index -= sum->damaged_count;
+    const struct {
+        bool applies;
+        const char *text;
+    } notes[] = {
+        {sum->damaged_count == MAX_DAMAGED_FILES, "more files may have damaged lines"},
+        {sum->left_out_jobs, "there are more jobs than rows; the totals count them all"},
+        {sum->left_out_causes, "there are more causes than are listed"},
+        {sum->spare_rank.runs > 0, "there are more ranks than rows; the totals count them all"},
+        {sum->lost_track_of_runs,
+         "too many runs were open at once, so the counts of runs and steps may be low"},
+        {sum->met_unknown_rank,
+         "a rank's journal lacks its start line, so its steps are counted as a run of their own"},
+    };
+    for (size_t i = 0; i < BF_COUNT(notes); i++)
+        if (notes[i].applies && index-- == 0) return phrase_of("%s", notes[i].text);
+    return phrase_of("%s", "");
+}
+
+void prose_write_details(const document *page, const summary *sum) {
+    write_endings(page, sum);
+    write_kills(page, sum);
+    write_leaks(page, sum);
+    write_causes(page, sum);
+    write_tables(page, sum);
+    for (int i = 0; prose_note_at(sum, i).text[0]; i++) {
+        if (i == 0) document_heading(page, "Notes");
+        document_detail(page, prose_note_at(sum, i).text);
+    }
+}
+
+void report_write_text(FILE *out, const report *content) {
+    const document page = {out, false};
+    prose_write_overview(&page, &content->sum);
+    prose_write_details(&page, &content->sum);
+}

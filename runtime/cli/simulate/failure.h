@@ -1,0 +1,10 @@
+/* The failure of a hook, as a compiler would put it. */
+#ifndef CLI_SIMULATE_FAILURE_H
+#define CLI_SIMULATE_FAILURE_H
+
+#include "simulator.h"
+
+/* "path:line: on_oom failed in step 3: why". A hook of this simulator has failed. */
+phrase explain_failure(simulator *host);
+
+#endif

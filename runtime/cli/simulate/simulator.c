@@ -1,0 +1,123 @@
+#include "simulator.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "cost.h"
+#include "output.h"
+
+static const int64_t CARD_BYTES = INT64_C(16) << 30;
+static const int64_t MODEL_BYTES = INT64_C(4) << 30;
+
+/* A script's prints are dropped. */
+static void keep_failure(void *context, bf_log_level level, const char *text) {
+    simulator *host = context;
+    if (level == BF_LOG_WARNING) host->failure = phrase_of("%s", text);
+}
+
+static bf_status load_policy(simulator *host, const char *policy, bf_error *error) {
+    struct stat file;
+    if (stat(policy, &file) == 0 && S_ISFIFO(file.st_mode))
+        return BF_FAIL(error, BF_POLICY_ERROR,
+                       "policy '%.200s': it is loaded many times, so give a file, not a pipe",
+                       policy);
+    bf_status status =
+        bf_options_set(&host->options, "policy", bf_text_value(policy), BF_FROM_CODE, error);
+    if (status != BF_OK) return status;
+    return bf_policy_load(&host->options, (bf_policy_output){keep_failure, host}, &host->policy,
+                          error);
+}
+
+simulator *simulator_create(const char *policy, phrase *error) {
+    simulator *host = allocate(1, sizeof *host);
+    bf_options_init(&host->options);
+    bf_error cause = BF_ERROR_INIT;
+    if (load_policy(host, policy, &cause) != BF_OK) {
+        *error = phrase_of("%s", cause.message);
+        simulator_destroy(host);
+        return NULL;
+    }
+    host->machine.options = &host->options;
+    if (host->policy) host->machine.adviser = bf_policy_adviser(host->policy);
+    return host;
+}
+
+void simulator_destroy(simulator *host) {
+    if (host) bf_policy_destroy(host->policy);
+    free(host);
+}
+
+/* What is not yet used up of a scene. */
+typedef struct {
+    scene left;
+    double peak_load;
+} progress;
+
+static int64_t room_now(const scene *left) {
+    return left->blocked_seconds > 0 ? 0 : left->batch.room;
+}
+
+static int64_t bytes_of(const simulator *host, double load) {
+    return (int64_t)(fmin(load / (double)host->card_room, 1) * (double)(CARD_BYTES - MODEL_BYTES));
+}
+
+static bf_reading read_memory(const simulator *host, const progress *step) {
+    bf_reading reading = BF_NO_READING;
+    if (host->card_room == 0) return reading;
+    reading.total_bytes = CARD_BYTES;
+    reading.held_bytes = MODEL_BYTES;
+    reading.free_bytes = bytes_of(host, (double)room_now(&step->left));
+    reading.peak_bytes = bytes_of(host, step->peak_load);
+    return reading;
+}
+
+static void run_slice(simulator *host, progress *step, bf_outcome *outcome) {
+    const bf_step_state *state = &host->machine.step;
+    host->cost += (double)cost_of_slice(state->count);
+    int64_t room = room_now(&step->left);
+    int64_t sample_load = trace_sample_load(&step->left.batch);
+    if (state->slice_index == 0)
+        step->peak_load = fmin((double)state->plan.slice * (double)sample_load, (double)room);
+    if (state->count <= room / sample_load) return;
+    outcome->status = step->left.refusal == BF_OK ? BF_OUT_OF_MEMORY : step->left.refusal;
+    outcome->suspect = step->left.suspect;
+}
+
+static void pass_time(simulator *host, progress *step) {
+    double seconds = host->machine.step.wait_seconds;
+    step->left.blocked_seconds -= seconds;
+    if (host->policy) host->policy->step_began_at -= seconds;
+}
+
+static void carry_out(simulator *host, bf_action action, progress *step, bf_outcome *outcome) {
+    switch (action) {
+    case BF_MEASURE:
+    case BF_RECLAIM: outcome->reading = read_memory(host, step); break;
+    case BF_RUN_SLICE: run_slice(host, step, outcome); break;
+    case BF_UPDATE:
+        outcome->undoable = true;
+        if (step->left.update_faults-- > 0) outcome->status = BF_OUT_OF_MEMORY;
+        break;
+    case BF_WAIT: pass_time(host, step); break;
+    default: break;
+    }
+}
+
+const bf_step_state *simulator_step(simulator *host, const scene *met) {
+    bf_request request = {.name = met->name        ? met->name
+                                  : met->evaluates ? "eval"
+                                                   : "train",
+                          .samples = met->batch.samples,
+                          .size = met->batch.size,
+                          .min_slice = met->min_slice,
+                          .evaluates = met->evaluates};
+    progress step = {.left = *met};
+    if (host->policy) bf_policy_begin_step(host->policy);
+    for (bf_action action = bf_machine_begin(&host->machine, &request); action != BF_FINISH;) {
+        bf_outcome outcome = {.status = BF_OK, .reading = BF_NO_READING};
+        carry_out(host, action, &step, &outcome);
+        action = bf_machine_report(&host->machine, &outcome);
+    }
+    return &host->machine.step;
+}
