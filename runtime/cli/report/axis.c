@@ -5,7 +5,7 @@
 enum { MINUTE = 60, HOUR = 60 * MINUTE, DAY = 24 * HOUR };
 
 /* More would crowd a phone. */
-enum { TIME_STEPS = 5, VALUE_STEPS = 5 };
+enum { TIME_STEPS = 5, VALUE_STEPS = 5, OCTAVE_STEPS = 6 };
 
 static void add_tick(axis *scale, double value, phrase label) {
     if (scale->tick_count == MAX_TICKS) return;
@@ -65,7 +65,7 @@ axis axis_of_slices(double low, double high) {
     int top = (int)ceil(log2(high));
     axis scale = {.low = exp2(bottom), .high = exp2(top), .is_logarithmic = true};
     scale.unit = phrase_of("samples, log scale");
-    int step = (top - bottom + VALUE_STEPS - 1) / VALUE_STEPS;
+    int step = (top - bottom + OCTAVE_STEPS - 1) / OCTAVE_STEPS;
     for (int power = top; power >= bottom && power >= 0; power -= step)
         add_tick(&scale, exp2(power), short_number(exp2(power)));
     return scale;

@@ -55,7 +55,7 @@ static void add_memory(const entry *at, const json_t *memory) {
     } figures[] = {{"total_bytes", "total"},
                    {"held_bytes", "held by this program"},
                    {"free_bytes", "free"},
-                   {"other_bytes", "used by others"}};
+                   {"other_bytes", "in use elsewhere"}};
     for (size_t i = 0; i < BF_COUNT(figures); i++) {
         if (!field_has_number(memory, figures[i].field)) continue;
         series *values = chart_find(&at->charts->charts[CHART_MEMORY], KEY_FIRST_FIGURE + i);

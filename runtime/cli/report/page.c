@@ -20,7 +20,7 @@ static const char PAGE_STYLE[] =
     "figure>svg{display:block}\n"
     "figcaption{margin:0 0 .9rem -3rem;display:flex;flex-wrap:wrap;gap:0 1rem;"
     "align-items:baseline;font-size:.85rem;color:var(--faint)}\n"
-    "figcaption b{font-size:1rem;color:var(--ink)}figcaption span:first-child{flex-grow:1}"
+    "figcaption b{font-size:1rem;color:var(--ink)}figcaption span:first-child{flex-basis:100%}"
     "figcaption svg{margin-right:.35rem;vertical-align:-1px}\n"
     ".table{overflow-x:auto}table{border-collapse:collapse;min-width:100%;font-size:.9rem;"
     "font-variant-numeric:tabular-nums}\n"

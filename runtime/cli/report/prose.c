@@ -25,8 +25,9 @@ static phrase list_troubles(const tally *total) {
                  "steps that failed or were stopped");
     list_counted(&list, total->kills, "run killed by a slice", "runs killed by a slice");
     list_counted(&list, total->leak_warnings, "leak warning", "leak warnings");
-    list_counted(&list, tally_faults(total) - total->recovered, "fault not recovered",
-                 "faults not recovered");
+    if (tally_endings(total) > 0) return list;
+    list_counted(&list, tally_faults(total) - total->recovered, "fault in an unfinished step",
+                 "faults in unfinished steps");
     return list;
 }
 
@@ -101,12 +102,12 @@ void prose_write_overview(const document *page, const summary *sum) {
 }
 
 static void write_remark(const document *page, const remark *latest) {
-    document_detail(
-        page,
-        phrase_of("Latest, at %s in step %s of %s%s%s", phrase_time(latest->time, TIME_FORMAT).text,
-                  phrase_count(latest->index).text, describe_job(&latest->job, latest->rank).text,
-                  latest->text.length > 0 ? ": " : ".", excerpt_visible(&latest->text).text)
-            .text);
+    phrase when = phrase_time(latest->time, TIME_FORMAT);
+    phrase job = describe_job(&latest->job, latest->rank);
+    phrase said = phrase_of("Latest at %s (%s, step %s)%s", when.text, job.text,
+                            phrase_count(latest->index).text, latest->text.length > 0 ? ":" : ".");
+    document_detail(page, said.text);
+    document_detail(page, excerpt_visible(&latest->text).text);
 }
 
 static void write_advice(const document *page, const char *advice) {
