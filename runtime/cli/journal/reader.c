@@ -79,22 +79,32 @@ static void check_encoding(journal_reader *reader, span head) {
         refuse(reader, "the file is compressed; pipe it through zcat, and give - as its name");
 }
 
-/* With its newline, if it has one. */
+static size_t find_line_end(span text, size_t from) {
+    while (from < text.length && text.bytes[from] != '\n' && text.bytes[from] != '\r') from++;
+    return from;
+}
+
+/* The LF of a CRLF comes as a blank line that has no number of its own. */
+static void pass_line(journal_reader *reader, span line) {
+    reader->start += line.length;
+    reader->bytes_taken += (int64_t)line.length;
+    reader->line_number += !(reader->after_carriage_return && line.bytes[0] == '\n');
+    reader->after_carriage_return = line.bytes[line.length - 1] == '\r';
+}
+
+/* With the byte that ends it, if it has one. */
 static bool take_line(journal_reader *reader, span *line) {
-    for (size_t searched = 0; !is_refused(reader); read_more(reader)) {
+    for (size_t length = 0; !is_refused(reader); read_more(reader)) {
         *line = (span){reader->buffer + reader->start, reader->end - reader->start};
         if (reader->line_number == 0) check_encoding(reader, *line);
-        const char *newline = memchr(line->bytes + searched, '\n', line->length - searched);
-        searched = newline ? (size_t)(newline - line->bytes) : line->length;
-        if (searched > MAX_LINE_BYTES)
+        length = find_line_end(*line, length);
+        if (length > MAX_LINE_BYTES)
             refuse_line(reader, reader->line_number + 1, "is longer than the limit of 1 MiB");
-        if (is_refused(reader)) break;
-        if (!newline && !reader->at_end) continue;
-        line->length = searched + (newline != NULL);
-        reader->start += line->length;
-        reader->bytes_taken += (int64_t)line->length;
-        reader->line_number += line->length > 0;
-        return line->length > 0;
+        if (is_refused(reader) || (reader->at_end && line->length == 0)) break;
+        if (length == line->length && !reader->at_end) continue;
+        if (length < line->length) line->length = length + 1;
+        pass_line(reader, *line);
+        return true;
     }
     return false;
 }
@@ -127,7 +137,8 @@ static bool has_common_fields(const json_t *line) {
 
 static bool parse(journal_reader *reader, span text) {
     json_decref(reader->line);
-    reader->line = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, NULL);
+    json_error_t error;
+    reader->line = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, &error);
     double version = json_number_value(json_object_get(reader->line, "v"));
     if (version >= 1 && version <= NEWEST_VERSION && has_common_fields(reader->line)) return true;
     if (version > NEWEST_VERSION)
@@ -137,7 +148,9 @@ static bool parse(journal_reader *reader, span text) {
                               version, NEWEST_VERSION)
                         .text);
     if (reader->damaged_lines++ == 0) reader->first_damaged_line = reader->line_number;
-    reader->met_foreign_line |= reader->line || !begins_like_a_line(text);
+    bool is_torn = !reader->line && begins_like_a_line(text) &&
+                   json_error_code(&error) != json_error_end_of_input_expected;
+    reader->met_foreign_line |= !is_torn;
     return false;
 }
 

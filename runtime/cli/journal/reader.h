@@ -22,7 +22,7 @@ typedef struct journal_reader {
     char *buffer;
     size_t start, end;
     int64_t bytes_read, bytes_taken;
-    bool at_end;
+    bool at_end, after_carriage_return;
     bool met_foreign_line;
     json_t *line;
 } journal_reader;

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "core/plan.h"
+
 enum { MINUTE = 60, HOUR = 60 * MINUTE, DAY = 24 * HOUR };
 
 /* More would crowd a phone. */
@@ -81,7 +83,7 @@ static axis from_zero(double high, double step, double unit) {
 axis axis_of_bytes(double high) {
     static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB"};
     high = fmax(high, VALUE_STEPS);
-    int power = (int)fmin(log2(high) / 10, BF_COUNT(units) - 1);
+    int power = (int)bf_min((int64_t)log2(high) / 10, (int64_t)BF_COUNT(units) - 1);
     double unit = exp2(10 * power);
     axis scale = from_zero(high, round_step(high / unit / VALUE_STEPS), unit);
     scale.unit = phrase_of("%s", units[power]);

@@ -54,7 +54,8 @@ static void weigh(recorded_job *job, evidence seen) {
 }
 
 static void append(recording *record, recorded_job *job, stretch more) {
-    int64_t allowed = bf_min(record->steps_left, record->samples_left / more.batch.samples);
+    int64_t allowed =
+        bf_min(record->steps_left, record->samples_left / bf_max(more.batch.samples, 1));
     if (record->stretches == MAX_STRETCHES) allowed = 0;
     record->is_cut_short |= more.steps > allowed;
     more.steps = bf_min(more.steps, allowed);
