@@ -1,0 +1,47 @@
+from harness import ROOT, CommandTest
+
+
+class Check(CommandTest):
+    def test_shipped_policies_pass_by_name_and_by_path(self):
+        paths = sorted((ROOT / "scripts/policies").glob("*.lua"))
+        text = self.batchfit("check", *paths, *[path.stem for path in paths])
+        self.assertEqual(text.count(": ok\n"), 2 * len(paths))
+        self.assertIn("max_wait_seconds = 1800", text)
+
+    def test_a_file_that_is_wrong_is_refused_with_its_line(self):
+        self.file("return {\n  min_slise = 4,\n}", "a.lua")
+        self.assertRegex(self.batchfit("check", "a.lua", "default", code=1), "a.lua:2.*'min_slice'")
+        self.assertIn("'patient'", self.batchfit("check", "patiant", code=1))
+        self.assertIn("pipe", self.batchfit("check", "/dev/stdin", stdin=b"return {}", code=1))
+
+    def test_a_failing_hook_is_named_with_its_line_and_situation(self):
+        for hook, body, line, situation in (
+            ("plan", "return step.free_bytes // 4096", 3, "quiet steps, without memory readings"),
+            ("plan", "return 4096 // step.size", 3, "at size 0"),
+            ("plan", "return 'many'", 2, "quiet steps"),
+            ("plan", "assert(step.name ~= 'eval')", 3, "evaluation"),
+            ("on_oom", "assert(not step.in_update)", 3, "in the update"),
+            (
+                "on_oom",
+                "assert(step.suggested ~= 'give_up' or step.waited_seconds < 1)",
+                3,
+                "never",
+            ),
+            ("on_oom", "assert(step.in_update or step.waited_seconds < 60)", 3, "nothing fits"),
+            ("on_commit", "while true do end", 3, "quiet steps"),
+        ):
+            with self.subTest(body):
+                self.file(f"return {{\n{hook} = function(step)\n{body}\nend }}", "a.lua")
+                message = self.batchfit("check", "./a.lua", code=1)
+                self.assertIn(f"./a.lua:{line}: {hook} failed", message)
+                self.assertIn(situation, message)
+
+    def test_the_environment_and_the_policys_files_are_left_alone(self):
+        self.file(
+            "return { journal = 'j', profile = 'p', max_wait_seconds = 86400, on_oom = print }",
+            "a.lua",
+        )
+        variables = {"BATCHFIT_MIN_SLICE": "nonsense", "BATCHFIT_JOURNAL": "k"}
+        self.assertIn("journal = j", self.batchfit("check", "a.lua", **variables))
+        self.batchfit("simulate", "a.lua", "--trace", "fixed", **variables)
+        self.assertEqual([path.name for path in self.folder.iterdir()], ["a.lua"])
