@@ -57,3 +57,6 @@ endif()
 if(NOT BATCHFIT_SANITIZE)
   add_test(NAME installed COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/installed.sh" "${PROJECT_BINARY_DIR}")
 endif()
+
+add_subdirectory(cli)
+add_subdirectory(fuzz)
