@@ -38,7 +38,9 @@ static void print_options(const document *page, const bf_options *options) {
     const char *label = "options";
     for (size_t i = 0; bf_option_at(i); i++) {
         if (options->sources[i] != BF_FROM_POLICY) continue;
-        document_fact(page, label, bf_option_at(i)->name);
+        char number[BF_NUMBER_BYTES];
+        phrase value = phrase_visible(bf_options_show(options, i, number));
+        document_fact(page, label, phrase_of("%s = %s", bf_option_at(i)->name, value.text).text);
         label = "";
     }
     if (*label) document_fact(page, label, "none");
