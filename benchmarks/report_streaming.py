@@ -1,6 +1,6 @@
 """Time and peak memory of `batchfit report --html` at 100,000 and 1,000,000 events.
 
-Usage: python benchmarks/report_streaming.py build/batchfit
+Usage: python benchmarks/report_streaming.py build/bin/batchfit
 Fails unless time is linear, memory is flat and the page is under 2 MB. Needs GNU time, since a
 child of Python starts with Python's peak memory.
 """

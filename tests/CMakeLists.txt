@@ -33,6 +33,10 @@ foreach(name arguments diagnosis drill exactness journal kernels machine options
   add_c_test(${name} test_support)
 endforeach()
 
+if(TARGET batchfit_cli)
+  add_c_test(replay test_support batchfit_cli)
+endif()
+
 if(TARGET stand_in)
   add_c_test(cuda gpu_scene batchfit_cuda_objects stand_in batchfit PkgConfig::CMOCKA)
   add_c_test(governor batchfit_cuda_objects stand_in batchfit PkgConfig::CMOCKA)

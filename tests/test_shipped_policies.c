@@ -36,6 +36,10 @@ TEST(shared_card_leaves_its_margin_without_a_fault) {
     assert_ok(bf_pool_take(run->pool, 190000, &neighbour));
     assert_int_equal(rig_run(run, 1), 0);
     assert_int_equal(run->result.slice, 43);
+    void *crowd;
+    assert_ok(bf_pool_take(run->pool, 58000, &crowd));
+    rig_steps_until(run, 16, 0);
+    assert_ok(bf_pool_release(run->pool, crowd));
     assert_ok(bf_pool_release(run->pool, neighbour));
     rig_steps_until(run, 128, 0);
 }

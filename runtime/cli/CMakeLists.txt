@@ -15,6 +15,7 @@ add_library(batchfit_cli STATIC EXCLUDE_FROM_ALL
   arguments.c document.c list_options.c output.c phrase.c
   check/check.c check/situations.c
   journal/fields.c journal/reader.c
+  replay/replay.c replay/replayer.c replay/restore.c
   report/axis.c report/charts.c report/inputs.c report/json.c report/page.c report/plot.c
   report/prose.c report/report.c report/runs.c report/summary.c report/tally.c report/timeline.c
   simulate/failure.c simulate/recording.c simulate/score.c simulate/simulate.c
@@ -24,5 +25,11 @@ target_link_libraries(batchfit_cli PUBLIC batchfit_traces batchfit_internal PkgC
 add_executable(batchfit_command main.c)
 target_link_libraries(batchfit_command PRIVATE batchfit_cli)
 set_target_properties(batchfit_command PROPERTIES
-  OUTPUT_NAME batchfit RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-install(TARGETS batchfit_command)
+  OUTPUT_NAME batchfit RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+if(SKBUILD)
+  set_target_properties(batchfit_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(batchfit_python batchfit_command)
+  install(TARGETS batchfit_command DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
+else()
+  install(TARGETS batchfit_command)
+endif()

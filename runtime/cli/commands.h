@@ -5,6 +5,7 @@
 #include "arguments.h"
 
 extern const command report_command;
+extern const command replay_command;
 extern const command check_command;
 extern const command simulate_command;
 extern const command options_command;

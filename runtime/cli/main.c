@@ -5,8 +5,8 @@
 #include "commands.h"
 #include "core/text.h"
 
-static const command *const commands[] = {&report_command, &check_command, &simulate_command,
-                                          &options_command};
+static const command *const commands[] = {&report_command, &replay_command, &check_command,
+                                          &simulate_command, &options_command};
 
 static void print_help(FILE *out) {
     fputs("Usage: batchfit COMMAND [arguments]\n\n"

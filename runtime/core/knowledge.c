@@ -54,7 +54,7 @@ void bf_mark_split(const bf_mark *mark, int64_t parts[BF_MARK_PARTS]) {
 
 bool bf_marks_add_parts(bf_marks *marks, const int64_t parts[BF_MARK_PARTS]) {
     static const int64_t lowest[] = {0, 1, 0, 0, BF_UNKNOWN};
-    static const int64_t highest[] = {INT64_MAX, MAX_COUNT, MAX_COUNT, MAX_COUNT, INT64_MAX};
+    static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, MAX_COUNT, MAX_COUNT, INT64_MAX};
     for (int i = 0; i < BF_MARK_PARTS; i++)
         if (parts[i] < lowest[i] || parts[i] > highest[i]) return false;
     bf_marks_add(marks, (bf_mark){{parts[0], parts[1], parts[2] != 0}, parts[3], parts[4]});

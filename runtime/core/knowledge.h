@@ -31,7 +31,7 @@ void bf_mark_split(const bf_mark *mark, int64_t parts[BF_MARK_PARTS]);
 /* False if a part is out of range. */
 bool bf_marks_add_parts(bf_marks *marks, const int64_t parts[BF_MARK_PARTS]);
 
-/* Both cover what decisions depend on, but not search.step. The hash is never 0. */
+/* Both cover what decisions depend on, but not search.step. The hash is odd. */
 void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source);
 uint64_t bf_knowledge_hash(const bf_job_record *job);
 

@@ -13,6 +13,8 @@
 
 enum { SUMMARY_SHARE = 32, MIN_SUMMARY_STEPS = 10, MAX_SUMMARY_STEPS = 1000 };
 
+static const uint64_t NO_SUCH_HASH = 2;
+
 const char *const bf_journal_moves[] = {[BF_MOVE_TRY] = "retry",
                                         [BF_MOVE_WAIT] = "wait",
                                         [BF_MOVE_SKIP] = "skip",
@@ -32,6 +34,7 @@ struct bf_journal {
     char run[17];
     int64_t pid;
     int64_t steps, next_summary;
+    bool is_last_step_untold;
     step_notes notes;
     bf_job_record before;
     bf_lines lines;
@@ -202,14 +205,16 @@ static void write_end(bf_journal *journal, const char *detail) {
         bf_messages_explain(lines->log, step, detail, message);
         bf_lines_text(lines, "message", message);
     }
-    /* A replay cannot tell how far a step that failed had come. */
+    /* A replay cannot tell how far a step that failed had come, or if a redone one had strained. */
+    bool is_replayable = step->status == BF_OK && step->ladder.update_retries == 0;
     if (step->job->journaled != 0)
-        step->job->journaled = step->status == BF_OK ? bf_knowledge_hash(step->job) : 1;
+        step->job->journaled = is_replayable ? bf_knowledge_hash(step->job) : NO_SUCH_HASH;
     end_line(journal);
 }
 
 static void write_summary(bf_journal *journal) {
     const bf_step_state *step = &journal->machine->step;
+    journal->is_last_step_untold = false;
     int64_t interval = bf_max(journal->steps / SUMMARY_SHARE, MIN_SUMMARY_STEPS);
     journal->next_summary = journal->steps + bf_min(interval, MAX_SUMMARY_STEPS);
     bf_lines *lines = begin_step_line(journal, "summary");
@@ -260,6 +265,7 @@ void bf_journal_end_step(bf_journal *journal, const char *detail) {
     if (is_first || step->status != BF_OK || journal->notes.strained) write_step_once(journal);
     journal->steps += step->status == BF_OK;
     if (journal->notes.is_written) write_end(journal, detail);
+    journal->is_last_step_untold = !journal->notes.is_written;
     if (step->status == BF_OK && journal->steps >= journal->next_summary) write_summary(journal);
 }
 
@@ -305,7 +311,9 @@ bf_status bf_journal_open(const char *path, bf_machine *machine, const bf_log *l
 void bf_journal_close(bf_journal *journal) {
     if (!journal) return;
     /* A forked child, such as a data loader's worker, does not end the run. */
-    if (journal->pid == bf_system_process()) bf_lines_end(begin_line(journal, "stop"));
+    bool is_own = journal->pid == bf_system_process();
+    if (is_own && journal->is_last_step_untold) write_summary(journal);
+    if (is_own) bf_lines_end(begin_line(journal, "stop"));
     bf_lines_close(&journal->lines);
     free(journal);
 }

@@ -1,7 +1,8 @@
-/* The journal reader, with every form of the report and the simulator behind it. */
+/* The journal reader, with every form of the report, the replay and the simulator behind it. */
 #include <string.h>
 
 #include "fuzz.h"
+#include "replay/replayer.h"
 #include "report/charts.h"
 #include "report/formats.h"
 #include "simulate/recording.h"
@@ -61,5 +62,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const char *path = fuzz_input_file(data, size);
     make_report(path);
     simulate(path);
+    journal_reader reader;
+    journal_open(&reader, path);
+    replay_journal(&reader);
+    journal_close(&reader);
     return 0;
 }

@@ -358,7 +358,7 @@ def test_it_outwaits_a_neighbour_and_grows_back(memory, monkeypatch, caplog):
     def sleep(seconds):
         waits.append(seconds)
         if sum(waits) >= 30:
-            neighbour.clear()
+            del neighbour[1:]
 
     monkeypatch.setattr(time, "sleep", sleep)
     with memory.room(2_500_000):

@@ -1,0 +1,66 @@
+#include "restore.h"
+
+#include "core/knowledge.h"
+#include "journal/fields.h"
+#include "record/journal.h"
+
+bool restore_options(const json_t *line, bf_options *options) {
+    const json_t *given = json_object_get(line, "options");
+    bf_options_init(options);
+    for (size_t i = 0; bf_option_at(i); i++) {
+        const char *name = bf_option_at(i)->name;
+        const char *text = json_string_value(json_object_get(given, name));
+        if (text && bf_options_set(options, name, bf_text_value(text), BF_FROM_CODE, NULL) != BF_OK)
+            return false;
+    }
+    return json_is_object(given);
+}
+
+static int64_t integer_of(const json_t *value) {
+    double number = json_number_value(value);
+    return json_is_integer(value)            ? json_integer_value(value)
+           : number >= -1 && number < 0x1p63 ? (int64_t)number
+                                             : INT64_MIN;
+}
+
+static bool restore_marks(const json_t *list, bf_marks *marks) {
+    marks->count = 0;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        int64_t parts[BF_MARK_PARTS];
+        for (size_t part = 0; part < BF_MARK_PARTS; part++)
+            parts[part] = integer_of(json_array_get(json_array_get(list, i), part));
+        if (!bf_marks_add_parts(marks, parts)) return false;
+    }
+    return json_is_array(list);
+}
+
+bool restore_knowledge(const json_t *line, bf_job_record *job) {
+    const json_t *knowledge = json_object_get(line, "knowledge");
+    for (const bf_field *field = bf_deciding_counts; field->name; field++)
+        if (!bf_count_set(job, field, field_count(knowledge, field->name))) return false;
+    for (const bf_field *field = bf_mark_lists; field->name; field++)
+        if (!restore_marks(json_object_get(knowledge, field->name), bf_marks_in(job, field)))
+            return false;
+    return true;
+}
+
+bf_reading restore_reading(const json_t *line) {
+    const json_t *memory = json_object_get(line, "memory");
+    bf_reading reading = BF_NO_READING;
+    if (field_has_number(memory, "free_bytes"))
+        reading.free_bytes = field_count(memory, "free_bytes");
+    reading.of_host = field_is_true(memory, "of_host");
+    return reading;
+}
+
+bf_status restore_fault_status(const json_t *line) {
+    if (field_equals(line, "status", "out_of_memory")) return BF_OUT_OF_MEMORY;
+    return field_equals(line, "status", "too_large") ? BF_TOO_LARGE : BF_FAILED;
+}
+
+bf_move restore_move(const json_t *line) {
+    bf_move move = {BF_MOVE_GIVE_UP, field_count(line, "next_slice")};
+    while (move.kind != BF_MOVE_NONE && !field_equals(line, "move", bf_journal_moves[move.kind]))
+        move.kind--;
+    return move;
+}

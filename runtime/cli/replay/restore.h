@@ -1,0 +1,17 @@
+/* Turns a journal's fields back into the state machine's types. */
+#ifndef CLI_REPLAY_RESTORE_H
+#define CLI_REPLAY_RESTORE_H
+
+#include <jansson.h>
+
+#include "core/machine.h"
+
+/* Each is false if the field is missing or out of range. Unknown options are left out. */
+bool restore_options(const json_t *line, bf_options *options);
+bool restore_knowledge(const json_t *line, bf_job_record *job);
+
+bf_reading restore_reading(const json_t *line);
+bf_status restore_fault_status(const json_t *line);
+bf_move restore_move(const json_t *line);
+
+#endif

@@ -1,0 +1,93 @@
+/* The journal holds what it takes to make every decision again. */
+#include "replay/replayer.h"
+#include "support/files.h"
+
+static uint64_t random_state;
+
+static bool one_in(int64_t chances) {
+    return random_between(&random_state, 1, chances) == 1;
+}
+
+static bf_status fail_at_random(rig *self, const bf_slice *slice) {
+    if (slice->count > 250 && self->job.size > 900) return BF_TOO_LARGE;
+    return one_in(300) ? BF_OUT_OF_MEMORY : one_in(2000) ? BF_FAILED : BF_OK;
+}
+
+static bf_status update_at_random(void *user) {
+    return one_in(50) ? BF_OUT_OF_MEMORY : BF_OK;
+}
+
+static size_t free_at_random(void *user) {
+    return one_in(4);
+}
+
+static void live_through_a_night(uint64_t seed) {
+    static const char *const settings[] = {
+        "policy=default", "policy=patient",   "policy=shared_card", "policy=powers_of_two",
+        "drill=0.1",      "slice_multiple=8", "policy=overnight"};
+    static float weight;
+    random_state = seed;
+    rig *run = rig_open(OPTIONS("journal=run.jsonl", "profile=sizes", "log=quiet",
+                                "max_wait_seconds=1", settings[seed % BF_COUNT(settings)]));
+    assert_ok(
+        bf_tuner_register(run->tuner, BF_PARAMETER, (bf_tensor){&weight, 1, BF_FLOAT32}, NULL));
+    assert_ok(bf_tuner_add_cache(run->tuner, free_at_random, NULL, NULL));
+    run->before_slice = fail_at_random;
+    run->job.update = update_at_random;
+    int64_t room = 40000;
+    for (int i = 0; i < 400; i++) {
+        if (one_in(40)) room = one_in(8) ? 100 : random_between(&random_state, 2000, 40000);
+        if (one_in(200)) assert_ok(bf_tuner_forget(run->tuner, NULL));
+        if (i == 200) assert_ok(bf_tuner_set_option(run->tuner, "min_slice", "3", NULL));
+        run->job.samples = random_between(&random_state, 224, 288);
+        run->job.size = random_between(&random_state, 90, one_in(20) ? 1000 : 128);
+        run->bytes_per_sample = (size_t)run->job.size;
+        if (seed % 2)
+            bf_pool_set_limit(run->pool, (size_t)room);
+        else
+            run->limit = room / run->job.size;
+        (one_in(5) ? rig_map : rig_step)(run);
+    }
+    rig_close(NULL);
+}
+
+static replay_tally replay(void) {
+    journal_reader reader;
+    journal_open(&reader, "run.jsonl");
+    replay_tally tally = replay_journal(&reader);
+    assert_true(journal_close(&reader));
+    assert_int_equal(reader.damaged_lines, 0);
+    return tally;
+}
+
+TEST(every_decision_comes_out_the_same) {
+    for (uint64_t seed = 0; seed < 14; seed++) {
+        remove("run.jsonl");
+        live_through_a_night(seed);
+        replay_tally tally = replay();
+        const char *text = read_text("run.jsonl");
+        assert_int_equal(tally.first_different_line, 0);
+        assert_int_equal(tally.steps_left_out, 0);
+        assert_int_equal(tally.same, count_in(text, "\"event\":\"step\"") +
+                                         count_in(text, "\"event\":\"fault\""));
+        assert_true(tally.same > 100);
+    }
+}
+
+TEST(a_decision_that_was_changed_is_found) {
+    rig *run = rig_open(OPTIONS("journal=run.jsonl"));
+    run->limit = 100;
+    rig_run(run, 1);
+    char *text = read_text("run.jsonl");
+    strstr(text, "\"next_slice\":64")[strlen("\"next_slice\":")] = '5';
+    write_text("run.jsonl", text);
+    assert_int_equal(replay().first_different_line, 4);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        FOLDER_TEST(every_decision_comes_out_the_same),
+        FOLDER_TEST(a_decision_that_was_changed_is_found),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
