@@ -1,3 +1,9 @@
+find_package(MPI QUIET COMPONENTS C)
+if(MPI_C_FOUND)
+  add_executable(mpi_regression mpi_regression.c)
+  target_link_libraries(mpi_regression PRIVATE batchfit MPI::MPI_C m)
+endif()
+
 # The tests build the networks against other libraries, so each is a list of objects.
 add_library(cpu_network OBJECT fashion_mnist/cpu_network.c fashion_mnist/layers.c fashion_mnist/network.c)
 target_include_directories(cpu_network PUBLIC "${PROJECT_SOURCE_DIR}" ../runtime/include)

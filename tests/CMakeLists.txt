@@ -29,7 +29,8 @@ function(add_c_test name)
 endfunction()
 
 foreach(name arguments diagnosis drill exactness journal kernels machine options own_memory plan
-        policy_hooks policy_loading pool profile properties recovery search shipped_policies soak)
+        policy_hooks policy_loading pool profile properties ranks recovery search shipped_policies
+        soak)
   add_c_test(${name} test_support)
 endforeach()
 
@@ -55,6 +56,16 @@ if(TARGET blas_linear)
   target_include_directories(test_network PRIVATE ../runtime)
   add_test(NAME trainer
            COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/trainer.sh" $<TARGET_FILE:train_fashion_mnist>)
+endif()
+
+# MPI's libraries leak, which the sanitiser would report.
+if(TARGET mpi_regression AND NOT BATCHFIT_SANITIZE)
+  add_test(NAME mpi COMMAND "${MPIEXEC_EXECUTABLE}" -n 2 $<TARGET_FILE:mpi_regression>)
+  set_tests_properties(mpi PROPERTIES TIMEOUT 120 FAIL_REGULAR_EXPRESSION "rank 1: y = [^\n]* in 1 slices"
+    ENVIRONMENT "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1")
+elseif(NOT BATCHFIT_SANITIZE)
+  add_test(NAME mpi_needs_libopenmpi_dev COMMAND sh -c "exit 77")
+  set_tests_properties(mpi_needs_libopenmpi_dev PROPERTIES SKIP_RETURN_CODE 77)
 endif()
 
 # An outside program cannot load a sanitised library without being built for it.

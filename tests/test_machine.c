@@ -1,5 +1,5 @@
 /* The parts of the state machine that the C interface does not reach: ranks and suspect faults. */
-#include "core/machine.h"
+#include "core/votes.h"
 #include "support/testing.h"
 
 typedef struct {
@@ -54,9 +54,8 @@ static bf_status run_together(void) {
         for (int i = 0; i < 2; i++) actions[i] = run_alone(&ranks[i], actions[i]);
         assert_int_equal(actions[0], actions[1]);
         if (actions[0] == BF_FINISH) break;
-        const bf_outcome *votes[2] = {&ranks[0].machine.step.vote, &ranks[1].machine.step.vote};
-        bf_outcome agreed = *votes[votes[1]->status > votes[0]->status];
-        agreed.undoable = votes[0]->undoable && votes[1]->undoable;
+        bf_outcome agreed = BF_NO_VOTES;
+        for (int i = 0; i < 2; i++) bf_votes_add(&agreed, &ranks[i].machine.step.vote, i, false);
         for (int i = 0; i < 2; i++) {
             ranks[i].agreements++;
             actions[i] = bf_machine_report(&ranks[i].machine, &agreed);

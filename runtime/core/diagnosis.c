@@ -164,7 +164,7 @@ void bf_diagnose_fault(bf_machine *machine, const bf_reading *reading) {
     bf_diagnosis found = {.reading = *reading};
     if (machine->step.fault.is_drill)
         found.cause = BF_CAUSE_DRILL;
-    else
+    else if (!machine->step.fault.blame.is_another_ranks)
         find_cause(machine, &found);
     machine->step.diagnosis = found;
     if (found.cause == BF_CAUSE_LEAK) name_leak(machine, reading, found.bytes);

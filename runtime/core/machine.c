@@ -94,7 +94,8 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
                              .in_update = in_update,
                              .slice = step->plan.slice,
                              .first = step->first,
-                             .count = step->count};
+                             .count = step->count,
+                             .blame = outcome->blame};
     step->fault.had_fit =
         !in_update && bf_search_has_fit(&step->job->search, &step->batch, &step->plan);
     step->fault.was_probe = !in_update && !step->fault.had_fit && step->attempts == 1 &&
@@ -151,9 +152,13 @@ static bf_action after_update(bf_machine *machine, const bf_outcome *outcome) {
 
 static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) {
     bf_step_state *step = &machine->step;
+    step->blame = agreed->blame;
     if (step->phase == BF_PHASE_UPDATE) return after_update(machine, agreed);
-    if (agreed->status == BF_OK) return update(machine);
+    if (agreed->status == BF_OK) return agreed->redo ? roll_back(step, agreed) : update(machine);
     step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP;
+    /* An error in another rank's update comes back from all, as they have all rolled it back. */
+    if (step->fault.blame.is_another_ranks && step->vote.status == step->fault.status)
+        step->blame = step->fault.blame;
     if (step->vote.status != BF_OK) return conclude(machine, agreed->status);
     step->phase = BF_PHASE_END;
     return roll_back(step, agreed);
@@ -168,6 +173,10 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
+    if (fault->status == BF_OK) {
+        step->move = (bf_move){BF_MOVE_TRY, step->plan.slice};
+        return retry(step);
+    }
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
@@ -236,6 +245,12 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
     machine->action = advance(machine, outcome);
     return machine->action;
+}
+
+bool bf_machine_owes_vote(const bf_machine *machine) {
+    const bf_step_state *step = &machine->step;
+    bool is_torn = machine->action == BF_ROLL_BACK && step->fault.in_update && !step->undo_update;
+    return step->request.across_ranks && step->phase != BF_PHASE_END && !is_torn;
 }
 
 void bf_machine_abandon(bf_machine *machine) {

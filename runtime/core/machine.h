@@ -23,7 +23,7 @@ typedef enum bf_action {
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
     BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained */
-    BF_AGREE,     /* pool step.vote with the other ranks' votes: status, undoable */
+    BF_AGREE,     /* pool step.vote with the other ranks' votes: see votes.h; redo */
     BF_UPDATE,    /* reduce across ranks, if any, and update: status, suspect, undoable */
     BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
     BF_RECLAIM, /* free caches, then read memory: freed_own_cache, freed_allocator_cache, reading */
@@ -32,7 +32,12 @@ typedef enum bf_action {
     BF_FINISH   /* return step.status */
 } bf_action;
 
-/* Ranks agree on the worst status, and on `undoable` only if it holds for all. */
+/* Whose failure it is. */
+typedef struct bf_blame {
+    bool is_another_ranks;
+    int rank;
+} bf_blame;
+
 typedef struct bf_outcome {
     bf_status status;
     bool suspect;  /* the failure only suggests a lack of memory */
@@ -40,6 +45,8 @@ typedef struct bf_outcome {
     bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
     bool freed_own_cache; /* one that the caller registered */
     bool freed_allocator_cache;
+    bool redo; /* another rank has changed what this one's slices were computed from */
+    bf_blame blame;
     bf_reading reading;
 } bf_outcome;
 
@@ -67,6 +74,7 @@ typedef struct bf_fault {
     bool was_probe;       /* and so no surprise: BF_RECLAIM may leave out what is slow */
     int64_t slice;        /* the plan's largest */
     int64_t first, count; /* the slice that failed */
+    bf_blame blame;
 } bf_fault;
 
 typedef struct bf_diagnosis {
@@ -108,6 +116,7 @@ typedef struct bf_step_state {
     bf_move move; /* the answer to it */
     bf_ladder ladder;
     bf_outcome vote;
+    bf_blame blame; /* of the latest agreement */
     bf_status status;
     enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
     bool undo_update;
@@ -150,6 +159,9 @@ bf_status bf_request_check(const bf_request *request, const char *prefix, bf_err
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request);
 
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome);
+
+/* Whether the other ranks expect another vote from this one in this step. */
+bool bf_machine_owes_vote(const bf_machine *machine);
 
 /* Ends a step that the host has left, as BF_INTERRUPTED unless its status was final. */
 void bf_machine_abandon(bf_machine *machine);

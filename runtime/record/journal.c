@@ -206,7 +206,8 @@ static void write_end(bf_journal *journal, const char *detail) {
         bf_lines_text(lines, "message", message);
     }
     /* A replay cannot tell how far a step that failed had come, or if a redone one had strained. */
-    bool is_replayable = step->status == BF_OK && step->ladder.update_retries == 0;
+    bool is_replayable = step->status == BF_OK && step->ladder.update_retries == 0 &&
+                         step->attempts == step->faults + 1;
     if (step->job->journaled != 0)
         step->job->journaled = is_replayable ? bf_knowledge_hash(step->job) : NO_SUCH_HASH;
     end_line(journal);
@@ -287,6 +288,10 @@ static void write_start(bf_journal *journal) {
     bf_lines_text(lines, "library", bf_version());
     bf_lines_text(lines, "host", lines->log->host);
     bf_lines_integer(lines, "pid", journal->pid);
+    if (lines->log->ranks->count > 1) {
+        bf_lines_integer(lines, "rank", lines->log->ranks->rank);
+        bf_lines_integer(lines, "ranks", lines->log->ranks->count);
+    }
     add_options(lines, journal->machine->options);
     end_line(journal);
 }

@@ -84,11 +84,27 @@ static bf_status vet_gradients(bf_run *run) {
     return BF_FAILED;
 }
 
+/* Every rank must come here, so an interruption waits for the next step. */
+static bf_status sum_gradients(const bf_tuner *tuner) {
+    const bf_ranks *ranks = &tuner->agreement.ranks;
+    const bf_tensor_list *gradients = &tuner->registry.roles[BF_GRADIENT];
+    return ranks->sum(ranks->user, gradients->tensors, gradients->count);
+}
+
+static void agree(const bf_run *run, bf_outcome *outcome) {
+    *outcome = bf_agreement_reach(&run->tuner->agreement, &run->step->vote, NULL);
+    if (run->tuner->agreement.is_cut_off) run->tuner->detail = BF_CUT_OFF;
+}
+
 static void update(bf_run *run, bf_outcome *outcome) {
     bf_tuner *tuner = run->tuner;
     run->parameters_saved = false;
     outcome->undoable = true;
-    outcome->status = take_interruption(tuner) ? BF_INTERRUPTED : vet_gradients(run);
+    if (run->step->request.across_ranks)
+        outcome->status = sum_gradients(tuner);
+    else
+        outcome->status = take_interruption(tuner) ? BF_INTERRUPTED : BF_OK;
+    if (outcome->status == BF_OK) outcome->status = vet_gradients(run);
     if (outcome->status != BF_OK || !run->job.update) return;
     if (tuner->registry.roles[BF_PARAMETER].count > 0 &&
         tuner->options.update_guard != BF_GUARD_NONE) {
@@ -171,7 +187,7 @@ static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
     case BF_MEASURE: outcome->reading = measure(run); break;
     case BF_PREPARE: outcome->status = prepare(run); break;
     case BF_RUN_SLICE: outcome->status = run_slice(run); break;
-    case BF_AGREE: *outcome = run->step->vote; break;
+    case BF_AGREE: agree(run, outcome); break;
     case BF_UPDATE: update(run, outcome); break;
     case BF_ROLL_BACK: outcome->status = roll_back(run); break;
     case BF_RECLAIM: reclaim(run, outcome); break;

@@ -11,7 +11,8 @@ typedef struct bf_log {
     const bf_options *options;
     void (*write)(void *user, bf_log_level level, const char *message); /* or standard error */
     void *user;
-    const char *host; /* "c", "pytorch" or "lua", whose users need different advice */
+    const bf_ranks *ranks; /* with more than one, each line names this one */
+    const char *host;      /* "c", "pytorch" or "lua", whose users need different advice */
 } bf_log;
 
 static inline bool bf_log_shows(const bf_log *log, bf_log_level level) {

@@ -18,6 +18,7 @@ static void append_fault(char *message, const bf_fault *fault) {
         bf_message_append(message, " in the update");
     else
         bf_message_append(message, " at slice %" PRId64, fault->slice);
+    if (fault->blame.is_another_ranks) bf_message_append(message, " on rank %d", fault->blame.rank);
 }
 
 static void append_plan(char *message, const bf_plan *plan) {
@@ -66,7 +67,8 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
     if (step->advised) bf_message_append(message, ", as the policy asks");
     /* That a slice is too large, the line says already. */
     bool is_first_word = step->faults == 1 || (!retries && step->ladder.waits == 1);
-    if (is_first_word && step->diagnosis.cause != BF_CAUSE_LARGE_SLICE)
+    if (is_first_word && !step->fault.blame.is_another_ranks &&
+        step->diagnosis.cause != BF_CAUSE_LARGE_SLICE)
         append_likely_cause(message, step);
     bf_log_write(log, level, "%s", message);
 }
@@ -134,7 +136,11 @@ static void explain_exhaustion(char *message, const bf_log *log, const bf_step_s
 
 static void explain_failure(char *message, const bf_step_state *step, const char *detail) {
     const bf_fault *fault = &step->fault;
-    if (detail)
+    if (step->blame.is_another_ranks)
+        bf_message_append(message, "rank %d ended with '%s'%s%s", step->blame.rank,
+                          bf_status_text(fault->in_update ? fault->status : step->status),
+                          detail ? ": " : "", detail ? detail : "");
+    else if (detail)
         bf_message_append(message, "%s", detail);
     else if (step->status == BF_INTERRUPTED)
         bf_message_append(message, "interrupted");
@@ -156,7 +162,7 @@ static void explain_failure(char *message, const bf_step_state *step, const char
 void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,
                          char message[BF_MESSAGE_BYTES]) {
     begin(message, step);
-    if (step->exhausted)
+    if (step->exhausted && !step->blame.is_another_ranks)
         explain_exhaustion(message, log, step);
     else
         explain_failure(message, step, detail);

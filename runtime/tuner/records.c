@@ -1,5 +1,7 @@
 #include "records.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "system/files.h"
@@ -10,10 +12,32 @@ static bool is_one_file(const char *left, const char *right) {
            bf_file_resolve(right, resolved[1]) == 0 && strcmp(resolved[0], resolved[1]) == 0;
 }
 
+typedef struct {
+    char text[BF_PATH_BYTES + 16];
+} file_name;
+
+/* run.jsonl becomes run.rank1.jsonl. A device, such as /dev/stdout, is shared. */
+static file_name name_for_rank(const bf_tuner *tuner, const char *path) {
+    const bf_ranks *ranks = &tuner->agreement.ranks;
+    file_name name;
+    int problem = ranks->count > 1 && path[0] ? bf_file_resolve(path, name.text) : EINVAL;
+    const char *slash = strrchr(path, '/');
+    const char *base = slash ? slash + 1 : path;
+    const char *dot = strrchr(base, '.');
+    if (!dot || dot == base) dot = base + strlen(base);
+    if (problem != 0)
+        snprintf(name.text, sizeof name.text, "%s", path);
+    else
+        snprintf(name.text, sizeof name.text, "%.*s.rank%d%s", (int)(dot - path), path, ranks->rank,
+                 dot);
+    return name;
+}
+
 static bf_status replace_profile(bf_tuner *tuner, const char *path, bf_error *error) {
     bf_profile *opened = NULL;
+    file_name name = name_for_rank(tuner, path);
     bf_status status =
-        path[0] ? bf_profile_open(path, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
+        path[0] ? bf_profile_open(name.text, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
     if (status != BF_OK) return status;
     bf_profile_close(tuner->profile);
     tuner->profile = opened;
@@ -23,8 +47,9 @@ static bf_status replace_profile(bf_tuner *tuner, const char *path, bf_error *er
 
 static bf_status replace_journal(bf_tuner *tuner, const char *path, bf_error *error) {
     bf_journal *opened = NULL;
+    file_name name = name_for_rank(tuner, path);
     bf_status status =
-        path[0] ? bf_journal_open(path, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
+        path[0] ? bf_journal_open(name.text, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
     if (status != BF_OK) return status;
     bf_journal_close(tuner->journal);
     tuner->journal = opened;

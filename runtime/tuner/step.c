@@ -30,7 +30,7 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     return BF_OK;
 }
 
-static bf_status weigh_batch(const bf_job *job, double *total_weight, bf_error *error) {
+static bf_status weigh_batch(const bf_job *job, double *weight, bf_error *error) {
     double sum = job->weights ? 0 : (double)job->samples;
     for (int64_t i = 0; job->weights && i < job->samples; i++) {
         if (!(job->weights[i] >= 0 && isfinite(job->weights[i])))
@@ -41,14 +41,35 @@ static bf_status weigh_batch(const bf_job *job, double *total_weight, bf_error *
     }
     if (!isfinite(sum))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "the sum of job.weights overflows");
-    *total_weight = job->reduction == BF_MEAN && sum > 0 ? sum : 1;
+    *weight = sum;
     return BF_OK;
+}
+
+static bf_status admit(bf_tuner *tuner, const bf_job *job, const bf_result *result,
+                       bf_request *request, double *weight, bf_error *error) {
+    if (result && !BF_IS_WHOLE(bf_result, result, message))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
+    if (read_job(tuner, job, request, error) != BF_OK || weigh_batch(job, weight, error) != BF_OK)
+        return BF_INVALID_ARGUMENT;
+    const bf_backend *backend = &tuner->registry.backend;
+    error->message[0] = '\0';
+    return backend->admit_step(backend->context, error);
+}
+
+/* A step starts on all ranks or on none, and its slices are weighted over all. */
+static bf_status admit_together(bf_agreement *agreement, bf_status admitted, double *weight,
+                                bf_error *error) {
+    bf_outcome agreed = bf_agreement_reach(agreement, &(bf_outcome){.status = admitted}, weight);
+    if (admitted != BF_OK || agreed.status == BF_OK) return admitted;
+    if (agreement->is_cut_off) return BF_FAIL(error, BF_FAILED, BF_CUT_OFF);
+    return BF_FAIL(error, BF_FAILED, "rank %d could not start the step: %s", agreed.blame.rank,
+                   bf_status_text(agreed.status));
 }
 
 /* Without a result to carry the message, the log does. */
 static bf_status refuse(const bf_tuner *tuner, bf_result *result, bf_status status,
                         const char *message) {
-    if (result) {
+    if (result && BF_IS_WHOLE(bf_result, result, message)) {
         *result = (bf_result){.struct_size = result->struct_size};
         snprintf(result->message, sizeof result->message, "%s", message);
     } else if (tuner) {
@@ -81,20 +102,19 @@ static void report_failure(const bf_run *run, bf_result *result) {
 }
 
 static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
-    if (result && !BF_IS_WHOLE(bf_result, result, message))
-        return refuse(tuner, NULL, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
-    double total_weight;
-    bf_request request = {.name = evaluates ? "eval" : "train", .evaluates = evaluates};
-    if (bf_tuner_check_idle(tuner, &error) != BF_OK ||
-        read_job(tuner, job, &request, &error) != BF_OK ||
-        weigh_batch(job, &total_weight, &error) != BF_OK)
+    if (bf_tuner_check_idle(tuner, &error) != BF_OK)
         return refuse(tuner, result, BF_INVALID_ARGUMENT, error.message);
-    const bf_backend *backend = &tuner->registry.backend;
-    error.message[0] = '\0';
-    bf_status admitted = backend->admit_step(backend->context, &error);
+    bf_request request = {.name = evaluates ? "eval" : "train",
+                          .evaluates = evaluates,
+                          .across_ranks = !evaluates && tuner->agreement.ballots};
+    double weight = 0;
+    bf_status admitted = admit(tuner, job, result, &request, &weight, &error);
+    if (request.across_ranks)
+        admitted = admit_together(&tuner->agreement, admitted, &weight, &error);
     if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
+    double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
     bf_run run = {
         .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
     tuner->in_step = true;

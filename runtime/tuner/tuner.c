@@ -1,6 +1,7 @@
 #include "tuner.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "course.h"
 #include "memory/backend.h"
@@ -17,6 +18,9 @@ static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *erro
     const bf_backend *backend = config->backend;
     if (!backend && config->pool) backend = bf_pool_backend(config->pool);
     bf_status status = bf_backend_complete(backend, &tuner->registry.backend, error);
+    if (status == BF_OK && config->ranks)
+        status = bf_agreement_set_up(&tuner->agreement, config->ranks,
+                                     strcmp(tuner->log.host, "c") != 0, error);
     if (status != BF_OK) return status;
     status = bf_settings_load(config, &tuner->options, &tuner->log, &tuner->policy, error);
     if (tuner->policy) tuner->machine.adviser = bf_policy_adviser(tuner->policy);
@@ -29,15 +33,19 @@ bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error 
 
 bf_status bf_tuner_create_for(const char *host, const bf_config *config, bf_tuner **created,
                               bf_error *error) {
-    static const bf_config defaults = BF_CONFIG_INIT;
+    bf_config whole = BF_CONFIG_INIT;
     if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the tuner is NULL");
     *created = NULL;
-    if (!config) config = &defaults;
-    if (!BF_IS_WHOLE(bf_config, config, log_user))
+    if (config && config->struct_size < offsetof(bf_config, ranks))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CONFIG_INIT");
+    if (config)
+        memcpy(&whole, config,
+               BF_IS_WHOLE(bf_config, config, ranks) ? sizeof whole : offsetof(bf_config, ranks));
+    config = &whole;
     bf_tuner *tuner = calloc(1, sizeof *tuner);
     if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
-    tuner->log = (bf_log){&tuner->options, config->log, config->log_user, host};
+    tuner->log =
+        (bf_log){&tuner->options, config->log, config->log_user, &tuner->agreement.ranks, host};
     bf_status status = set_up(tuner, config, error);
     if (status == BF_OK)
         *created = tuner;
@@ -57,6 +65,7 @@ void bf_tuner_destroy(bf_tuner *tuner) {
     bf_policy_destroy(tuner->policy);
     bf_registry_free(&tuner->registry);
     bf_caches_free(&tuner->caches);
+    bf_agreement_free(&tuner->agreement);
     free(tuner);
 }
 

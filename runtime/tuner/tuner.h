@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "agreement.h"
 #include "log.h"
 #include "memory/caches.h"
 #include "memory/registry.h"
@@ -26,6 +27,7 @@ struct bf_tuner {
     bf_pool *pool;
     bf_registry registry;
     bf_caches caches;
+    bf_agreement agreement;
     bf_machine machine;
     bf_options options;
 };

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import launch
 from torch.utils import cpp_extension
 
 FIGURES = ("limit_bytes", "fails_at", "live_bytes", "peak_bytes", "allocations", "refusals")
@@ -40,8 +41,16 @@ class Memory(ctypes.Structure):
         return self.peak_bytes - before
 
 
+def install_allocator(library):
+    install = ctypes.CDLL(str(library)).install_capped_allocator
+    install.restype = ctypes.POINTER(Memory)
+    # oneDNN allocates through an interface that this allocator does not offer.
+    torch.backends.mkldnn.enabled = False
+    return install().contents
+
+
 @pytest.fixture(scope="session")
-def allocator(tmp_path_factory):
+def allocator_library(tmp_path_factory):
     library = tmp_path_factory.mktemp("allocator") / "capped_allocator.so"
     command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", "-o", library]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
@@ -49,11 +58,20 @@ def allocator(tmp_path_factory):
     command += [Path(__file__).with_name("capped_allocator.cpp")]
     command += [f"-L{path}" for path in cpp_extension.library_paths()] + ["-lc10"]
     subprocess.run(command, check=True)
-    install = ctypes.CDLL(str(library)).install_capped_allocator
-    install.restype = ctypes.POINTER(Memory)
-    # oneDNN allocates through an interface that this allocator does not offer.
-    torch.backends.mkldnn.enabled = False
-    return install().contents
+    return library
+
+
+@pytest.fixture(scope="session")
+def allocator(allocator_library):
+    return install_allocator(allocator_library)
+
+
+@pytest.fixture
+def run_ranks(allocator_library, tmp_path_factory):
+    """See ranks.py."""
+    return lambda *arguments, **keywords: launch(
+        allocator_library, tmp_path_factory.mktemp("ranks"), *arguments, **keywords
+    )
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 """Runs the Python examples of the README and the manual."""
 
 import copy
+import json
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -72,3 +75,24 @@ def test_the_recipe_survives_sigterm_with_the_weights_of_an_unbroken_run(tmp_pat
     subprocess.run(command, cwd=broken, check=True)
     ends = [torch.load(folder / "checkpoint.pt") for folder in (broken, unbroken)]
     assert as_bits([ends[0][0], ends[0][1][:2]]) == as_bits([2000, ends[1][1][:2]])
+
+
+def test_the_script_for_several_ranks_runs_under_torchrun(tmp_path):
+    (script,) = examples("docs/ranks.md")
+    (tmp_path / "train.py").write_text(script)
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    printed = subprocess.check_output(
+        [*launcher, "--nproc-per-node=2", "train.py"], cwd=tmp_path, text=True, timeout=120
+    )
+    first, second = re.findall(r"loss (\d+\.\d{6})", printed)
+    assert first == second
+    command = shutil.which("batchfit", path=sysconfig.get_path("scripts"))
+    journals = sorted(tmp_path.glob("run.rank*.jsonl"))
+    report = json.loads(subprocess.check_output([command, "report", "--json", *journals]))
+    assert (report["steps"], len(report["ranks"]), report["healthy"]) == (10, 2, True)

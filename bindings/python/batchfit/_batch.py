@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._errors import BatchError
+from ._errors import BatchError, EmptyBatch
 from ._markers import PerSample, Whole
 from ._nest import (
     MAX_DEPTH,
@@ -137,7 +137,7 @@ class Batch:
             raise BatchError(f"the batch holds nothing that can be cut; {_WAYS_OUT}")
         samples = next(iter(claims), 0) if given is None else given
         if samples < 1:
-            raise BatchError(
+            raise (EmptyBatch if claims or given == 0 else BatchError)(
                 f"the batch is empty, or holds nothing to cut; leave it out, or {_WAYS_OUT}"
             )
         return samples

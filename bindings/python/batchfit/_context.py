@@ -1,7 +1,9 @@
 """What a tuner keeps from call to call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch.nn.parallel import DistributedDataParallel
 
 from . import _batch_norm, _core
 from ._errors import OneWarning
@@ -10,6 +12,9 @@ from ._inventory import Inventory
 from ._memory import Devices
 from ._state import StepState
 from ._update import Updater
+
+if TYPE_CHECKING:
+    from ._ranks.peers import Peers
 
 
 class Context:
@@ -33,6 +38,9 @@ class Context:
         self.devices = Devices([])
         self.watches_peak = machine.settings()[1]
         self.signature: list[Any] | None = None
+        self.wrappers: list[DistributedDataParallel] = []
+        self.peers: Peers | None = None
+        self.fingerprint = 0
         self.is_running = False
         self.is_interrupted = False
         self.copies_slices = False
@@ -41,9 +49,13 @@ class Context:
     def notice_changes(self, inventory: Inventory) -> None:
         if inventory.signature == self.signature:
             return
+        if self.peers is not None:
+            self.peers.adopt(inventory, self.wrappers)
+            self.peers.set_aside(inventory)
         if self.signature is not None:
             self.machine.forget()
         self.signature = inventory.signature
         self.updater.forget()
         self.devices = Devices(inventory.accelerators())
-        self.machine.identify(inventory.fingerprint(), self.devices.capacity_bytes())
+        self.fingerprint = inventory.fingerprint()
+        self.machine.identify(self.fingerprint, self.devices.capacity_bytes())

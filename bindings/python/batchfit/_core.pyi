@@ -20,6 +20,7 @@ SURVEY: int
 MEASURE: int
 PREPARE: int
 RUN_SLICE: int
+AGREE: int
 UPDATE: int
 ROLL_BACK: int
 RECLAIM: int
@@ -34,10 +35,21 @@ def host_room_bytes() -> int:
     """The least that the machine, each cgroup and the process's limits have left, or UNKNOWN."""
 
 class Machine:
-    def __init__(self, options: list[bytes], messages: list[tuple[int, str]], /) -> None:
+    def __init__(
+        self, options: list[bytes], messages: list[tuple[int, str]], rank: int, ranks: int, /
+    ) -> None:
         """Appends (level, text) to `messages`. Raises ValueError(status, text)."""
 
-    def begin(self, name: str, samples: int, size: int, min_slice: int, evaluates: bool, /) -> int:
+    def begin(
+        self,
+        name: str,
+        samples: int,
+        size: int,
+        min_slice: int,
+        evaluates: bool,
+        across_ranks: bool,
+        /,
+    ) -> int:
         """Gives the first action."""
 
     def report(
@@ -58,6 +70,15 @@ class Machine:
     ) -> int:
         """Gives the next action."""
 
+    def vote(self) -> tuple[int, bool, bool]:
+        """This rank's status, suspect and undoable, for AGREE."""
+
+    def report_votes(self, votes: list[tuple[int, bool, bool]], redo: bool, /) -> int:
+        """Answers AGREE with every rank's vote, and gives the next action."""
+
+    def blamed_rank(self) -> int | None:
+        """The other rank whose failure the latest agreement took."""
+
     def slice(self) -> tuple[int, int, int, int]:
         """The first sample, count, index and number of slices."""
 
@@ -71,14 +92,14 @@ class Machine:
         """Whether it was in the update, a probe, at the smallest slices; and how long to wait."""
 
     def explain(self, detail: str | None, /) -> str: ...
-    def settings(self) -> tuple[int, bool]:
-        """update_guard, and whether the policy reads each step's peak."""
+    def settings(self) -> tuple[int, bool, float]:
+        """update_guard, whether the policy reads each step's peak, and max_wait_seconds."""
 
     def set_detail(self, text: bytes, /) -> None:
         """Why this step fails, for the journal."""
 
-    def abandon(self) -> None:
-        """Ends a step that will not reach FINISH."""
+    def abandon(self) -> bool:
+        """Ends a step that will not reach FINISH. Tells whether other ranks expect a vote."""
 
     def identify(self, model: int, device_bytes: int, /) -> None:
         """For the profile."""

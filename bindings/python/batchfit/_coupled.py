@@ -22,12 +22,12 @@ _WAY_OUT = (
 )
 
 
-def _map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = 0) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = 0) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     entries = entries_of(value)
     if entries is not None and depth < MAX_DEPTH:
-        return rebuild(value, [_map_tensors(child, change, depth + 1) for _, child in entries])
+        return rebuild(value, [map_tensors(child, change, depth + 1) for _, child in entries])
     if value is None:
         return None
     raise BatchError(f"the embeddings hold a {type(value).__name__}; {_WAY_OUT}")
@@ -43,7 +43,7 @@ def _tensors_of(embeddings: Any, count: int) -> list[torch.Tensor]:
         found.append(tensor)
         return tensor
 
-    _map_tensors(embeddings, check)
+    map_tensors(embeddings, check)
     return found
 
 
@@ -58,9 +58,11 @@ class CoupledJob(GradientJob):
         batch: Batch,
         embed_fn: Callable[[Any], Any],
         loss_fn: Callable[[Any, Any], Any],
+        for_loss: Callable[[Any], Any] | None,
     ) -> None:
         super().__init__(context, inventory, batch, loss_fn, BatchLoss(None, "mean"), updates=True)
         self._embed_fn = embed_fn
+        self.for_loss = for_loss
         self._has_graph = False
         self._random_states: list[list[Restore]] = []
         # For each tensor of the embeddings, the gradient of each slice's rows.
@@ -70,7 +72,7 @@ class CoupledJob(GradientJob):
         if slices == 1:
             embeddings = self._embed_fn(self.batch.cut(first, count))
             _tensors_of(embeddings, count)
-            objective = self._weigh(embeddings)
+            objective = self.weigh(embeddings)
             del embeddings
             self.backward(objective)
             return
@@ -84,8 +86,11 @@ class CoupledJob(GradientJob):
             if not self._has_graph:
                 raise BatchError(NO_GRAPH)
 
-    def _weigh(self, embeddings: Any) -> torch.Tensor | None:
-        terms, outputs = unpack(self.loss_fn(embeddings, self.batch.cut(0, self.batch.samples)))
+    def weigh(self, embeddings: Any) -> torch.Tensor | None:
+        data = self.batch.cut(0, self.batch.samples)
+        terms, outputs = unpack(
+            self.loss_fn(embeddings, data if self.for_loss is None else self.for_loss(data))
+        )
         self.keep_outputs(outputs, self.batch.samples, 0, 1)
         return self.loss.add(terms, {}, 1)
 
@@ -108,7 +113,7 @@ class CoupledJob(GradientJob):
                 with self.aging(index, len(counts)):
                     embeddings = self._embed_fn(self.batch.cut(end - count, count))
                 # A view, such as one token's row, would keep the whole activation alive.
-                embeddings = _map_tensors(embeddings, torch.clone)
+                embeddings = map_tensors(embeddings, torch.clone)
                 parts.append(_tensors_of(embeddings, count))
         # Autocast would reuse the weights that it has just cast without a graph.
         torch.clear_autocast_cache()
@@ -127,7 +132,7 @@ class CoupledJob(GradientJob):
         del parts, columns
         remaining = iter(joined)
         # A leaf could not be edited in place, as the embeddings of a whole batch can.
-        self.backward(self._weigh(_map_tensors(like, lambda _: next(remaining).clone())))
+        self.backward(self.weigh(map_tensors(like, lambda _: next(remaining).clone())))
         self._has_graph = any(p.grad is not None for p in self.inventory.parameters)
         self.batch.refuse_edited()
         self._save_random()

@@ -12,12 +12,23 @@ import torch
 
 from . import _core
 from ._classify import causes, classify
-from ._errors import Error, GaveUp, Interrupted, OptionError, TornUpdate, logger
+from ._errors import (
+    Error,
+    GaveUp,
+    Interrupted,
+    OptionError,
+    Overruled,
+    TornUpdate,
+    logger,
+    summarise,
+)
 from ._jobs import Job
 from ._memory import collect_tensors, flush_autograd, read_refusal
+from ._ranks.wrappers import bypassing
 from ._results import Result
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_FOREIGN_ERRORS = {_core.TORN_UPDATE: TornUpdate, _core.INTERRUPTED: Interrupted}
 _NAP_SECONDS = 0.05
 _STATUSES = {
     "out_of_memory": _core.OUT_OF_MEMORY,
@@ -30,6 +41,7 @@ _STATUSES = {
 Outcome = tuple[Any, ...]
 
 _DONE: Outcome = (_core.OK, False, False, True)
+_FOR_GOOD: Outcome = (_core.OK, False, False, False)
 _STRAINED: Outcome = (_core.OK, False, True, True)
 
 
@@ -50,11 +62,6 @@ def _drop_frames(error: BaseException) -> None:
         cause.__traceback__ = cause.__context__ = None
 
 
-def _summarise(error: BaseException) -> bytes:
-    lines = "".join(traceback.format_exception_only(error)).splitlines()
-    return lines[0][:200].encode(errors="replace")
-
-
 class Driver:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -72,34 +79,49 @@ class Driver:
             raise Error("a CUDA graph is being captured, where a fault cannot be rolled back")
         try:
             action = self._machine.begin(
-                name, job.batch.samples, job.batch.size, job.min_slice, job.evaluates
+                name,
+                job.batch.samples,
+                job.batch.size,
+                job.min_slice,
+                job.evaluates,
+                job.sharing is not None,
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
         context.is_running = True
         try:
-            self._follow(action)
+            if context.wrappers:
+                with bypassing(context.wrappers):
+                    self._follow(action)
+            else:
+                self._follow(action)
             return self._conclude()
         finally:
             self._clean_up()
 
     def _follow(self, action: int) -> None:
-        messages = self._context.messages
+        messages, owes_vote = self._context.messages, False
         try:
             while action != _core.FINISH:
-                action = self._machine.report(*_ACTIONS[action](self))
+                if action == _core.AGREE:
+                    action = self._agree()
+                else:
+                    action = self._machine.report(*_ACTIONS[action](self))
                 if messages:
                     # A wait must be seen even where logging has not been set up.
                     log_messages(
                         messages, logging.WARNING if action == _core.WAIT else logging.DEBUG
                     )
         except BaseException as error:
-            self._machine.set_detail(_summarise(error))
-            self._machine.abandon()
+            self._machine.set_detail(summarise(error))
+            owes_vote = self._machine.abandon()
             # Ctrl-C can strike between two actions, too.
             if self._is_dirty and self._context.updater.undoable:
                 self._restore()
             raise
+        finally:
+            if self._job.sharing is not None:
+                self._job.sharing.meetings.owes_vote = owes_vote
 
     def _clean_up(self) -> None:
         context = self._context
@@ -128,6 +150,8 @@ class Driver:
             return Result(attempts=attempts, skipped=True)
         if status == _core.GAVE_UP:
             raise GaveUp(self._explain()) from self._first_fault
+        if (blamed := self._explain_blame()) is not None:
+            raise _FOREIGN_ERRORS.get(status, Error)(blamed)
         assert self._error is not None
         if status == _core.TORN_UPDATE:
             kind = type(self._error).__name__
@@ -136,7 +160,16 @@ class Driver:
             raise TornUpdate(f"{message}. update_guard='snapshot' prevents this") from self._error
         raise self._error
 
+    def _explain_blame(self) -> str | None:
+        """If it is another rank that has ended the step."""
+        rank, sharing = self._machine.blamed_rank(), self._job.sharing
+        if rank is None or sharing is None:
+            return None
+        return self._machine.explain(sharing.meetings.reasons.get(rank))
+
     def _explain(self) -> str:
+        if (blamed := self._explain_blame()) is not None:
+            return blamed
         first_line = str(self._first_fault or "made up by the drill").partition("\n")[0][:300]
         inputs = self._job.batch.describe()
         return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
@@ -150,7 +183,7 @@ class Driver:
             _drop_frames(error)
             self._first_fault = self._first_fault or error
         else:
-            self._machine.set_detail(_summarise(error))
+            self._machine.set_detail(summarise(error))
         self._error = error
         undoable = self._context.updater.undoable
         return _STATUSES.get(kind, _core.FAILED), kind == "suspect", False, undoable
@@ -192,7 +225,16 @@ class Driver:
         except BaseException as error:
             return self._fail(error)
         self._is_dirty = False
-        return _DONE
+        return _DONE if self._context.updater.undoable else _FOR_GOOD
+
+    def _agree(self) -> int:
+        sharing, vote = self._job.sharing, self._machine.vote()
+        assert sharing is not None
+        error = None if vote[0] == _core.OK or isinstance(self._error, Overruled) else self._error
+        votes, redo = sharing.vote(vote, b"" if error is None else summarise(error))
+        for other in sharing.meetings.reasons.values():
+            self._machine.set_detail(other.encode())
+        return self._machine.report_votes(votes, redo)
 
     def _restore(self) -> None:
         context = self._context

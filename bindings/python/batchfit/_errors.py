@@ -1,6 +1,13 @@
 import logging
+import traceback
 
 logger = logging.getLogger("batchfit")
+
+
+def summarise(error: BaseException) -> bytes:
+    """Its kind and first line, for the journal and for other ranks."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return lines[0].encode(errors="replace")[:200]
 
 
 class OneWarning:
@@ -41,3 +48,11 @@ class OptionError(Error, ValueError):
 
 class BatchError(Error, ValueError):
     """The batch, or what the function made of it, cannot be sliced. The model is untouched."""
+
+
+class EmptyBatch(BatchError):
+    """It has no samples, which is no mistake while another rank has some."""
+
+
+class Overruled(Error):
+    """Leaves an action that another rank's failure has made pointless. No caller sees it."""

@@ -15,13 +15,12 @@ from ._nest import as_list
 
 # By name, since importing them is slow. Each talks to other ranks where a fault can strike.
 _COLLECTIVE_MODULES = {
-    "DistributedDataParallel",
     "FullyShardedDataParallel",
     "FSDPModule",
     "DeepSpeedEngine",
     "SyncBatchNorm",
 }
-
+_COLLECTIVE_OPTIMIZERS = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"}
 
 _describe = attrgetter("requires_grad", "dtype", "shape", "device")
 
@@ -46,6 +45,11 @@ def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
         kind = type(optimizer).__name__
         if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):
             raise OptionError(f"an optimizer must be a torch.optim.Optimizer, not a {kind}")
+        if refused := {base.__name__ for base in type(optimizer).__mro__} & _COLLECTIVE_OPTIMIZERS:
+            raise OptionError(
+                f"{min(refused)} is not supported: it waits for other ranks inside the update, so "
+                "a fault on one rank would hang them all"
+            )
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise OptionError(
@@ -121,6 +125,9 @@ class Inventory:
         kinds = [type(optimizer).__name__ for optimizer in self.optimizers]
         layout = [(p.requires_grad, p.dtype, lazy(p) or tuple(p.shape)) for p in self.parameters]
         return zlib.crc32(repr((kinds, layout)).encode())
+
+    def live_parameters(self) -> list[torch.Tensor]:
+        return [p for p in self.optimized if p.grad is not None]
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

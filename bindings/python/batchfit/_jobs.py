@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,11 +16,15 @@ from ._nest import spell
 from ._outputs import Device, Outputs
 from ._results import Result
 
+if TYPE_CHECKING:
+    from ._ranks.sharing import Sharing
+
 _UNCHANGED = nullcontext()
 
 
 class Job:
     evaluates = False
+    sharing: "Sharing | None" = None
 
     def __init__(self, context: Context, inventory: Inventory, batch: Batch) -> None:
         self.context = context
@@ -88,17 +92,21 @@ class UpdateJob(Job):
         pass
 
     def update(self) -> None:
+        self.apply(None, None)
+
+    def apply(self, needs_snapshot: bool | None, before_step: Callable[[], None] | None) -> None:
         updater, saved = self.context.updater, self.context.saved_gradients
-        live = updater.guard_update(self.inventory)
+        live = updater.guard_update(self.inventory, needs_snapshot)
         if updater.edits_gradients:
             saved.save(self.inventory.parameters)
-        updater.apply(self.inventory, live, self.result)
+        updater.apply(self.inventory, live, self.result, before_step)
 
     def roll_back(self) -> None:
         self.context.saved_gradients.restore()
         super().roll_back()
 
     def finish(self) -> None:
+        self.context.updater.commit(self.inventory, self.result)
         self.inventory.clear_gradients()
 
 
@@ -117,7 +125,8 @@ class GradientJob(Job):
         super().__init__(context, inventory, batch)
         self.loss_fn = loss_fn
         self.loss = loss
-        self._updates = updates
+        self.updates = updates
+        self.samples_in_all = batch.samples
         self._outputs: Outputs | None = None
         self._inputs = [entry for entry in batch.tensors if entry[0].requires_grad]
         for tensor, _, path, _ in self._inputs:
@@ -129,7 +138,7 @@ class GradientJob(Job):
 
     def prepare(self) -> None:
         kept = [entry[0] for entry in self._inputs] + self.context.state.leaves
-        if self._updates:
+        if self.updates:
             self.inventory.clear_gradients()
         else:
             kept += self.inventory.parameters
@@ -164,7 +173,7 @@ class GradientJob(Job):
             del data
             self.keep_outputs(outputs, count, index, slices)
             del outputs
-            self.backward(self.loss.add(terms, shares, count / batch.samples))
+            self.backward(self.loss.add(terms, shares, count / self.samples_in_all))
 
     def keep_outputs(self, outputs: Any, count: int, index: int, slices: int) -> None:
         if index == 0 and outputs is not None:
@@ -177,7 +186,7 @@ class GradientJob(Job):
             self.context.updater.scale(objective).backward()
 
     def update(self) -> None:
-        if self._updates:
+        if self.updates:
             updater = self.context.updater
             updater.apply(self.inventory, updater.guard_update(self.inventory), self.result)
 
@@ -186,7 +195,7 @@ class GradientJob(Job):
         self._outputs = None
         self.loss.restart()
         self.context.wide_sums.release()
-        if self._updates:
+        if self.updates:
             self.inventory.clear_gradients()
 
     def roll_back(self) -> None:
@@ -195,5 +204,6 @@ class GradientJob(Job):
 
     def finish(self) -> None:
         self.result.slices = self.context.machine.counts()
-        if self._updates:
+        if self.updates:
+            self.context.updater.commit(self.inventory, self.result)
             self.inventory.clear_gradients()

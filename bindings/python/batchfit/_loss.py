@@ -77,7 +77,19 @@ class BatchLoss:
         if weight is not None and not all(map(callable, self._weighers.values())):
             raise OptionError("weight must be a function of a slice, or a dict of such functions")
         self._totals: dict[str, float] | None = None
+        self._own_totals: dict[str, float] | None = None
         self.restart()
+
+    def measure(self, whole: Callable[[], Any] | None) -> dict[str, float]:
+        """Each weight of the batch that `whole` gives, or of an empty one."""
+        if whole is None or not self._weighers:
+            return dict.fromkeys(self._weighers, 0.0)
+        batch = whole()
+        return {name: _measure(name, weigh, batch) for name, weigh in self._weighers.items()}
+
+    def widen(self, own_totals: dict[str, float], totals: dict[str, float]) -> None:
+        """Makes the batch a part of a larger one."""
+        self._own_totals, self._totals = own_totals, totals
 
     def restart(self) -> None:
         self.terms: dict[str, torch.Tensor] = {}
@@ -91,12 +103,7 @@ class BatchLoss:
             return {}
         weights = {name: _measure(name, weigh, data) for name, weigh in self._weighers.items()}
         if self._totals is None:
-            batch = whole() if whole else None
-            self._totals = (
-                weights
-                if whole is None
-                else {name: _measure(name, weigh, batch) for name, weigh in self._weighers.items()}
-            )
+            self._totals = weights if whole is None else self.measure(whole)
         shares = {name: weight / (self._totals[name] or 1) for name, weight in weights.items()}
         for name, share in shares.items():
             self._shares_seen[name] = self._shares_seen.get(name, 0) + share
@@ -135,10 +142,12 @@ class BatchLoss:
         if not self.terms or (self._has_weight and not self._has_graph):
             raise BatchError(NO_GRAPH)
         for name, total in (self._totals or {}).items():
-            if abs(self._shares_seen[name] - (total > 0)) > 1e-3:
+            own = (self._own_totals or self._totals or {})[name] / (total or 1)
+            if abs(self._shares_seen[name] - own) > 1e-3 * (own or 1):
+                times = self._shares_seen[name] / (own or 1)
                 raise BatchError(
-                    f"the slices' weights add up to {self._shares_seen[name]:.4g} times the whole "
-                    "batch's; weight must be a count or a sum over samples, not a mean"
+                    f"the slices' weights add up to {times:.4g} times the whole batch's; weight "
+                    "must be a count or a sum over samples, not a mean"
                 )
         first, *others = self.terms.values()
         return sum(others, first)

@@ -1,6 +1,8 @@
 import os
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +14,15 @@ from ._context import Context
 from ._coupled import CoupledJob
 from ._drill import DrillJob
 from ._driver import Driver, log_messages
-from ._errors import Error, OptionError, PolicyError
+from ._errors import EmptyBatch, Error, OptionError, PolicyError
 from ._inventory import Inventory, check_models, check_optimizers
-from ._jobs import GradientJob, MapJob, UpdateJob
+from ._jobs import GradientJob, Job, MapJob, UpdateJob
 from ._loss import BatchLoss, Weight
 from ._outputs import Device
+from ._ranks.jobs import IdleStep, SharedCoupledStep, SharedStep, SharedUpdate
+from ._ranks.peers import Peers, find_group
+from ._ranks.sharing import Sharing
+from ._ranks.wrappers import find_wrappers
 from ._results import DrillReport, Result, Verdict
 from ._state import check_tracked
 from ._update import Updater
@@ -27,8 +33,12 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 STATE_VERSION = 1
 
+_ALONE = nullcontext()
 
-def _create_machine(options: Mapping[str, Any], messages: list[tuple[int, str]]) -> _core.Machine:
+
+def _create_machine(
+    options: Mapping[str, Any], messages: list[tuple[int, str]], group: Any
+) -> _core.Machine:
     texts = []
     for name, value in options.items():
         if isinstance(value, float):
@@ -37,7 +47,9 @@ def _create_machine(options: Mapping[str, Any], messages: list[tuple[int, str]])
             text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
             texts.append(name.encode() + b"=" + os.fsencode(text).replace(b"\0", b"\\0"))
     try:
-        machine = _core.Machine(texts, messages)
+        machine = _core.Machine(
+            texts, messages, *((0, 1) if group is None else (group.rank(), group.size()))
+        )
     except ValueError as error:
         status, message = error.args
         raise (PolicyError if status == _core.POLICY_ERROR else OptionError)(message) from None
@@ -57,7 +69,7 @@ class Tuner:
         track: Tensors, generators and objects with `state_dict` to restore on a rollback.
         on_roll_back: Runs after each failed attempt, to undo what is not tracked.
         on_give_up: Runs before GaveUp is raised, to save a checkpoint. It may take that error.
-        process_group: Reserved. Several ranks are not supported yet.
+        process_group: The ranks that share the model, if it is not a DistributedDataParallel.
         options: Any of batchfit's options, such as `min_slice=4` or `policy="overnight"`.
     """
 
@@ -75,23 +87,27 @@ class Tuner:
         process_group: Any = None,
         **options: Any,
     ) -> None:
-        if process_group is not None:
-            raise OptionError("process_group is not supported yet: this version runs on one rank")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise OptionError(f"max_grad_norm must be above 0 or None, not {max_grad_norm}")
         for callback in (before_update, on_roll_back, on_give_up):
             if callback is not None and not callable(callback):
                 raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
         messages: list[tuple[int, str]] = []
-        machine = _create_machine(options, messages)
+        group = find_group(find_wrappers(check_models(model)), process_group)
+        machine = _create_machine(options, messages, group)
         # Also at exit, when Python may leave objects alive.
         weakref.finalize(self, machine.close)
         updater = Updater(machine.settings()[0], scaler, max_grad_norm, before_update)
         tracked = check_tracked(() if track is None else track)
         self._context = Context(machine, messages, updater, tracked, on_roll_back, on_give_up)
         self._is_pending = False
+        self._group = group
         self.model = model
         self.optimizer = optimizer
+        if group is not None:
+            peers = Peers(group, process_group is not None, machine.settings()[2])
+            peers.start(Inventory(self._models, self._optimizers), self._context.wrappers)
+            self._context.peers = peers
 
     @property
     def model(self) -> Any:
@@ -99,8 +115,11 @@ class Tuner:
 
     @model.setter
     def model(self, model: Models) -> None:
-        self._models = check_models(model)
-        self._model = model
+        models = check_models(model)
+        wrappers = find_wrappers(models)
+        if find_group(wrappers, self._group) is not self._group:
+            raise OptionError("a model that ranks share needs a new tuner, made on every rank")
+        self._model, self._models, self._context.wrappers = model, models, wrappers
 
     @property
     def optimizer(self) -> Any:
@@ -126,6 +145,35 @@ class Tuner:
         self, batch: Any, split: Split | None, samples: int | None, size: int | None
     ) -> Batch:
         return Batch(batch, split, samples, size, self._context.copies_slices)
+
+    def _check_nothing(self) -> Batch:
+        return self._check_batch(None, lambda *_: None, 1, 0)
+
+    def _attending(self) -> AbstractContextManager[None]:
+        """Goes around each call that every rank makes."""
+        peers = self._context.peers
+        if peers is None:
+            return _ALONE
+        self._check_idle()
+        return peers.meetings.attending()
+
+    def _train(self, job: Job, call: str, name: str) -> Result:
+        context = self._context
+        if context.peers is not None:
+            context.peers.meetings.program = zlib.crc32(call.encode(), context.fingerprint)
+            updater = None if call == "backward" else context.updater
+            job.sharing = Sharing(context.peers, job.inventory, updater)
+        return Driver(job).run(name)
+
+    def _check_step(
+        self, batch: Any, split: Split | None, samples: int | None, size: int | None
+    ) -> tuple[type[GradientJob], Batch]:
+        if self._context.peers is None:
+            return GradientJob, self._check_batch(batch, split, samples, size)
+        try:
+            return SharedStep, self._check_batch(batch, split, samples, size)
+        except EmptyBatch:
+            return IdleStep, self._check_nothing()
 
     def _refuse_pending(self, inventory: Inventory) -> None:
         if self._is_pending and any(
@@ -163,11 +211,13 @@ class Tuner:
             size: Grows with the memory that a sample needs. By default, its bytes.
             name: Steps of each name are tuned on their own.
         """
-        inventory = self._take_inventory()
-        self._refuse_pending(inventory)
-        checked = self._check_batch(batch, split, samples, size)
-        loss = BatchLoss(weight, reduction)
-        return Driver(GradientJob(self._context, inventory, checked, loss_fn, loss, True)).run(name)
+        with self._attending():
+            inventory = self._take_inventory()
+            self._refuse_pending(inventory)
+            kind, checked = self._check_step(batch, split, samples, size)
+            loss = BatchLoss(weight, reduction)
+            job = kind(self._context, inventory, checked, loss_fn, loss, True)
+            return self._train(job, "step", name)
 
     def backward(
         self,
@@ -182,20 +232,22 @@ class Tuner:
         name: str = "backward",
     ) -> Result:
         """As `step`, but adds to the gradients that are there, and does not update."""
-        inventory = self._take_inventory()
-        checked = self._check_batch(batch, split, samples, size)
-        loss = BatchLoss(weight, reduction)
-        result = Driver(GradientJob(self._context, inventory, checked, loss_fn, loss, False)).run(
-            name
-        )
+        with self._attending():
+            inventory = self._take_inventory()
+            kind, checked = self._check_step(batch, split, samples, size)
+            loss = BatchLoss(weight, reduction)
+            job = kind(self._context, inventory, checked, loss_fn, loss, False)
+            result = self._train(job, "backward", name)
         self._is_pending = True
         return result
 
     def update(self) -> Result:
         """Applies the pending gradients, and clears them. After GaveUp they are still pending."""
-        inventory = self._take_inventory()
-        nothing = self._check_batch(None, lambda *_: None, 1, 0)
-        result = Driver(UpdateJob(self._context, inventory, nothing)).run("update")
+        with self._attending():
+            inventory = self._take_inventory()
+            kind = UpdateJob if self._context.peers is None else SharedUpdate
+            job = kind(self._context, inventory, self._check_nothing())
+            result = self._train(job, "update", "update")
         if result.skipped:
             inventory.clear_gradients()
         self._is_pending = False
@@ -211,13 +263,18 @@ class Tuner:
         samples: int | None = None,
         size: int | None = None,
         name: str = "train",
+        for_loss: Callable[[Any], Any] | None = None,
     ) -> Result:
         """A step for a loss that compares samples. `embed_fn` takes a slice, and
-        `loss_fn(embeddings, batch)` sees the whole batch."""
-        inventory = self._take_inventory()
-        self._refuse_pending(inventory)
-        checked = self._check_batch(batch, split, samples, size)
-        return Driver(CoupledJob(self._context, inventory, checked, embed_fn, loss_fn)).run(name)
+        `loss_fn(embeddings, batch)` sees the whole batch, or the part of it that
+        `for_loss(batch)` picks. With several ranks, both are joined over all of them."""
+        with self._attending():
+            inventory = self._take_inventory()
+            self._refuse_pending(inventory)
+            checked = self._check_batch(batch, split, samples, size)
+            kind = CoupledJob if self._context.peers is None else SharedCoupledStep
+            job = kind(self._context, inventory, checked, embed_fn, loss_fn, for_loss)
+            return self._train(job, "step_coupled", name)
 
     def map(
         self,

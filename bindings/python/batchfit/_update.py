@@ -88,6 +88,7 @@ class Updater:
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
         self._lean_for = 0
+        self._live: list[torch.Tensor] = []
         self._warn_of_no_room = OneWarning(
             "no host memory to guard the update (%s); a fault will tear it"
         )
@@ -109,18 +110,26 @@ class Updater:
             self.forget()
         return self._updated.issuperset(map(id, live))
 
-    def guard_update(self, inventory: Inventory) -> list[torch.Tensor]:
-        """Gives the parameters that the update will change."""
+    def wants_snapshot(self, inventory: Inventory, live: list[torch.Tensor] | None = None) -> bool:
         optimizers = inventory.optimizers
-        live = [p for p in inventory.optimized if p.grad is not None]
-        self.undoable, self._snapshot = True, None
         if self.guard == _core.GUARD_NONE or not optimizers:
+            return False
+        live = inventory.live_parameters() if live is None else live
+        if self.guard == _core.GUARD_SNAPSHOT or not self._is_need_known(optimizers, live):
+            return True
+        if self._needs is None:
+            self._needs = _estimate_need(optimizers, self._lean_for > 0)
+        return not _can_reserve(self._needs)
+
+    def guard_update(
+        self, inventory: Inventory, is_wanted: bool | None = None
+    ) -> list[torch.Tensor]:
+        """Gives the parameters that the update will change. Ranks settle `is_wanted` together."""
+        optimizers = inventory.optimizers
+        live = inventory.live_parameters()
+        self.undoable, self._snapshot = True, None
+        if not (self.wants_snapshot(inventory, live) if is_wanted is None else is_wanted):
             return live
-        if self.guard != _core.GUARD_SNAPSHOT and self._is_need_known(optimizers, live):
-            if self._needs is None:
-                self._needs = _estimate_need(optimizers, self._lean_for > 0)
-            if _can_reserve(self._needs):
-                return live
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         snapshot = self._spare if self.guard == _core.GUARD_SNAPSHOT else Snapshot()
         try:
@@ -131,8 +140,9 @@ class Updater:
                 if self.before_update is None
                 else [p for p in inventory.optimized if p.requires_grad]
             )
+            scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
             snapshot.save(
-                [*changed, *states, *groups], shallow=[group["params"] for group in groups]
+                [*changed, *states, *groups, *scales], shallow=[group["params"] for group in groups]
             )
             self._snapshot = snapshot
         except NoRoom as error:
@@ -144,18 +154,30 @@ class Updater:
         return self._snapshot is not None
 
     @property
-    def edits_gradients(self) -> bool:
-        """Whether a fault that can be undone may find the gradients changed."""
-        steps = (self._snapshot, self.scaler, self.before_update, self.max_grad_norm)
+    def prepares_gradients(self) -> bool:
+        steps = (self.scaler, self.before_update, self.max_grad_norm)
         return any(step is not None for step in steps)
 
-    def apply(self, inventory: Inventory, live: list[torch.Tensor], result: Result) -> None:
+    @property
+    def edits_gradients(self) -> bool:
+        """Whether a fault that can be undone may find the gradients changed."""
+        return self._snapshot is not None or self.prepares_gradients
+
+    def apply(
+        self,
+        inventory: Inventory,
+        live: list[torch.Tensor],
+        result: Result,
+        before_step: Callable[[], None] | None = None,
+    ) -> None:
         scaled = self._unscale(inventory.optimizers)
         if self.before_update is not None:
             self.before_update()
         if self.max_grad_norm is not None:
             result.grad_norm = self._clip(inventory, self.max_grad_norm)
         overflowed = bool(scaled) and self._has_overflowed(scaled)
+        if before_step is not None:
+            before_step()
         self.undoable = self._snapshot is not None or not inventory.optimizers
         handler = self._hold_interruptions()
         try:
@@ -164,7 +186,12 @@ class Updater:
             if handler is not None:
                 _signal.signal(_signal.SIGINT, handler)
         result.updated = not overflowed
-        if overflowed:
+        self._live = live
+
+    def commit(self, inventory: Inventory, result: Result) -> None:
+        """Once it is sure that the update stands, which another rank may still prevent."""
+        live, self._live = self._live, []
+        if not result.updated:
             self.overflows += 1
             logger.info(
                 "the loss scale overflowed, so there was no update (%d so far)", self.overflows

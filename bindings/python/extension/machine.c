@@ -1,6 +1,7 @@
 /* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
 #include "knowledge.h"
 
+#include "core/votes.h"
 #include "system/host.h"
 #include "tuner/course.h"
 #include "tuner/messages.h"
@@ -32,12 +33,13 @@ static void keep_message(void *messages, bf_log_level level, const char *text) {
     Py_XDECREF(message);
 }
 
-static bool create_tuner(machine_object *self, PyObject *options) {
+static bool create_tuner(machine_object *self, PyObject *options, const bf_ranks *ranks) {
     const char *texts[BF_OPTION_COUNT * 2 + 1] = {NULL};
     for (Py_ssize_t i = 0; i < PyList_Size(options) && i < BF_OPTION_COUNT * 2; i++)
         if (!(texts[i] = PyBytes_AsString(PyList_GetItem(options, i)))) return false;
     bf_config config = BF_CONFIG_INIT;
     config.options = texts;
+    config.ranks = ranks;
     config.log = keep_message;
     config.log_user = self->messages;
     bf_error error = BF_ERROR_INIT;
@@ -54,13 +56,15 @@ static bool create_tuner(machine_object *self, PyObject *options) {
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     PyObject *options;
     PyObject *messages;
-    if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &options, &PyList_Type, &messages))
+    bf_ranks ranks = BF_RANKS_INIT;
+    if (!PyArg_ParseTuple(arguments, "O!O!ii", &PyList_Type, &options, &PyList_Type, &messages,
+                          &ranks.rank, &ranks.count))
         return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     Py_INCREF(messages);
     ((machine_object *)self)->messages = messages;
-    if (!create_tuner((machine_object *)self, options)) Py_CLEAR(self);
+    if (!create_tuner((machine_object *)self, options, &ranks)) Py_CLEAR(self);
     return self;
 }
 
@@ -78,9 +82,11 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     long long size;
     long long min_slice;
     int evaluates;
-    if (!PyArg_ParseTuple(arguments, "sLLLp", &name, &samples, &size, &min_slice, &evaluates))
+    int across_ranks;
+    if (!PyArg_ParseTuple(arguments, "sLLLpp", &name, &samples, &size, &min_slice, &evaluates,
+                          &across_ranks))
         return NULL;
-    bf_request request = {name, samples, size, min_slice, evaluates, false};
+    bf_request request = {name, samples, size, min_slice, evaluates, across_ranks};
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
         return PyErr_Format(PyExc_ValueError, "%s", error.message);
@@ -110,6 +116,35 @@ static PyObject *report(PyObject *self, PyObject *arguments) {
         .freed_allocator_cache = flags[4],
         .reading = {bytes[0], bytes[1], bytes[2], bytes[3], BF_UNKNOWN, bytes[4], bytes[5], false}};
     return PyLong_FromLong(bf_course_report(tuner_of(self), &outcome));
+}
+
+static PyObject *vote(PyObject *self, PyObject *unused) {
+    const bf_outcome *own = &machine_of(self)->step.vote;
+    return Py_BuildValue("iii", own->status, own->suspect, own->undoable);
+}
+
+static PyObject *report_votes(PyObject *self, PyObject *arguments) {
+    PyObject *votes;
+    int redo;
+    if (!has_begun(self) || !PyArg_ParseTuple(arguments, "O!p", &PyList_Type, &votes, &redo))
+        return NULL;
+    bf_outcome agreed = BF_NO_VOTES;
+    agreed.redo = redo;
+    for (int rank = 0; rank < PyList_Size(votes); rank++) {
+        int parts[3];
+        if (!PyArg_ParseTuple(PyList_GetItem(votes, rank), "ipp", &parts[0], &parts[1], &parts[2]))
+            return NULL;
+        bf_outcome cast = {
+            .status = (bf_status)parts[0], .suspect = parts[1], .undoable = parts[2]};
+        bf_votes_add(&agreed, &cast, rank, rank == tuner_of(self)->agreement.ranks.rank);
+    }
+    return PyLong_FromLong(bf_course_report(tuner_of(self), &agreed));
+}
+
+static PyObject *blamed_rank(PyObject *self, PyObject *unused) {
+    bf_blame blame = machine_of(self)->step.blame;
+    if (!blame.is_another_ranks) Py_RETURN_NONE;
+    return PyLong_FromLong(blame.rank);
 }
 
 static PyObject *slice(PyObject *self, PyObject *unused) {
@@ -154,7 +189,8 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("iN", machine->options->update_guard, PyBool_FromLong(wants_peak));
+    return Py_BuildValue("iNd", machine->options->update_guard, PyBool_FromLong(wants_peak),
+                         machine->options->max_wait_seconds);
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
@@ -183,8 +219,9 @@ static PyObject *set_detail(PyObject *self, PyObject *text) {
 
 static PyObject *abandon(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
+    bool owes_vote = bf_machine_owes_vote(machine_of(self));
     bf_course_abandon(tuner_of(self));
-    Py_RETURN_NONE;
+    return PyBool_FromLong(owes_vote);
 }
 
 static PyObject *close_records(PyObject *self, PyObject *unused) {
@@ -213,14 +250,25 @@ static PyObject *import_jobs(PyObject *self, PyObject *exported) {
 }
 
 static PyMethodDef methods[] = {
-    {"begin", begin, METH_VARARGS, NULL},        {"report", report, METH_VARARGS, NULL},
-    {"slice", slice, METH_NOARGS, NULL},         {"counts", counts, METH_NOARGS, NULL},
-    {"ending", ending, METH_NOARGS, NULL},       {"fault", fault, METH_NOARGS, NULL},
-    {"explain", explain, METH_VARARGS, NULL},    {"settings", settings, METH_NOARGS, NULL},
-    {"forget", forget, METH_NOARGS, NULL},       {"export_jobs", export_jobs, METH_NOARGS, NULL},
-    {"import_jobs", import_jobs, METH_O, NULL},  {"identify", identify, METH_VARARGS, NULL},
-    {"set_detail", set_detail, METH_O, NULL},    {"abandon", abandon, METH_NOARGS, NULL},
-    {"close", close_records, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL},
+    {"begin", begin, METH_VARARGS, NULL},
+    {"report", report, METH_VARARGS, NULL},
+    {"slice", slice, METH_NOARGS, NULL},
+    {"vote", vote, METH_NOARGS, NULL},
+    {"report_votes", report_votes, METH_VARARGS, NULL},
+    {"blamed_rank", blamed_rank, METH_NOARGS, NULL},
+    {"counts", counts, METH_NOARGS, NULL},
+    {"ending", ending, METH_NOARGS, NULL},
+    {"fault", fault, METH_NOARGS, NULL},
+    {"explain", explain, METH_VARARGS, NULL},
+    {"settings", settings, METH_NOARGS, NULL},
+    {"forget", forget, METH_NOARGS, NULL},
+    {"export_jobs", export_jobs, METH_NOARGS, NULL},
+    {"import_jobs", import_jobs, METH_O, NULL},
+    {"identify", identify, METH_VARARGS, NULL},
+    {"set_detail", set_detail, METH_O, NULL},
+    {"abandon", abandon, METH_NOARGS, NULL},
+    {"close", close_records, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 /* Python's slots take functions as object pointers. */
@@ -238,14 +286,12 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(OK),           CONSTANT(OUT_OF_MEMORY), CONSTANT(TOO_LARGE),
-    CONSTANT(FAILED),       CONSTANT(DEVICE_LOST),   CONSTANT(SKIPPED),
-    CONSTANT(GAVE_UP),      CONSTANT(TORN_UPDATE),   CONSTANT(INTERRUPTED),
-    CONSTANT(POLICY_ERROR), CONSTANT(SURVEY),        CONSTANT(MEASURE),
-    CONSTANT(PREPARE),      CONSTANT(RUN_SLICE),     CONSTANT(UPDATE),
-    CONSTANT(ROLL_BACK),    CONSTANT(RECLAIM),       CONSTANT(WAIT),
-    CONSTANT(GIVE_UP),      CONSTANT(FINISH),        CONSTANT(GUARD_SNAPSHOT),
-    CONSTANT(GUARD_NONE),   CONSTANT(UNKNOWN),
+    CONSTANT(OK),          CONSTANT(OUT_OF_MEMORY),  CONSTANT(TOO_LARGE),  CONSTANT(FAILED),
+    CONSTANT(DEVICE_LOST), CONSTANT(SKIPPED),        CONSTANT(GAVE_UP),    CONSTANT(TORN_UPDATE),
+    CONSTANT(INTERRUPTED), CONSTANT(POLICY_ERROR),   CONSTANT(SURVEY),     CONSTANT(MEASURE),
+    CONSTANT(PREPARE),     CONSTANT(RUN_SLICE),      CONSTANT(AGREE),      CONSTANT(UPDATE),
+    CONSTANT(ROLL_BACK),   CONSTANT(RECLAIM),        CONSTANT(WAIT),       CONSTANT(GIVE_UP),
+    CONSTANT(FINISH),      CONSTANT(GUARD_SNAPSHOT), CONSTANT(GUARD_NONE), CONSTANT(UNKNOWN),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {

@@ -6,6 +6,7 @@
 #include <batchfit/kernels.h>
 #include <batchfit/options.h>
 #include <batchfit/pool.h>
+#include <batchfit/ranks.h>
 #include <batchfit/status.h>
 #include <batchfit/step.h>
 #include <batchfit/tuner.h>

@@ -6,6 +6,7 @@
 #define BATCHFIT_TUNER_H
 
 #include <batchfit/pool.h>
+#include <batchfit/ranks.h>
 
 typedef struct bf_tuner bf_tuner;
 
@@ -20,10 +21,11 @@ typedef struct bf_config {
     /* Gets each message as one line without a newline. NULL writes to standard error. */
     void (*log)(void *user, bf_log_level level, const char *message);
     void *log_user;
+    const bf_ranks *ranks; /* copied; NULL for a process that trains alone */
 } bf_config;
 
 #define BF_CONFIG_INIT                                                                             \
-    { sizeof(bf_config), NULL, NULL, NULL, NULL, NULL, NULL }
+    { sizeof(bf_config), NULL, NULL, NULL, NULL, NULL, NULL, NULL }
 
 /* What a registered tensor is, and so what the tuner does with it. */
 typedef enum bf_role {

@@ -1,0 +1,104 @@
+"""Keeps the ranks in step. Each casts one ballot in every meeting. A rank that has failed casts its
+vote in whichever meeting the others have come to, and that ends their part too."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .. import _core
+from .._errors import Overruled, summarise
+from .channel import LOST, Ballot, Channel
+
+Vote = tuple[int, bool, bool]
+"""Status, suspect and undoable."""
+
+_YES: Vote = (_core.OK, False, True)
+
+
+class Meeting(enum.IntEnum):
+    START = enum.auto()
+    WEIGHTS = enum.auto()
+    EMBEDDINGS = enum.auto()
+    LAYOUT = enum.auto()
+    ALIGNED = enum.auto()
+    READY = enum.auto()
+    VOTE = enum.auto()
+
+
+class Meetings:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.rank, self.count = channel.rank, channel.count
+        self.program = 0
+        """Stands for the model and the kind of call, which must be the same on all ranks."""
+        self.owes_vote = False
+        self.reasons: dict[int, str] = {}
+        self._verdict: list[Ballot] | None = None
+        self._lost: list[Ballot] | None = None
+
+    def _blame(self, rank: int, reason: bytes) -> list[Ballot]:
+        ballots = [Ballot(Meeting.VOTE)] * self.count
+        ballots[rank] = Ballot(Meeting.VOTE, _core.FAILED, payload=reason)
+        return ballots
+
+    def _find_stray(self, ballots: list[Ballot]) -> int | None:
+        """New embeddings may meet votes, whose ranks then compute theirs again."""
+        own, mixable = ballots[self.rank], {Meeting.EMBEDDINGS, Meeting.VOTE}
+        for rank, other in enumerate(ballots):
+            is_same_meeting = (
+                other.meeting == own.meeting or {other.meeting, own.meeting} == mixable
+            )
+            if other.program != own.program or not is_same_meeting:
+                return rank
+        return None
+
+    def _cast(self, ballot: Ballot) -> list[Ballot]:
+        if self._lost is not None:
+            return self._lost
+        # An exchange that Ctrl-C cuts short leaves a message under way.
+        self._lost = self._blame((self.rank + 1) % self.count, b"an exchange with it was cut short")
+        ballots = self._channel.exchange(ballot)
+        for rank, other in enumerate(ballots):
+            if other.meeting == LOST:
+                self._lost = self._blame(rank, b"contact is lost: " + other.payload)
+                return self._lost
+        self._lost = None
+        if any(other.status for other in ballots) or (stray := self._find_stray(ballots)) is None:
+            return ballots
+        return self._blame(stray, b"it has another model, or has come to another call of the tuner")
+
+    def _hold(
+        self, meeting: Meeting, vote: Vote, payload: bytes, wishes: int = 0, layout: int = 0
+    ) -> list[Ballot]:
+        own = Ballot(meeting, *vote, wishes, self.program, layout, len(payload), payload)
+        ballots = self._cast(own)
+        for rank, ballot in enumerate(ballots):
+            if ballot.status and ballot.payload:
+                self.reasons[rank] = ballot.payload.decode(errors="replace")
+        return ballots
+
+    def meet(self, meeting: Meeting, payload: bytes = b"") -> list[bytes]:
+        """Inside an action. Gives each rank's payload, or raises Overruled."""
+        while True:
+            ballots = self._hold(meeting, _YES, payload)
+            if any(ballot.status for ballot in ballots):
+                self._verdict = ballots
+                raise Overruled(self.reasons)
+            if all(ballot.meeting == meeting for ballot in ballots):
+                return self._channel.complete(ballots, payload)
+
+    def vote(self, vote: Vote, reason: bytes, wishes: int, layout: int) -> list[Ballot]:
+        """After Overruled, this rank has already been to the meeting that counts."""
+        verdict, self._verdict = self._verdict, None
+        return verdict or self._hold(Meeting.VOTE, vote, reason, wishes, layout)
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """Around a call that the others make too, so that no error leaves them waiting."""
+        self.owes_vote, self.reasons, self._verdict = True, {}, None
+        try:
+            yield
+        except BaseException as error:
+            if self.owes_vote:
+                self.vote((_core.FAILED, False, False), summarise(error), 0, 0)
+            raise

@@ -1,0 +1,60 @@
+"""DistributedDataParallel names the ranks and has made their weights equal. The rest of its work
+runs inside forward and backward, where a fault can strike, and so it is bypassed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import OptionError
+
+_REFUSED_SETTINGS = {
+    "_comm_hooks": "a communication hook",
+    "buffer_hook": "a buffer hook",
+    "mixed_precision": "mixed_precision",
+    "parameters_to_ignore": "parameters that it ignores or reduces later",
+}
+
+
+def find_wrappers(models: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    modules = [module for model in models for module in model.modules()]
+    wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+    for wrapper in wrappers:
+        refused = [text for name, text in _REFUSED_SETTINGS.items() if getattr(wrapper, name, None)]
+        if "forward" in vars(wrapper):
+            refused.append("a forward that has been replaced")
+        if refused:
+            raise OptionError(
+                f"DistributedDataParallel with {refused[0]} is not supported: batchfit runs the "
+                "module and sums the gradients itself, and would leave that out"
+            )
+    return wrappers
+
+
+def shares_buffers(wrapper: DistributedDataParallel) -> bool:
+    name = (
+        "forward_sync_buffers" if hasattr(wrapper, "forward_sync_buffers") else "broadcast_buffers"
+    )
+    return bool(getattr(wrapper, name))
+
+
+def _run_module(wrapper: DistributedDataParallel, *inputs: Any, **keywords: Any) -> Any:
+    if wrapper.device_ids and (inputs or keywords):
+        (inputs,), (keywords,) = wrapper.to_kwargs(inputs, keywords, wrapper.device_ids[0])
+    return wrapper.module(*inputs, **keywords)
+
+
+@contextmanager
+def bypassing(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
+    """A second tuner may use the same wrapper inside the first one's call."""
+    fresh = [wrapper for wrapper in wrappers if "forward" not in vars(wrapper)]
+    try:
+        for wrapper in fresh:
+            vars(wrapper)["forward"] = partial(_run_module, wrapper)
+        yield
+    finally:
+        for wrapper in fresh:
+            vars(wrapper).pop("forward", None)

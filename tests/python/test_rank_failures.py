@@ -1,0 +1,191 @@
+"""Whatever happens to one rank, none hangs. The launcher fails a test whose ranks do."""
+
+import logging
+import os
+import signal
+import time
+
+import batchfit
+import pytest
+import torch
+import torch.distributed as dist
+from support import as_bits, classifier, limited, make_batch, mlp, tuner_for
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+
+def fail(*_):
+    raise ValueError("bad label")
+
+
+def press_ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
+def endings(rank, memory):
+    model, batch, saved, callbacks = DDP(mlp()), make_batch(8), [], {}
+    tuner = tuner_for(
+        model,
+        on_give_up=lambda: saved.append(as_bits(model)),
+        before_update=lambda: callbacks.get("before_update", list)(),
+        on_roll_back=lambda: callbacks.get("on_roll_back", list)(),
+    )
+    good = classifier(model)
+    tuner.step(good, batch)
+
+    def check(on_rank_1, own_error, others_error, words, **with_callbacks):
+        before = as_bits(model)
+        callbacks.update(with_callbacks if rank == 1 else {})
+        with pytest.raises(own_error if rank == 1 else others_error) as raised:
+            on_rank_1() if rank == 1 else tuner.step(good, batch)
+        callbacks.clear()
+        if rank != 1 and words:
+            assert "rank 1" in str(raised.value) and words in str(raised.value)
+        assert as_bits(model) == before
+        assert tuner.step(good, batch).updated
+
+    def step(loss_fn=good, data=batch):
+        return lambda: tuner.step(loss_fn, data)
+
+    check(step(fail), ValueError, batchfit.Error, "ValueError: bad label")
+    check(step(press_ctrl_c), KeyboardInterrupt, batchfit.Error, "KeyboardInterrupt")
+    check(step(data=object()), batchfit.BatchError, batchfit.Error, "cannot cut")
+    check(step(), ValueError, batchfit.Error, "bad label", before_update=fail)
+    check(step(limited(good, 4)), ValueError, batchfit.Error, "bad label", on_roll_back=fail)
+    check(lambda: tuner.backward(good, batch), batchfit.Error, batchfit.Error, "another call")
+    check(
+        lambda: (tuner.interrupt(), tuner.step(good, batch)),
+        batchfit.Interrupted,
+        batchfit.Interrupted,
+        "interrupted",
+    )
+    assert not saved
+    last = as_bits(model)
+    check(step(limited(good, 0)), batchfit.GaveUp, batchfit.GaveUp, "out of memory")
+    assert saved == [last]
+    return as_bits(model)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_an_error_on_one_rank_is_raised_there_and_named_on_the_others(run_ranks, count):
+    first, *others = run_ranks(count, endings)
+    assert others == [first] * (count - 1)
+
+
+def skips_and_tears(rank, memory):
+    model, batch = DDP(mlp()), make_batch(8)
+    tuner, before = tuner_for(model, on_exhausted="skip", update_guard="none"), as_bits(model)
+    assert tuner.step(limited(classifier(model), 0 if rank else 8), batch).skipped
+    assert as_bits(model) == before
+    if rank == 1:
+        tuner.optimizer.register_step_post_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(batchfit.TornUpdate, match="rank 1" if rank == 0 else "the update raised"):
+        tuner.step(classifier(model), batch)
+
+
+def test_a_skip_or_a_torn_update_holds_for_all(run_ranks):
+    run_ranks(2, skips_and_tears)
+
+
+def one_stops(rank, memory, victim, how):
+    model, batch = DDP(mlp()), make_batch(8)
+    tuner = tuner_for(model)
+    tuner.step(classifier(model), batch)
+    before = as_bits(model)
+
+    def loss_fn(rows):
+        if rank == victim:
+            time.sleep(10 if how == "hangs" else 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return classifier(model)(rows)
+
+    messages = []
+    for _ in range(2):
+        with pytest.raises(batchfit.Error) as raised:
+            tuner.step(loss_fn, batch)
+        messages.append(str(raised.value))
+    assert as_bits(model) == before
+    return messages
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_rank_is_named_by_the_others_long_before_the_groups_timeout(run_ranks, victim):
+    results = run_ranks(3, one_stops, victim, "dies", timeout=3600)
+    assert results.pop(victim) is None
+    assert all(
+        f"rank {victim}" in text and "has exited" in text for each in results for text in each
+    )
+
+
+def test_a_rank_that_falls_silent_ends_the_others_after_the_timeout(run_ranks):
+    messages, _ = run_ranks(2, one_stops, 1, "hangs", timeout=4)
+    assert "rank 1" in messages[0] and "did not answer" in messages[0]
+
+
+def long_wait(rank, memory):
+    model, batch = DDP(mlp()), make_batch(8)
+    tuner, loss_fn = (
+        tuner_for(model, max_wait_seconds=60),
+        limited(classifier(model), 8 * (1 - rank)),
+    )
+
+    def let_go_in_the_fourth_wait(record):
+        loss_fn.most = 8 if "waiting 2 s" in record.getMessage() else loss_fn.most
+
+    logging.getLogger("batchfit").addFilter(let_go_in_the_fourth_wait)
+    assert tuner.step(loss_fn, batch).updated
+    return as_bits(model), tuner.state_dict()["jobs"]["train"]["waited_seconds"]
+
+
+def test_a_rank_may_wait_for_memory_longer_than_the_groups_timeout(run_ranks):
+    first, second = run_ranks(2, long_wait, timeout=3)
+    assert first[0] == second[0] and second[1] > 3
+
+
+def full_device(rank, memory):
+    """From the fault on, rank 1 is refused every allocation."""
+    model = DDP(mlp())
+    tuner = tuner_for(model)
+
+    def loss_fn(rows):
+        if rank == 1:
+            memory.limit_bytes = 1
+        return classifier(model)(rows)
+
+    limit = memory.limit_bytes
+    with pytest.raises(batchfit.GaveUp):
+        tuner.step(loss_fn, make_batch(8))
+    memory.limit_bytes = limit
+
+
+def test_agreeing_needs_no_memory(run_ranks):
+    run_ranks(2, full_device)
+
+
+def refusals(rank, memory):
+    def refuse(words, model, optimizer=None, **settings):
+        with pytest.raises(batchfit.OptionError, match=words):
+            batchfit.Tuner(model, optimizer, **settings)
+
+    world, hooked = dist.group.WORLD, DDP(mlp())
+    refuse("SyncBatchNorm .* waits for other ranks", mlp(nn.SyncBatchNorm(16)), process_group=world)
+    refuse(
+        "FSDPModule .* waits for other ranks",
+        fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,))),
+    )
+    refuse("ZeroRedundancy", hooked, ZeroRedundancyOptimizer(hooked.parameters(), torch.optim.SGD))
+    refuse("outside DistributedDataParallel", [hooked, mlp()])
+    refuse("sparse", nn.Embedding(2, 2, sparse=True), process_group=world)
+    refuse("another model", mlp(width=4 + rank), process_group=world)
+    refuse("must be a group", mlp(), process_group="world")
+    with pytest.raises(batchfit.OptionError, match="needs a new tuner"):
+        tuner_for(mlp()).model = hooked
+    hooked.register_comm_hook(None, fp16_compress_hook)
+    refuse("communication hook", hooked)
+
+
+def test_what_cannot_keep_the_promises_is_refused_at_construction(run_ranks):
+    run_ranks(2, refusals)
