@@ -23,7 +23,8 @@ set(sources
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
   policy/sandbox.c policy/script.c
-  record/buffer.c record/entries.c record/journal.c record/lines.c record/profile.c record/store.c
+  record/buffer.c record/entries.c record/journal.c record/lines.c record/profile.c
+  record/proven.c record/store.c
   system/files.c system/host.c system/system.c
   tuner/actions.c tuner/agreement.c tuner/course.c tuner/log.c tuner/messages.c tuner/records.c
   tuner/settings.c tuner/step.c tuner/tuner.c)

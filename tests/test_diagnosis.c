@@ -81,6 +81,20 @@ TEST(a_healthy_run_raises_no_alarm) {
     }
 }
 
+TEST(outputs_that_pile_up_during_evaluation_are_no_leak) {
+    rig *run = open_capped();
+    void *outputs[150];
+    for (int epoch = 0; epoch < 3; epoch++) {
+        rig_run(run, 20);
+        for (size_t i = 0; i < BF_COUNT(outputs); i++) {
+            assert_ok(rig_map(run));
+            outputs[i] = take(run, 256 * KIB);
+        }
+        for (size_t i = 0; i < BF_COUNT(outputs); i++) bf_pool_release(run->pool, outputs[i]);
+    }
+    assert_string_equal(run->log, "");
+}
+
 TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit) {
 #ifdef __SANITIZE_ADDRESS__
     skip();
@@ -212,6 +226,14 @@ TEST(optimizer_state_is_named_when_it_does_not_fit_and_when_it_crowds_out_the_ne
     assert_contains(run->log, "optimizer state: the first update added 40 MiB");
 }
 
+TEST(a_fault_that_tears_the_update_is_diagnosed_too) {
+    rig *run = open_capped();
+    run->job.update = make_state;
+    state_bytes = 128 * MIB;
+    assert_int_equal(rig_step(run), BF_TORN_UPDATE);
+    assert_contains(run->result.message, "likely cause: optimizer state");
+}
+
 TEST(a_model_that_does_not_fit_at_all_is_named) {
     rig *run = open_capped();
     take(run, 64 * MIB - KIB);
@@ -265,12 +287,14 @@ int main(void) {
         FOLDER_TEST(a_leak_is_told_early_with_its_rate_and_the_steps_left),
         FOLDER_TEST(a_slow_leak_shows_through_batches_of_uneven_size),
         FOLDER_TEST(a_healthy_run_raises_no_alarm),
+        FOLDER_TEST(outputs_that_pile_up_during_evaluation_are_no_leak),
         FOLDER_TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit),
         FOLDER_TEST(fragmentation_is_named),
         FOLDER_TEST(another_process_is_named_whether_it_came_first_or_later),
         FOLDER_TEST(an_outlier_input_is_named),
         FOLDER_TEST(
             optimizer_state_is_named_when_it_does_not_fit_and_when_it_crowds_out_the_next_step),
+        FOLDER_TEST(a_fault_that_tears_the_update_is_diagnosed_too),
         FOLDER_TEST(a_model_that_does_not_fit_at_all_is_named),
         FOLDER_TEST(a_lower_limit_is_named),
         FOLDER_TEST(a_fault_that_the_readings_do_not_explain_is_unknown),

@@ -110,7 +110,11 @@ TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room) {
 
 TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched) {
     write_text("model.pt", "PK weights");
+    write_text("config.json", "{\n  \"v\": 1\n}");
+    write_text("data.jsonl", "{\"video\": 1}");
     const char *const cases[][2] = {{"journal=missing/run.jsonl", "No such file"},
+                                    {"journal=config.json", "is not a journal"},
+                                    {"journal=data.jsonl", "is not a journal"},
                                     {"journal=.", "Is a directory"},
                                     {"journal=model.pt", "is not a journal"}};
     rig *run;

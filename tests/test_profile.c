@@ -104,6 +104,86 @@ TEST(a_kill_at_a_proven_size_does_not_lower_it) {
     assert_int_equal(run->warnings, 0);
 }
 
+static bf_status die(void *user) {
+    return raise(SIGKILL) == 0 ? BF_OK : BF_FAILED;
+}
+
+static void die_in_the_update(void) {
+    rig *run = rig_open(OPTIONS(PROFILE));
+    run->job.update = die;
+    rig_step(run);
+}
+
+static void die_in_small_slices(void) {
+    rig *run = rig_open(OPTIONS(PROFILE, "max_slice=16"));
+    deadly_above = 0;
+    run->before_slice = die_if_large;
+    rig_step(run);
+}
+
+TEST(a_kill_in_the_update_or_below_a_proven_slice_is_not_blamed_on_the_slice) {
+    assert_false(finishes(start(die_in_the_update)));
+    assert_int_equal(first_slice(0), 256);
+    assert_false(finishes(start(die_in_small_slices)));
+    assert_int_equal(first_slice(0), 256);
+}
+
+static void die_once_there_is_optimizer_state(void) {
+    rig *run = rig_open(OPTIONS(PROFILE));
+    void *block;
+    bf_pool_set_limit(run->pool, 1000);
+    bf_pool_take(run->pool, 100, &block);
+    rig_run(run, 1);
+    bf_pool_take(run->pool, 200, &block);
+    deadly_above = 128;
+    run->before_slice = die_if_large;
+    rig_step(run);
+}
+
+TEST(a_first_step_that_ran_without_optimizer_state_proves_nothing) {
+    assert_false(finishes(start(die_once_there_is_optimizer_state)));
+    assert_int_equal(first_slice(1), 128);
+}
+
+static bf_status expect_no_note(rig *self, const bf_slice *slice) {
+    assert_null(strstr(read_text("sizes"), "\nnote "));
+    return BF_OK;
+}
+
+TEST(every_shape_of_a_token_budget_stays_proven) {
+    rig *run = rig_open(OPTIONS(PROFILE));
+    for (int epoch = 0; epoch < 2; epoch++, run->before_slice = expect_no_note)
+        for (run->job.size = 16; run->job.size <= 512; run->job.size++) {
+            run->job.samples = 16384 / run->job.size;
+            rig_run(run, 1);
+        }
+}
+
+static bf_status fill_the_disk(rig *self, const bf_slice *slice) {
+    limit_file_size(1);
+    return BF_OK;
+}
+
+TEST(a_note_that_cannot_be_taken_back_is_no_kill) {
+    rig *run = rig_open(OPTIONS(PROFILE));
+    run->before_slice = fill_the_disk;
+    rig_run(run, 5);
+    rig_close(NULL);
+    limit_file_size(0);
+    assert_int_equal(first_slice(0), 256);
+}
+
+static bf_status lose_the_device(void *user) {
+    return BF_DEVICE_LOST;
+}
+
+TEST(a_device_that_shows_its_death_only_in_the_update_bars_the_slice_too) {
+    rig *run = rig_open(OPTIONS(PROFILE));
+    run->job.update = lose_the_device;
+    assert_int_equal(rig_step(run), BF_DEVICE_LOST);
+    assert_int_equal(first_slice(1), 128);
+}
+
 TEST(a_kill_is_told_once_in_the_log_and_the_journal) {
     deadly_above = 128;
     lengths_vary = false;
@@ -216,10 +296,13 @@ TEST(any_damage_warns_keeps_the_file_and_learns_again) {
             write_text("sizes", damaged);
             assert_int_equal(first_slice(1), 256);
             assert_string_equal(read_text("sizes.old"), damaged);
+            remove("sizes.old");
         }
+    write_text("sizes.old", "weights");
     write_text("sizes", "");
     assert_int_equal(truncate("sizes", 1 << 30), 0);
     assert_int_equal(first_slice(1), 256);
+    assert_string_equal(read_text("sizes.old"), "weights");
 }
 
 TEST(a_profile_that_an_editor_has_saved_reads_the_same) {
@@ -237,7 +320,7 @@ TEST(a_profile_of_version_1_opens) {
     write_text("sizes", "batchfit profile 1\n"
                         "note 1442596568764554569 8000 :train 77 0 86 #2539201707\n"
                         "job 1442596568764554569 8000 :train fits 0,64,1,-1 failures 0,128,0,-1 "
-                        "too_large proven 0,64,1,0 #1427671410\n"
+                        "too_large proven 0,64 #4026171354\n"
                         "end\n");
     rig *run = open_on(8000, 4);
     rig_run(run, 1);
@@ -266,7 +349,7 @@ TEST(a_link_stays_a_link_and_the_working_folder_may_change) {
     assert_int_equal(chdir("store"), 0);
     rig_run(run, 1);
     assert_int_equal(chdir(".."), 0);
-    assert_contains(read_text("store/real"), "proven 0,256,0");
+    assert_contains(read_text("store/real"), "proven 0,256");
 }
 
 TEST(a_full_disk_warns_once_and_leaves_the_last_profile) {
@@ -365,6 +448,11 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(a_job_that_large_slices_kill_finishes_within_eight_starts),
         FOLDER_TEST(a_kill_at_a_proven_size_does_not_lower_it),
+        FOLDER_TEST(a_kill_in_the_update_or_below_a_proven_slice_is_not_blamed_on_the_slice),
+        FOLDER_TEST(a_first_step_that_ran_without_optimizer_state_proves_nothing),
+        FOLDER_TEST(every_shape_of_a_token_budget_stays_proven),
+        FOLDER_TEST(a_note_that_cannot_be_taken_back_is_no_kill),
+        FOLDER_TEST(a_device_that_shows_its_death_only_in_the_update_bars_the_slice_too),
         FOLDER_TEST(a_kill_is_told_once_in_the_log_and_the_journal),
         FOLDER_TEST(a_restart_begins_below_a_size_that_killed_the_device),
         FOLDER_TEST(an_error_of_the_programs_own_is_no_kill),

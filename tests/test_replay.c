@@ -39,6 +39,7 @@ static void live_through_a_night(uint64_t seed) {
         if (one_in(40)) room = one_in(8) ? 100 : random_between(&random_state, 2000, 40000);
         if (one_in(200)) assert_ok(bf_tuner_forget(run->tuner, NULL));
         if (i == 200) assert_ok(bf_tuner_set_option(run->tuner, "min_slice", "3", NULL));
+        if (i == 300) assert_ok(bf_tuner_unregister(run->tuner, &weight, NULL));
         run->job.samples = random_between(&random_state, 224, 288);
         run->job.size = random_between(&random_state, 90, one_in(20) ? 1000 : 128);
         run->bytes_per_sample = (size_t)run->job.size;

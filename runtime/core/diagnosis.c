@@ -78,6 +78,9 @@ void bf_diagnose_survey(bf_machine *machine, const bf_reading *reading) {
     bf_history *history = &machine->history;
     history->survey = *reading;
     if (history->updates == 0) history->first_held_bytes = bf_max(reading->held_bytes, 0);
+    if (history->updates == 1 && history->first_held_bytes > 0)
+        history->first_update_took_room =
+            takes_room(reading->held_bytes - history->first_held_bytes, reading);
     note_surroundings(history, reading);
     bf_trend_note(&history->trend, history->steps_begun, reading);
     int64_t leaked = leaked_bytes(history, reading, MILESTONES_TO_WARN);

@@ -6,6 +6,8 @@
 
 /* All zero is an empty history. */
 typedef struct bf_history {
+    /* Evaluation between updates is left out of the first, since its outputs pile up for a while.
+     */
     int64_t steps_begun, steps_committed, updates;
     bf_reading survey; /* the latest */
     bf_trend trend;
@@ -14,6 +16,7 @@ typedef struct bf_history {
     /* The least in use outside the allocator. Libraries take their share in the first step. */
     int64_t usual_other_bytes;
     bool knows_others, others_are_of_host;
+    bool first_update_took_room;
     bool told_of_leak;
     int64_t told_free_bytes;
 } bf_history;

@@ -180,9 +180,9 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
-    if (fault->in_update && !step->undo_update)
-        return conclude(machine, fault->status == BF_DEVICE_LOST ? BF_DEVICE_LOST : BF_TORN_UPDATE);
     if (fault->suspect || bf_is_memory_fault(fault->status)) return BF_RECLAIM;
+    if (bf_step_is_torn(step))
+        return conclude(machine, fault->status == BF_DEVICE_LOST ? BF_DEVICE_LOST : BF_TORN_UPDATE);
     return end_slices(machine, fault->status);
 }
 
@@ -191,8 +191,12 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     step->reading = outcome->reading;
     if (step->reading.of_host) step->reading.free_bytes = step->reading.total_bytes = BF_UNKNOWN;
     bf_diagnose_fault(machine, &outcome->reading);
-    bf_ladder_climb(machine, outcome);
+    if (bf_step_is_torn(step))
+        step->move = (bf_move){BF_MOVE_GIVE_UP, 0};
+    else
+        bf_ladder_climb(machine, outcome);
     bf_machine_emit(machine, BF_EVENT_FAULT);
+    if (bf_step_is_torn(step)) return conclude(machine, BF_TORN_UPDATE);
     if (step->move.kind == BF_MOVE_TRY) return retry(step);
     if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;
     if (step->fault.suspect) return end_slices(machine, step->fault.status);
@@ -249,8 +253,7 @@ bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
 
 bool bf_machine_owes_vote(const bf_machine *machine) {
     const bf_step_state *step = &machine->step;
-    bool is_torn = machine->action == BF_ROLL_BACK && step->fault.in_update && !step->undo_update;
-    return step->request.across_ranks && step->phase != BF_PHASE_END && !is_torn;
+    return step->request.across_ranks && step->phase != BF_PHASE_END && !bf_step_is_torn(step);
 }
 
 void bf_machine_abandon(bf_machine *machine) {
@@ -285,7 +288,9 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
     step->batch = (bf_batch){&step->rules, request->samples, request->size, !request->evaluates};
     step->ladder.ceiling = request->samples;
-    bool surveys = ++machine->history.steps_begun >= machine->history.trend.next_survey;
+    bf_history *history = &machine->history;
+    bool surveys = (!request->evaluates || history->updates == 0) &&
+                   ++history->steps_begun >= history->trend.next_survey;
     machine->action = surveys ? BF_SURVEY : start_planning(machine);
     return machine->action;
 }

@@ -124,6 +124,10 @@ typedef struct bf_step_state {
     bool exhausted; /* `status` is this machine's own skip or give-up */
 } bf_step_state;
 
+static inline bool bf_step_is_torn(const bf_step_state *step) {
+    return step->fault.in_update && !step->undo_update;
+}
+
 /* Each may be NULL. The machine checks every answer. */
 typedef struct bf_adviser {
     void *context;

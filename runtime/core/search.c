@@ -19,7 +19,7 @@ enum {
 
 static const bf_load NO_LOAD = {0, 0, false};
 
-bf_load bf_search_load(const bf_batch *batch, const bf_plan *plan) {
+static bf_load load_of(const bf_batch *batch, const bf_plan *plan) {
     return (bf_load){batch->size, plan->slice, batch->accumulates && plan->slices > 1};
 }
 
@@ -47,7 +47,7 @@ bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_
 }
 
 bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    return bf_marks_find_heavier(&search->fits, bf_search_load(batch, plan)) != NULL;
+    return bf_marks_find_heavier(&search->fits, load_of(batch, plan)) != NULL;
 }
 
 /* Halve, or take a size that is known to fit if that costs less than one more failure would. */
@@ -189,7 +189,7 @@ static void weigh_drop(bf_search *search, const bf_plan *landed) {
 }
 
 void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_load load = bf_search_load(batch, plan);
+    bf_load load = load_of(batch, plan);
     if (search->drop.step == search->step) weigh_drop(search, plan);
     if (!bf_marks_keep_heaviest(&search->fits, load)) return;
     /* Only the smallest slices can run against such a mark: it came from an odd sample. */
@@ -227,7 +227,7 @@ bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_pl
                            bool strained) {
     search->strained_in_a_row = strained ? search->strained_in_a_row + 1 : 0;
     if (!strained) return false;
-    bf_load load = bf_search_load(batch, plan);
+    bf_load load = load_of(batch, plan);
     bool was_probe = bf_marks_find_lighter(&search->failures, load) != NULL;
     if (!was_probe && search->strained_in_a_row < MAX_STRAINED_STEPS) return false;
     search->strained_in_a_row = 0;
@@ -237,28 +237,14 @@ bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_pl
     return true;
 }
 
-void bf_search_bar(bf_search *search, bf_load load) {
+void bf_search_bar(bf_search *search, bf_load load, bf_origin origin) {
     bf_marks_remove_heavier(&search->fits, load, 0);
-    bf_marks_keep_lightest(&search->too_large, load);
+    bf_marks *marks = &search->too_large;
+    if (bf_marks_keep_lightest(marks, load)) marks->items[marks->count - 1].since = origin;
 }
 
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_search_bar(search, (bf_load){batch->size, plan->slice, false});
-}
-
-/* Each try costs a restart, so a kill also bars this slice down to half the size, twice the slice
- * down to a quarter, and so on, as far as that has not been seen to fit. */
-void bf_search_note_kill(bf_search *search, bf_load load, const bf_marks *proven) {
-    load.accumulating = false;
-    bf_search_bar(search, load);
-    for (; load.size > 1 && load.slice < INT32_MAX; load.slice *= 2) {
-        load.size = load.size / 2;
-        bf_load barred = {load.size + 1, load.slice, false};
-        const bf_mark *fit;
-        while (barred.size < INT64_MAX && (fit = bf_marks_find_heavier(proven, barred)))
-            barred.size = fit->load.size + (fit->load.size < INT64_MAX);
-        bf_search_bar(search, barred);
-    }
+    bf_search_bar(search, (bf_load){batch->size, plan->slice, false}, BF_FROM_THIS_RUN);
 }
 
 void bf_search_note_exhausted(bf_search *search) {

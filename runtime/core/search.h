@@ -38,8 +38,6 @@ typedef struct bf_search {
     bf_marks fits, failures, too_large;
 } bf_search;
 
-bf_load bf_search_load(const bf_batch *batch, const bf_plan *plan);
-
 /* Whether a memory reading could change the next choice. */
 static inline bool bf_search_wants_reading(const bf_search *search, int64_t size) {
     return search->failures.count > 0 && bf_marks_smallest(&search->failures, size);
@@ -70,11 +68,11 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
                             int64_t index, int64_t free_bytes);
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan);
 
-/* Takes this load for too large. */
-void bf_search_bar(bf_search *search, bf_load load);
+/* A checkpoint leaves out what came from the profile, so that deleting the profile undoes it. */
+typedef enum bf_origin { BF_FROM_THIS_RUN, BF_FROM_PROFILE } bf_origin;
 
-/* A slice of this load ended a process. `proven` is all that has ever fit. */
-void bf_search_note_kill(bf_search *search, bf_load load, const bf_marks *proven);
+/* Takes this load for too large. */
+void bf_search_bar(bf_search *search, bf_load load, bf_origin origin);
 
 /* Nothing fit, which says more about this batch or this moment than about any slice size. */
 void bf_search_note_exhausted(bf_search *search);

@@ -7,8 +7,7 @@
 #include "core/knowledge.h"
 #include "core/text.h"
 
-static const char *const list_names[BF_ENTRY_LISTS] = {" fits", " failures", " too_large",
-                                                       " proven"};
+static const char *const list_names[BF_ENTRY_LISTS] = {" fits", " failures", " too_large"};
 static const char HEADER[] = "batchfit profile ";
 static const char FOOTER[] = "end";
 static const char HEX_DIGITS[] = "0123456789ABCDEF";
@@ -77,6 +76,15 @@ static bool take_marks(span *line, bf_marks *marks) {
     return true;
 }
 
+static bool take_proofs(span *line, bf_proven *proven) {
+    proven->count = 0;
+    if (!take_text(line, " proven")) return false;
+    for (struct bf_proof proof; take_number(line, " ", &proof.size);
+         proven->items[proven->count++] = proof)
+        if (!take_number(line, ",", &proof.slice) || proven->count == BF_MAX_PROOFS) return false;
+    return true;
+}
+
 static bool take_note(span *line, bf_entry *entry) {
     int64_t lock;
     entry->load = (bf_load){0};
@@ -97,6 +105,7 @@ static bool parse_entry(span line, bf_entry *entry) {
         return false;
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
         if (!take_text(&line, list_names[i]) || !take_marks(&line, &entry->lists[i])) return false;
+    if (!entry->is_note && !take_proofs(&line, &entry->proven)) return false;
     int64_t expected = checksum(first, line.at);
     int64_t sum;
     return take_number(&line, " #", &sum) && sum == expected && line.at == line.end;
@@ -151,6 +160,13 @@ static void write_marks(bf_buffer *buffer, const bf_marks *marks) {
                         mark->load.slice, mark->load.accumulating, mark->free_bytes);
 }
 
+static void write_proofs(bf_buffer *buffer, const bf_proven *proven) {
+    bf_buffer_print(buffer, " proven");
+    for (const struct bf_proof *proof = proven->items; proof < proven->items + proven->count;
+         proof++)
+        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64, proof->size, proof->slice);
+}
+
 void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
     size_t start = buffer->length;
     bf_buffer_print(buffer, "%s %" PRId64 " %" PRId64 " :", entry->is_note ? "note" : "job",
@@ -165,6 +181,7 @@ void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
         bf_buffer_print(buffer, "%s", list_names[i]);
         write_marks(buffer, &entry->lists[i]);
     }
+    if (!entry->is_note) write_proofs(buffer, &entry->proven);
     bf_buffer_print(buffer, " #%" PRId64 "\n",
                     checksum(buffer->bytes + start, buffer->bytes + buffer->length));
     if (buffer->length + sizeof FOOTER >= buffer->capacity) buffer->length = start;

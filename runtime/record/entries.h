@@ -1,19 +1,22 @@
 /* The profile's text: a header, one entry a line with its checksum, and a footer.
  *
  *     batchfit profile 1
- *     job <model> <capacity> :<name> fits <marks> failures <marks> too_large <marks> proven <marks>
+ *     job <model> <capacity> :<name> fits <marks> failures <marks> too_large <marks> proven
+ * <proofs>
  * #<sum> note <model> <capacity> :<name> <lock> <size> <slice> #<sum> end
  *
- * A mark is size,slice,accumulating,free_bytes. The name is percent-encoded. */
+ * A mark is size,slice,accumulating,free_bytes, and a proof size,slice. The name is
+ * percent-encoded. */
 #ifndef BF_RECORD_ENTRIES_H
 #define BF_RECORD_ENTRIES_H
 
 #include "buffer.h"
 #include "core/jobs.h"
+#include "proven.h"
 
 enum { BF_PROFILE_VERSION = 1 };
 
-typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_MARKS, BF_PROVEN, BF_ENTRY_LISTS } bf_entry_list;
+typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_MARKS, BF_ENTRY_LISTS } bf_entry_list;
 
 typedef struct bf_identity {
     int64_t model;    /* a hash, of 62 bits at most */
@@ -27,6 +30,7 @@ typedef struct bf_entry {
     int32_t lock; /* of a note: held for as long as its writer lives */
     bf_load load; /* of a note */
     bf_marks lists[BF_ENTRY_LISTS];
+    bf_proven proven;
 } bf_entry;
 
 typedef struct bf_entry_reader {

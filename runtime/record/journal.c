@@ -157,6 +157,7 @@ static void write_fault(bf_journal *journal) {
     add_status(lines, fault->status);
     bf_lines_boolean(lines, "suspect", fault->suspect);
     bf_lines_boolean(lines, "in_update", fault->in_update);
+    if (bf_step_is_torn(step)) bf_lines_boolean(lines, "torn", true);
     bf_lines_boolean(lines, "probe", fault->was_probe);
     bf_lines_boolean(lines, "drill", fault->is_drill);
     bf_lines_integer(lines, "slice", fault->slice);

@@ -5,14 +5,23 @@
 
 #include "system/files.h"
 
-/* Appending to a checkpoint or a script that was named by mistake would damage it. */
+/* Appending to a data set or a script that was named by mistake would damage it. Kills may have
+ * torn any number of first lines within their opening. */
 static bool holds_something_else(int file) {
+    static const char opening[] = "{\"v\":";
     char head[256];
     size_t length = bf_file_peek(file, 0, head, sizeof head - 1);
     head[length] = '\0';
-    size_t first = bf_text_bom_bytes(head, length);
-    first += strspn(head + first, " \t\r\n");
-    return first < length && head[first] != '{';
+    const char *at = head + bf_text_bom_bytes(head, length);
+    for (size_t matched = 0; opening[matched] && at < head + length; at++) {
+        if (*at == opening[matched])
+            matched++;
+        else if (*at == '\r' || *at == '\n')
+            matched = 0;
+        else if (*at != ' ' && *at != '\t')
+            return true;
+    }
+    return false;
 }
 
 bf_status bf_lines_open(bf_lines *lines, const char *path, const bf_log *log, bf_error *error) {

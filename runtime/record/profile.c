@@ -14,7 +14,7 @@ enum { CAPACITY_NOISE = 32, MAX_ENTRIES = 256 };
 static const double RETRY_SECONDS = 1;
 
 typedef struct {
-    bf_marks proven;     /* every load that has ever run through, which a search forgets */
+    bf_proven proven;
     uint64_t saved_hash; /* of the marks in the file */
     bool overwrites;     /* the file's marks have been forgotten */
 } job_notes;
@@ -23,8 +23,10 @@ struct bf_profile {
     bf_machine *machine;
     bf_identity identity;
     bool is_identified, has_looked;
-    bool has_note;   /* the file should hold `note` */
-    bool is_unsaved; /* the last write failed */
+    bool has_note;    /* the file should hold `note` */
+    bool is_new_load; /* this attempt was noted */
+    bool may_doubt;   /* the latest proof is from before this run's first update */
+    bool is_unsaved;  /* the last write failed */
     double failed_at;
     int64_t pid;
     bf_job_record *job; /* of the latest step */
@@ -78,7 +80,7 @@ static void write_own_entry(bf_profile *profile) {
     own->lists[BF_FITS] = search->fits;
     own->lists[BF_FAILURES] = search->failures;
     own->lists[BF_TOO_LARGE_MARKS] = search->too_large;
-    own->lists[BF_PROVEN] = notes_of(profile)->proven;
+    own->proven = notes_of(profile)->proven;
     bf_entry_reader reader = bf_store_entries(&profile->store);
     while (!notes_of(profile)->overwrites && bf_entries_read(&reader, &profile->other))
         if (!profile->other.is_note && is_for_job(profile, &profile->other))
@@ -121,7 +123,7 @@ static void save(bf_profile *profile) {
 /* A search that knows something, as from a checkpoint, only gains what is too large. */
 static void take_marks(bf_profile *profile, const bf_entry *entry) {
     bf_search *search = &profile->job->search;
-    notes_of(profile)->proven = entry->lists[BF_PROVEN];
+    notes_of(profile)->proven = entry->proven;
     if (search->fits.count == 0 && search->failures.count == 0) {
         search->fits = entry->lists[BF_FITS];
         search->failures = entry->lists[BF_FAILURES];
@@ -129,11 +131,12 @@ static void take_marks(bf_profile *profile, const bf_entry *entry) {
             search->failures.items[i].since = search->step + 1;
     }
     const bf_marks *marks = &entry->lists[BF_TOO_LARGE_MARKS];
-    for (int i = 0; i < marks->count; i++) bf_search_bar(search, marks->items[i].load);
+    for (int i = 0; i < marks->count; i++)
+        bf_search_bar(search, marks->items[i].load, BF_FROM_PROFILE);
 }
 
 static void take_kill(bf_profile *profile, const bf_entry *note, bf_journal *journal) {
-    bf_search_note_kill(&profile->job->search, note->load, &notes_of(profile)->proven);
+    bf_proven_note_kill(&notes_of(profile)->proven, &profile->job->search, note->load);
     if (journal) bf_journal_note_kill(journal, note->name, note->load);
     bf_log_write(profile->store.log, BF_LOG_WARNING,
                  "an earlier run died while '%s' first tried slice %" PRId64
@@ -156,6 +159,7 @@ static bool read_own_entry(bf_profile *profile) {
 
 void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *journal) {
     profile->job = job;
+    profile->is_new_load = false;
     if (job->is_recalled) return;
     job->is_recalled = true;
     *notes_of(profile) = (job_notes){0};
@@ -188,31 +192,45 @@ void bf_profile_identify(bf_profile *profile, bf_identity identity) {
 
 static bf_load attempted_load(const bf_profile *profile) {
     const bf_step_state *step = &profile->machine->step;
-    return bf_search_load(&step->batch, &step->plan);
+    return (bf_load){step->request.size, step->plan.slice, false};
+}
+
+/* The first step ran without optimizer state. If that is large, the step proves nothing. */
+static void doubt_first_step(bf_profile *profile) {
+    const bf_history *history = &profile->machine->history;
+    if (!profile->may_doubt || history->updates == 0) return;
+    profile->may_doubt = false;
+    if (history->first_update_took_room && strcmp(profile->note.name, profile->job->name) == 0)
+        bf_proven_doubt(&notes_of(profile)->proven, profile->note.load);
 }
 
 void bf_profile_write_ahead(bf_profile *profile) {
+    doubt_first_step(profile);
     bf_load load = attempted_load(profile);
-    bool needs_note = !bf_marks_find_heavier(&notes_of(profile)->proven, load);
-    if (!needs_note && !profile->has_note) return;
-    profile->has_note = needs_note;
+    profile->is_new_load = !bf_proven_covers(&notes_of(profile)->proven, load);
+    if (!profile->is_new_load && !profile->has_note) return;
+    profile->has_note = profile->is_new_load;
     label(profile, &profile->note);
-    profile->note.load = (bf_load){load.size, load.slice, false};
+    profile->note.load = load;
     save(profile);
 }
 
 void bf_profile_settle(bf_profile *profile) {
     const bf_step_state *step = &profile->machine->step;
+    bf_proven *proven = &notes_of(profile)->proven;
     bool had_note = profile->has_note;
-    if (had_note && step->attempts > 0 && step->slice_index == step->plan.slices &&
-        step->fault.status != BF_DEVICE_LOST)
-        bf_marks_keep_heaviest(&notes_of(profile)->proven, attempted_load(profile));
-    /* A device that died is as good as a kill, and may show it only after the slice. */
-    profile->has_note = had_note && step->fault.status == BF_DEVICE_LOST;
+    if (had_note && profile->is_new_load && step->slice_index == step->plan.slices) {
+        bf_proven_add(proven, profile->note.load);
+        profile->may_doubt = profile->machine->history.updates == 0;
+    }
+    /* A device that died is as good as a kill, and may show it only after the slices. */
+    profile->has_note = profile->is_new_load && step->fault.status == BF_DEVICE_LOST &&
+                        !step->fault.blame.is_another_ranks;
+    if (profile->has_note) bf_proven_doubt(proven, profile->note.load);
     bool has_news = profile->is_unsaved
                         ? bf_system_seconds() - profile->failed_at >= RETRY_SECONDS
                         : hash_job(&profile->job->search) != notes_of(profile)->saved_hash;
-    if (had_note || has_news) save(profile);
+    if (had_note || profile->has_note || has_news) save(profile);
 }
 
 bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_log *log,

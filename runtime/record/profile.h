@@ -26,7 +26,7 @@ void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *jour
 /* Before an attempt's first slice. */
 void bf_profile_write_ahead(bf_profile *profile);
 
-/* When no slice is under way any more: at the end of a step, and before any wait. */
+/* When no slice is under way any more: before the update or any wait, and at the end of a step. */
 void bf_profile_settle(bf_profile *profile);
 
 #endif

@@ -8,7 +8,7 @@
 #include "system/system.h"
 
 /* A process that is stopped during its turn holds the others up for a second at most. */
-enum { TURN_TRIES = 1000 };
+enum { TURN_TRIES = 1000, MAX_SET_ASIDE = 100 };
 static const double TURN_NAP_SECONDS = 0.001;
 
 typedef struct {
@@ -83,19 +83,29 @@ static const char *find_problem(const bf_store *store, bf_entry *scratch) {
     return reader.problem;
 }
 
+/* It may be someone's file, named by mistake, and so may one that was set aside before. */
+static int set_aside(const bf_store *store, char suffix[16]) {
+    for (int tries = 1; tries <= MAX_SET_ASIDE; tries++) {
+        snprintf(suffix, 16, tries == 1 ? ".old" : ".old%d", tries);
+        sibling aside = beside(store, suffix);
+        if (!bf_file_exists(aside.text)) return bf_file_rename(store->path, aside.text);
+    }
+    return EEXIST;
+}
+
 void bf_store_begin(bf_store *store, bf_entry *scratch) {
     take_turn(store);
     store->read_error = read_old_text(store);
     const char *problem = find_problem(store, scratch);
     if (!problem) return;
     store->old_length = 0;
-    sibling aside = beside(store, ".old");
-    store->read_error = bf_file_rename(store->path, aside.text);
+    char suffix[16];
+    store->read_error = set_aside(store, suffix);
     if (store->read_error == 0)
         bf_log_write(store->log, BF_LOG_WARNING,
-                     "the profile '%.300s' %s; it is kept with .old after its name, and sizes are "
+                     "the profile '%.300s' %s; it is kept with %s after its name, and sizes are "
                      "learned again",
-                     store->path, problem);
+                     store->path, problem, suffix);
 }
 
 bool bf_store_is_alive(const bf_store *store, const bf_entry *note) {
@@ -116,7 +126,11 @@ bool bf_store_commit(bf_store *store, bool has_own_note) {
     if (has_own_note && store->life_file == BF_NO_FILE && open_locks(store, &store->life_file) == 0)
         bf_file_try_lock(store->life_file, store->own_lock);
     int cause = store->read_error != 0 ? store->read_error : replace(store);
-    if (!has_own_note && cause == 0) bf_file_close(&store->life_file);
+    /* A note that cannot be taken back would pass for a kill. Emptying the file needs no room. */
+    if (cause != 0 && store->holds_own_note && !has_own_note)
+        store->holds_own_note = bf_file_write(store->path, "", 0) != 0;
+    if (cause == 0) store->holds_own_note = has_own_note;
+    if (!store->holds_own_note) bf_file_close(&store->life_file);
     bf_file_close(&store->turn_file);
     if (cause != 0 && !store->has_warned)
         bf_log_write(store->log, BF_LOG_WARNING,

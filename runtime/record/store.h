@@ -15,7 +15,7 @@ typedef struct bf_store {
     const bf_log *log;
     int32_t own_lock;
     int turn_file, life_file; /* the lock file, opened for lock 0 and for own_lock */
-    bool has_turn, has_warned;
+    bool has_turn, has_warned, holds_own_note;
     int read_error;
     char path[BF_RESOLVED_BYTES];
     size_t old_length;

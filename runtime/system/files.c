@@ -104,6 +104,11 @@ int bf_file_write(const char *path, const char *bytes, size_t length) {
     return cause;
 }
 
+bool bf_file_exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
 int bf_file_rename(const char *from, const char *to) {
     return error_of(rename(from, to));
 }

@@ -29,6 +29,7 @@ void bf_file_close(int *file);
 
 /* Makes or overwrites the file. A failure leaves none. */
 int bf_file_write(const char *path, const char *bytes, size_t length);
+bool bf_file_exists(const char *path);
 int bf_file_rename(const char *from, const char *to);
 int bf_file_remove(const char *path);
 

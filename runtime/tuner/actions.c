@@ -133,8 +133,7 @@ static bf_status roll_back(bf_run *run) {
     const bf_backend *backend = &tuner->registry.backend;
     bf_status status = backend->recover(backend->context);
     if (run->job.roll_back) run->job.roll_back(run->job.user);
-    bool is_torn = run->step->fault.in_update && !run->step->undo_update;
-    if (tuner->pool && !is_torn) bf_pool_roll_back(tuner->pool, &run->mark);
+    if (tuner->pool && !bf_step_is_torn(run->step)) bf_pool_roll_back(tuner->pool, &run->mark);
     bf_registry_restore(&tuner->registry, BF_HOST_STATE);
     if (status == BF_OK) status = restore(run);
     if (status == BF_OK) status = backend->recover(backend->context);

@@ -72,7 +72,8 @@ static bf_action report_and_record(bf_tuner *tuner, const bf_outcome *outcome) {
     if (tuner->journal && ends) bf_journal_end_step(tuner->journal, tuner->detail);
     if (!tuner->profile) return action;
     if (action == BF_RUN_SLICE && step->slice_index == 0) bf_profile_write_ahead(tuner->profile);
-    if (ends || action == BF_WAIT || action == BF_AGREE) bf_profile_settle(tuner->profile);
+    if (ends || action == BF_UPDATE || action == BF_WAIT || action == BF_AGREE)
+        bf_profile_settle(tuner->profile);
     return action;
 }
 

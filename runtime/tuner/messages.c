@@ -157,6 +157,8 @@ static void explain_failure(char *message, const bf_step_state *step, const char
         bf_message_append(message, ", so reload a checkpoint");
     else
         bf_message_append(message, "; rolled back");
+    if (step->status == BF_TORN_UPDATE && step->diagnosis.cause != BF_CAUSE_UNKNOWN)
+        append_likely_cause(message, step);
 }
 
 void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,

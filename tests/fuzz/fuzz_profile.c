@@ -7,8 +7,8 @@
 static bf_entry entry, again;
 
 static void write_and_read_again(void) {
-    static char first[1 << 16];
-    static char second[1 << 16];
+    static char first[1 << 18];
+    static char second[1 << 18];
     bf_buffer texts[] = {{first, sizeof first, 0}, {second, sizeof second, 0}};
     bf_entries_begin(&texts[0]);
     bf_entries_write(&texts[0], &entry);

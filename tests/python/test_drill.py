@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import random
 
@@ -21,6 +22,11 @@ from torch import nn
 seen_globally = 0
 
 
+@dataclasses.dataclass(slots=True)
+class Tally:
+    loss: object = 0
+
+
 class Careless(nn.Module):
     def __init__(self):
         super().__init__()
@@ -38,6 +44,7 @@ class Careless(nn.Module):
 
 def test_a_careful_program_passes_and_is_left_as_it_was():
     model, batch = mlp(nn.BatchNorm1d(16), nn.Dropout(0.5)), make_batch(8)
+    nn.utils.spectral_norm(model[0])
     tuner = tuner_for(model)
     tuner.backward(classifier(model), batch)
     before = as_bits([model, [p.grad for p in model.parameters()]]), random_bits()
@@ -48,15 +55,16 @@ def test_a_careful_program_passes_and_is_left_as_it_was():
 
 def test_state_that_is_not_rolled_back_is_named():
     model, history, noise = mlp(Careless()), [], torch.Generator()
-    counter = itertools.count()
+    counter, tally = itertools.count(), Tally()
 
     def loss_fn(batch):
         history.append(next(counter))
+        tally.loss += model[0](batch[0]).mean()
         return classifier(model)(batch) * torch.rand((), generator=noise)
 
     report = tuner_for(model).drill(loss_fn, make_batch(8))
     expected = {"model.1.calls", "model.1.memory", "seen_globally", "history", "counter", "noise"}
-    assert set(report.traces) == expected
+    assert set(report.traces) == expected | {"tally.loss"}
     assert not report.same_gradient
     assert "model.1.calls" in str(report)
 

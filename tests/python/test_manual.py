@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -65,11 +67,14 @@ def test_the_recipe_survives_sigterm_with_the_weights_of_an_unbroken_run(tmp_pat
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
     for folder in (broken, unbroken):
         folder.mkdir()
-    with subprocess.Popen(command, cwd=unbroken), subprocess.Popen(command, cwd=broken) as run:
+    with (
+        subprocess.Popen(command, cwd=unbroken),
+        subprocess.Popen(command, cwd=broken, start_new_session=True) as run,
+    ):
         journal = broken / "run.jsonl"
         while run.poll() is None and not (journal.exists() and "summary" in journal.read_text()):
             time.sleep(0.005)
-        run.terminate()
+        os.killpg(run.pid, signal.SIGTERM)
         assert run.wait() == 75
     assert 0 < torch.load(broken / "checkpoint.pt")[0] < 2000
     subprocess.run(command, cwd=broken, check=True)

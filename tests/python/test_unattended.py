@@ -123,6 +123,9 @@ def test_an_older_checkpoint_does_not_undo_what_the_profile_learned_since(tmp_pa
     restarted = tuner_for(model, profile=tmp_path / "sizes")
     restarted.load_state_dict(checkpoint)
     assert restarted.step(loss_fn, make_batch(8)).slices == (4, 4)
+    without_profile = tuner_for(model)
+    without_profile.load_state_dict(restarted.state_dict())
+    assert without_profile.step(classifier(model), make_batch(8)).slices == (8,)
 
 
 def test_a_step_that_is_left_between_two_actions_is_no_kill(tmp_path, journal):

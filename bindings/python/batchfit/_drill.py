@@ -71,8 +71,8 @@ class DrillJob(Job):
         between = take_fingerprints(self._roots)
         retried = self._run_and_roll_back(count)
         # What is only filled in on first use, such as a cache, shows in neither comparison.
-        traces = find_changes(start, between) + find_changes(
-            between, take_fingerprints(self._roots)
+        traces = find_changes(start, between, True) + find_changes(
+            between, take_fingerprints(self._roots), False
         )
         tolerance = _GPU_TOLERANCE if self.context.devices.accelerators else _TOLERANCE
         same_gradient = distance(clean, [retried], [1]) <= tolerance

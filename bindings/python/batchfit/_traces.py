@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ._nest import is_array, is_scalar
+from ._nest import as_list, is_array, is_scalar
 from ._randomness import is_generator
 
 Named = Iterable[tuple[str, Any]]
@@ -29,6 +29,7 @@ MAX_ITEMS = 1000
 MAX_HASHED_BYTES = 256 << 20
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_COMPUTED = "computed"
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -38,7 +39,8 @@ def _hash_tensor(tensor: torch.Tensor) -> object:
     if tensor.layout != torch.strided or tensor.nbytes > MAX_HASHED_BYTES:
         return None if tensor.is_inference() else tensor._version
     host = tensor.detach().cpu().contiguous()
-    return host.shape, zlib.crc32(ctypes.string_at(host.data_ptr(), host.nbytes))
+    kind = _COMPUTED if tensor.grad_fn is not None else None
+    return kind, host.shape, zlib.crc32(ctypes.string_at(host.data_ptr(), host.nbytes))
 
 
 def _hash_generator(generator: Any) -> object:
@@ -92,10 +94,14 @@ def _seen_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    for name, child in list(vars(value).items()):
+    slots = [
+        name for kind in type(value).__mro__ for name in as_list(vars(kind).get("__slots__", ()))
+    ]
+    attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    for name, child in (attributes | dict(getattr(value, "__dict__", {}))).items():
         if isinstance(value, torch.nn.Module) and name in _MODULE_TABLES:
             yield from ((f"{path}.{key}", item) for key, item in child.items())
-        elif not name.startswith("__") or name == "__call__":
+        elif "_hook" not in name and (not name.startswith("__") or name == "__call__"):
             yield f"{path}.{name}", child
     for kind in filter(_is_users, type(value).__mro__):
         yield kind.__name__, kind
@@ -120,7 +126,7 @@ def _children(path: str, value: Any) -> Named:
         or (isinstance(value, type) and not _is_users(value))
         or str(type(value).__module__).startswith("batchfit.")
     )
-    return [] if is_closed or not hasattr(value, "__dict__") else _attributes_of(path, value)
+    return [] if is_closed or is_scalar(value) else _attributes_of(path, value)
 
 
 def take_fingerprints(roots: Named) -> dict[str, object]:
@@ -140,11 +146,18 @@ def take_fingerprints(roots: Named) -> dict[str, object]:
     return found
 
 
-def find_changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    """What held a value before, and holds another now. A container stands for its items."""
+def find_changes(
+    before: Mapping[str, object], after: Mapping[str, object], is_first_run: bool
+) -> list[str]:
+    """What held a value before, and holds another now. A container stands for its items.
+
+    A first run may leave tensors that every run computes anew, such as a normalised weight."""
     changed: list[str] = []
     for path, fingerprint in before.items():
         differs = fingerprint is not None and after.get(path, fingerprint) != fingerprint
+        now = after.get(path)
+        if is_first_run and isinstance(now, tuple) and now[0] == _COMPUTED:
+            continue
         if differs and not path.startswith(tuple(f"{outer}[" for outer in changed)):
             changed.append(path)
     return changed

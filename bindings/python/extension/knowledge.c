@@ -11,15 +11,17 @@ static bool put(PyObject *dict, const char *key, PyObject *value) {
     return is_put;
 }
 
-static PyObject *export_marks(const bf_marks *marks) {
-    PyObject *list = PyList_New(marks->count);
+static PyObject *export_marks(const bf_marks *marks, bool have_origins) {
+    PyObject *list = PyList_New(0);
     for (int i = 0; list && i < marks->count; i++) {
+        if (have_origins && marks->items[i].since == BF_FROM_PROFILE) continue;
         int64_t parts[BF_MARK_PARTS];
         bf_mark_split(&marks->items[i], parts);
         PyObject *item =
             Py_BuildValue("[LLLLL]", (long long)parts[0], (long long)parts[1], (long long)parts[2],
                           (long long)parts[3], (long long)parts[4]);
-        if (!item || PyList_SetItem(list, i, item) != 0) Py_CLEAR(list);
+        if (!item || PyList_Append(list, item) != 0) Py_CLEAR(list);
+        Py_XDECREF(item);
     }
     return list;
 }
@@ -30,8 +32,11 @@ static PyObject *export_job(const bf_job_record *job) {
         for (const bf_field *field = *list; dict && field->name; field++)
             if (!put(dict, field->name, PyLong_FromLongLong(*bf_count_in(job, field))))
                 Py_CLEAR(dict);
-    for (const bf_field *field = bf_mark_lists; dict && field->name; field++)
-        if (!put(dict, field->name, export_marks(bf_marks_in(job, field)))) Py_CLEAR(dict);
+    for (const bf_field *field = bf_mark_lists; dict && field->name; field++) {
+        const bf_marks *marks = bf_marks_in(job, field);
+        if (!put(dict, field->name, export_marks(marks, marks == &job->search.too_large)))
+            Py_CLEAR(dict);
+    }
     return dict;
 }
 

@@ -11,7 +11,7 @@ enum { MAX_RUNS = 16, MAX_SLICES = 1 << 16 };
 typedef struct {
     uint64_t id;
     int64_t used_at;
-    bool has_options, in_step;
+    bool has_options, in_step, is_torn;
     int64_t index;  /* of that step */
     bf_move advice; /* the policy's recorded answer to what the machine asks next */
     char name[20];
@@ -67,7 +67,7 @@ static bool can_follow(replayer *self, run *each, bool has_all_lines) {
 }
 
 static bf_action answer(run *each, bf_outcome outcome) {
-    outcome.undoable = true;
+    outcome.undoable = !each->is_torn;
     return bf_machine_report(&each->machine, &outcome);
 }
 
@@ -128,6 +128,7 @@ static void meet_fault(replayer *self, run *each, const json_t *line) {
     if (each->machine.action == BF_WAIT) succeed(each);
     if (!can_follow(self, each, field_count(line, "attempt") == step->attempts)) return;
     bf_outcome failure = {restore_fault_status(line), .suspect = field_is_true(line, "suspect")};
+    each->is_torn = field_is_true(line, "torn");
     bf_action action = each->machine.action;
     while (is_under_way(action))
         action = is_where_it_failed(each, line) ? answer(each, failure) : succeed(each);

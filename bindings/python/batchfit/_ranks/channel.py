@@ -79,7 +79,10 @@ class Channel:
             self._relay()
         else:
             self._ask()
-        return [Ballot(*row[:-1], row[-1][: row[-2]]) for row in _FORMAT.iter_unpack(self._bytes)]
+        return [
+            Ballot._make((*row[:-1], row[-1][: row[-2]]))
+            for row in _FORMAT.iter_unpack(self._bytes)
+        ]
 
     def complete(self, ballots: list[Ballot], own_payload: bytes) -> list[bytes]:
         """The whole payloads. Every rank calls it, or none."""
