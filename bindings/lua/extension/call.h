@@ -1,0 +1,58 @@
+/* One call from Lua into the library, and the calls back into Lua that it makes.
+ *
+ * Between bf_call_begin and bf_call_end nothing may raise a Lua error: whatever allocates or runs
+ * the caller's code goes through bf_call_protected. The tuner's object is at index 1 throughout. */
+#ifndef BF_LUA_CALL_H
+#define BF_LUA_CALL_H
+
+#include <lauxlib.h>
+
+#include "tuner/tuner.h"
+
+#define BF_TUNER_TYPE "batchfit.tuner"
+
+/* The functions that a tuner is created with. Each is the user value of its number plus one. */
+typedef enum bf_service {
+    BF_SERVICE_ON_LOG,
+    BF_SERVICE_MEASURE,
+    BF_SERVICE_RECLAIM,
+    BF_SERVICE_WAIT,
+    BF_SERVICE_COUNT
+} bf_service;
+
+typedef struct bf_call bf_call;
+
+typedef struct bf_object {
+    bf_tuner *tuner; /* NULL once closed */
+    bf_call *call;   /* the one in progress, or NULL */
+    bool has[BF_SERVICE_COUNT];
+} bf_object;
+
+struct bf_call {
+    lua_State *lua;
+    bf_object *object;
+    int error_index; /* where a callback's error waits on the stack */
+    bool has_error;
+};
+
+/* Each takes the object at index 1, and raises an error if it is closed, or busy as well. */
+bf_object *bf_object_open(lua_State *lua);
+bf_object *bf_object_idle(lua_State *lua);
+
+void bf_call_begin(bf_call *call, lua_State *lua, bf_object *object);
+
+/* Raises the error that was kept, if any. */
+void bf_call_end(bf_call *call);
+
+/* Calls `function` with `context` and the value on top of the stack, which it pops. Yields fail
+ * like errors. The first error is kept, but a memory error only if `must_run`. Gives Lua's status.
+ */
+int bf_call_protected(bf_call *call, lua_CFunction function, void *context, bool must_run);
+
+/* The same for a service, if the tuner has it. */
+int bf_call_service(bf_call *call, bf_service service, lua_CFunction function, void *context);
+
+/* The library's log function, for an object with on_log. */
+void bf_call_log(void *object, bf_log_level level, const char *message);
+
+#endif

@@ -1,0 +1,118 @@
+/* require "batchfit": the tuner's life, and its methods other than step and map. */
+#include "settings.h"
+#include "step.h"
+#include "values.h"
+
+/* The object comes first, so that the collector owns the tuner from the moment that it exists. */
+static bf_object *push_object(lua_State *lua) {
+    bf_object *object = lua_newuserdatauv(lua, sizeof *object, BF_SERVICE_COUNT);
+    *object = (bf_object){0};
+    luaL_setmetatable(lua, BF_TUNER_TYPE);
+    return object;
+}
+
+static int create(lua_State *lua) {
+    if (lua_isnoneornil(lua, 1)) {
+        lua_settop(lua, 0);
+        lua_newtable(lua);
+    }
+    luaL_checktype(lua, 1, LUA_TTABLE);
+    lua_settop(lua, 1);
+    bf_object *object = push_object(lua);
+    lua_insert(lua, 1);
+    const char *options[BF_OPTION_COUNT + 1];
+    bf_read_settings(lua, 2, object, options);
+
+    bf_config config = BF_CONFIG_INIT;
+    config.options = options;
+    config.log = object->has[BF_SERVICE_ON_LOG] ? bf_call_log : NULL;
+    config.log_user = object;
+    bf_error error = BF_ERROR_INIT;
+    bf_call call;
+    bf_call_begin(&call, lua, object);
+    bf_status status = bf_tuner_create_for("lua", &config, &object->tuner, &error);
+    bf_call_end(&call);
+    if (status != BF_OK) return luaL_error(lua, "%s", error.message);
+    lua_settop(lua, 1);
+    return 1;
+}
+
+static int close_tuner(lua_State *lua) {
+    bf_object *object = luaL_checkudata(lua, 1, BF_TUNER_TYPE);
+    if (!object->tuner) return 0;
+    bf_call call;
+    bf_call_begin(&call, lua, bf_object_idle(lua));
+    bf_tuner *tuner = object->tuner;
+    object->tuner = NULL;
+    bf_tuner_destroy(tuner);
+    bf_call_end(&call);
+    return 0;
+}
+
+static int set_option(lua_State *lua) {
+    bf_object_idle(lua);
+    const char *name = bf_read_text(lua, 2, "the name of an option");
+    luaL_checkany(lua, 3);
+    bf_options scratch;
+    bf_options_init(&scratch);
+    char number[BF_NUMBER_BYTES];
+    const char *value = bf_read_option(lua, name, 3, &scratch, number);
+
+    bf_error error = BF_ERROR_INIT;
+    bf_call call;
+    bf_call_begin(&call, lua, bf_object_idle(lua));
+    bf_status status = bf_tuner_set_option(call.object->tuner, name, value, &error);
+    bf_call_end(&call);
+    return status == BF_OK ? 0 : luaL_error(lua, "%s", error.message);
+}
+
+static int forget(lua_State *lua) {
+    bf_tuner_forget_sizes(bf_object_idle(lua)->tuner);
+    return 0;
+}
+
+static int get_stats(lua_State *lua) {
+    const bf_tuner *tuner = bf_object_open(lua)->tuner;
+    const char *name = lua_isnoneornil(lua, 2) ? NULL : bf_read_text(lua, 2, "name");
+    bf_stats stats = BF_STATS_INIT;
+    bf_tuner_get_stats(tuner, name, &stats);
+    lua_createtable(lua, 0, 9);
+    bf_set_integer(lua, "steps", stats.steps);
+    bf_set_integer(lua, "samples", stats.samples);
+    bf_set_integer(lua, "attempts", stats.attempts);
+    bf_set_integer(lua, "faults", stats.faults);
+    bf_set_integer(lua, "faults_recovered", stats.faults_recovered);
+    bf_set_integer(lua, "skips", stats.skips);
+    bf_set_integer(lua, "samples_skipped", stats.samples_skipped);
+    bf_set_integer(lua, "give_ups", stats.give_ups);
+    bf_set_number(lua, "waited_seconds", stats.waited_seconds);
+    return 1;
+}
+
+static void define_tuner_type(lua_State *lua) {
+    static const luaL_Reg methods[] = {
+        {"step", bf_method_step},
+        {"map", bf_method_map},
+        {"stats", get_stats},
+        {"set_option", set_option},
+        {"forget", forget},
+        {"close", close_tuner},
+        {NULL, NULL},
+    };
+    static const luaL_Reg endings[] = {
+        {"__close", close_tuner}, {"__gc", close_tuner}, {NULL, NULL}};
+    luaL_newmetatable(lua, BF_TUNER_TYPE);
+    luaL_setfuncs(lua, endings, 0);
+    luaL_newlib(lua, methods);
+    lua_setfield(lua, -2, "__index");
+    lua_pop(lua, 1);
+}
+
+BF_API int luaopen_batchfit(lua_State *lua) {
+    static const luaL_Reg functions[] = {{"tuner", create}, {NULL, NULL}};
+    luaL_newlib(lua, functions);
+    define_tuner_type(lua);
+    lua_pushstring(lua, bf_version());
+    lua_setfield(lua, -2, "version");
+    return 1;
+}

@@ -1,0 +1,101 @@
+#include "step.h"
+
+#include "actions.h"
+#include "tuner/course.h"
+#include "tuner/messages.h"
+#include "values.h"
+
+static int64_t read_integer(lua_State *lua, const char *field) {
+    int is_integer = true;
+    int64_t value = 0;
+    if (bf_push_field(lua, BF_AT_JOB, field, LUA_TNUMBER))
+        value = lua_tointegerx(lua, -1, &is_integer);
+    if (!is_integer)
+        luaL_error(lua, "%s must be a whole number, not %s", field, lua_tostring(lua, -1));
+    lua_pop(lua, 1);
+    return value;
+}
+
+/* Fills the stack from BF_AT_NAME. */
+static bf_request read_request(lua_State *lua, bool evaluates) {
+    bf_request request = {.name = evaluates ? "eval" : "train", .evaluates = evaluates};
+    if (bf_push_field(lua, BF_AT_JOB, "name", LUA_TSTRING))
+        request.name = bf_read_text(lua, BF_AT_NAME, "name");
+    request.samples = read_integer(lua, "samples");
+    request.size = read_integer(lua, "size");
+    bf_error error = BF_ERROR_INIT;
+    if (bf_request_check(&request, "", &error) != BF_OK) luaL_error(lua, "%s", error.message);
+    return request;
+}
+
+/* Fills the stack from BF_AT_RUN_SLICE. */
+static void read_callbacks(lua_State *lua, bf_run *run) {
+    if (!bf_push_field(lua, BF_AT_JOB, "run_slice", LUA_TFUNCTION))
+        luaL_error(lua, "a job needs a run_slice function");
+    bf_push_field(lua, BF_AT_JOB, "update", LUA_TFUNCTION);
+    bool rolls_back = bf_push_field(lua, BF_AT_JOB, "roll_back", LUA_TFUNCTION);
+    bf_push_field(lua, BF_AT_JOB, "give_up", LUA_TFUNCTION);
+    bf_push_field(lua, BF_AT_JOB, "undoes_update", LUA_TBOOLEAN);
+    run->undoes_update = lua_toboolean(lua, -1);
+    lua_pop(lua, 1);
+    if (run->undoes_update && !rolls_back) luaL_error(lua, "undoes_update needs a roll_back");
+}
+
+static void fill_result(lua_State *lua, const bf_step_state *step) {
+    bf_push_status(lua, step->status);
+    lua_setfield(lua, -2, "status");
+    bf_set_integer(lua, "slices", step->slices_done);
+    bf_set_integer(lua, "slice", step->largest_done);
+    bf_set_integer(lua, "samples_done", step->first);
+    bf_set_integer(lua, "attempts", step->attempts);
+    bf_set_number(lua, "waited_seconds", step->waited_seconds);
+}
+
+/* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
+static void report_failure(bf_run *run) {
+    const bf_step_state *step = run->step;
+    bf_messages_explain(&run->tuner->log, step, run->tuner->detail, run->message);
+    bool is_grave =
+        step->exhausted || step->status == BF_TORN_UPDATE || step->status == BF_DEVICE_LOST;
+    bf_log_write(&run->tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", run->message);
+}
+
+static int run_job(lua_State *lua, bool evaluates) {
+    static const char *const fields[] = {"samples",   "size",          "name",
+                                         "run_slice", "update",        "roll_back",
+                                         "give_up",   "undoes_update", NULL};
+    bf_object_idle(lua);
+    luaL_checktype(lua, BF_AT_JOB, LUA_TTABLE);
+    lua_settop(lua, BF_AT_JOB);
+    bf_check_keys(lua, BF_AT_JOB, fields, "a job");
+    bf_run run = {0};
+    bf_request request = read_request(lua, evaluates);
+    read_callbacks(lua, &run);
+    /* With its fields in place, the result of a committed step cannot fail for lack of memory. */
+    lua_createtable(lua, 0, 7);
+    fill_result(lua, &(bf_step_state){.status = BF_OK});
+
+    /* Checked again, since a metamethod or a finalizer may have closed the tuner by now. */
+    bf_object *object = bf_object_idle(lua);
+    run.tuner = object->tuner;
+    run.step = &run.tuner->machine.step;
+    bf_call_begin(&run.call, lua, object);
+    bf_carry_out_step(&run, bf_course_begin(run.tuner, &request));
+    if (run.step->status != BF_OK) report_failure(&run);
+    bf_step_state ended = *run.step; /* for the same reason */
+    bf_call_end(&run.call);
+
+    fill_result(lua, &ended);
+    if (ended.status == BF_OK) return 1;
+    lua_pushstring(lua, run.message);
+    lua_setfield(lua, -2, "message");
+    return 1;
+}
+
+int bf_method_step(lua_State *lua) {
+    return run_job(lua, false);
+}
+
+int bf_method_map(lua_State *lua) {
+    return run_job(lua, true);
+}

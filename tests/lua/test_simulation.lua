@@ -1,0 +1,78 @@
+local simulation = require "batchfit.simulation"
+local support = require "support"
+local same, contains, raises = support.same, support.contains, support.raises
+local tests = {}
+
+local function card(policy, memory)
+  memory = memory or {}
+  memory.total_bytes, memory.sample_bytes = 1000, 10
+  return simulation.new { policy = policy, memory = memory }
+end
+
+function tests.a_slice_fits_in_what_is_free()
+  local run <close> = card(nil, { other_bytes = 500, held_bytes = 180 })
+  same(run:step { samples = 256 }.tried, { 256, 128, 64, 32 })
+  same(run:map { samples = 64, size = 2 }.tried, { 64, 32, 16 })
+  contains(run.log, "step 1: out of memory at slice 256")
+end
+
+function tests.slices_grow_when_readings_show_room()
+  for readings, grows in pairs { [true] = true, [false] = false } do
+    local run <close> = card(nil, { other_bytes = 840, readings = readings })
+    for _ = 1, 50 do run:step { samples = 64 } end
+    run.memory.other_bytes = 0
+    same(run:step { samples = 64 }.slice > 16, grows)
+  end
+end
+
+function tests.hours_of_waiting_take_no_time()
+  local run <close> = card("overnight", { other_bytes = 1000 })
+  local statuses = {}
+  for step = 1, 4 do statuses[step] = run:step { samples = 8 }.status end
+  same(statuses, { "skipped", "skipped", "skipped", "gave_up" })
+  same(run.seconds, 4 * 1800.0)
+end
+
+function tests.memory_can_come_back_during_a_wait()
+  local run <close> = card("patient")
+  run:step { samples = 64 }
+  run.memory.other_bytes = 600
+  function run.on_wait(seconds) if seconds > 20 then run.memory.other_bytes = 0 end end
+  local result = run:step { samples = 64 }
+  assert(result.slice == 64 and result.waited_seconds > 20 and result.waited_seconds < 60)
+end
+
+function tests.hooks_see_the_readings_and_the_pretended_time()
+  local policy <close> = support.temporary_file [[return { on_commit = function(step)
+    print(step.free_bytes .. "/" .. step.total_bytes .. "/" .. step.peak_bytes)
+    assert(step.waited_seconds > 100 and step.seconds >= step.waited_seconds)
+  end }]]
+  local run <close> = card(policy.path, { other_bytes = 1000 })
+  function run.on_wait(seconds) if seconds > 100 then run.memory.other_bytes = 300 end end
+  run:step { samples = 1 }
+  contains(run.log, "policy: 700/1000/10")
+end
+
+function tests.too_large_slices_and_faults_in_the_update_can_be_made()
+  local run <close> = card(nil, { largest_slice = 16 })
+  same(run:step { samples = 64 }.slice, 16)
+  contains(run.log, "too large at slice 64")
+  run.memory.update_bytes = 1001
+  contains(run:step { samples = 64 }.message, "out of memory in the update")
+end
+
+function tests.a_broken_hook_fails_the_test()
+  for message, body in pairs { ["global 'io'"] = "io.write()", ["too much work"] = "while true do end" } do
+    local policy <close> = support.temporary_file(("return { plan = function() %s end }"):format(body))
+    local run <close> = simulation.new { policy = policy.path, log = "quiet" }
+    raises(message, run.step, run, { samples = 8 })
+  end
+end
+
+function tests.a_misspelt_field_of_memory_is_refused()
+  raises("no field 'total'", simulation.new, { memory = { total = 1 } })
+  local run <close> = simulation.new()
+  raises("no field 'free_bytes'", function() run.memory.free_bytes = 0 end)
+end
+
+support.run(tests)
