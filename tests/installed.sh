@@ -5,7 +5,8 @@ set -euo pipefail
 source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cmake --install "$1" --prefix "$work/prefix" >/dev/null
+build=$(realpath "$1")
+cmake --install "$build" --prefix "$work/prefix" >/dev/null
 cd "$work"
 
 fail() { echo "$*" && exit 1; }
@@ -18,6 +19,10 @@ for each in "${library%/*}"/*.so; do
   if nm -D --defined-only "$each" | grep -v ' bf_'; then fail "only bf_ names may be exported"; fi
 done
 if readelf --dynamic "$library" | grep -i cuda; then fail "the core must not need CUDA"; fi
+for each in "${library%/*}"/*.so; do
+  [[ $(readelf --dynamic "$each") == *"soname: [${each##*/}.0]"* && -e $each.0 ]] ||
+    fail "$each lacks its soname"
+done
 
 example c README.md >fit.c
 read -ra flags < <(pkg-config --cflags --libs batchfit)
@@ -49,6 +54,25 @@ for path in readme.lua manual.lua prefix/share/batchfit/policies/*.lua; do
   if grep 'takes over' policy_output; then fail "a hook of $name failed"; fi
   diff <(tail -n 1 output) <(tail -n 1 policy_output)
 done
+
+if pkg-config --exists jansson; then
+  [[ $(prefix/bin/batchfit --version) == "batchfit $(pkg-config --modversion batchfit)" ]] ||
+    fail "the command and the library differ in version"
+  prefix/bin/batchfit check manual.lua >/dev/null
+fi
+
+module=prefix/lib/lua/5.4/batchfit.so
+if [[ -e $build/bindings/lua ]]; then
+  [[ $(nm -D --defined-only --format=just-symbols $module) == luaopen_batchfit ]] ||
+    fail "the Lua module may export only luaopen_batchfit"
+  if readelf --dynamic $module | grep -E 'liblua|libbatchfit'; then
+    fail "the Lua module must use the interpreter's Lua, and no other library"
+  fi
+fi
+if [[ -e $module ]] && command -v lua5.4 >/dev/null; then
+  LUA_CPATH_5_4='prefix/lib/lua/5.4/?.so' LUA_PATH_5_4='prefix/share/lua/5.4/?.lua' lua5.4 -e \
+    'assert(require "batchfit.simulation".new { policy = "manual.lua" }:step { samples = 8 }.slice == 8)'
+fi
 
 pkg-config --exists batchfit-cuda || exit 0
 { example cuda README.md && example c docs/cuda.md; } >device.c

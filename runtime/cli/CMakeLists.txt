@@ -29,7 +29,8 @@ set_target_properties(batchfit_command PROPERTIES
 if(SKBUILD)
   set_target_properties(batchfit_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   add_dependencies(batchfit_python batchfit_command)
-  install(TARGETS batchfit_command DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
+  # Inside the package, where auditwheel can point it to the libraries that the wheel carries.
+  install(TARGETS batchfit_command DESTINATION batchfit/bin COMPONENT python)
 else()
   install(TARGETS batchfit_command)
 endif()
