@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -85,6 +86,8 @@ def _steady_start(monkeypatch):
     for name in os.environ:
         if name.startswith("BATCHFIT_"):
             monkeypatch.delenv(name)
+    # A shell makes a job in the background ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     # Each real fault runs the cycle collector, which need not go through the libraries again.
