@@ -1,0 +1,150 @@
+"""The callback, which puts the tuner in place for each run of a trainer."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from .._batch import Split
+from .._errors import OptionError, TornUpdate
+from .._loss import BatchLoss
+from .._tuner import Tuner
+from . import _refusals
+from ._base import Callback
+from ._evaluation import evaluate
+from ._progress import Progress
+from ._steps import Settings, Steps
+from ._swap import swapped
+from ._training import Training
+
+# Not among the callbacks' states, where a trainer without this callback would warn of it.
+_CHECKPOINT_KEY = "batchfit"
+
+
+class BatchFit(Callback):
+    """Makes a trainer's steps survive running out of memory, at the same batch size.
+
+    Args:
+        weight: What the loss is a mean over, if not samples: a function that counts it in a slice.
+        reduction: "sum" if the loss is a sum over samples.
+        split: `split(batch, first, count)` cuts a batch that the usual rule cannot.
+        samples: Counts a batch's samples, if the batch does not show them.
+        size: Gives a number that grows with the memory that a batch's samples need.
+        verify: Checks on the first batch that slicing does not change the gradient.
+        options: Passed to the Tuner: `track`, `on_roll_back`, `on_give_up` and any option.
+    """
+
+    def __init__(
+        self,
+        *,
+        weight: Callable[[Any], Any] | None = None,
+        reduction: str = "mean",
+        split: Split | None = None,
+        samples: Callable[[Any], int] | None = None,
+        size: Callable[[Any], int] | None = None,
+        verify: bool = False,
+        **options: Any,
+    ) -> None:
+        functions = {"weight": weight, "split": split, "samples": samples, "size": size}
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise OptionError(f"{name} must be a function of a batch, not {function!r}")
+        BatchLoss(weight, reduction)
+        _refusals.check_options(options)
+        self._settings = Settings(weight, reduction, split, samples, size, verify)
+        self._options = options
+        self._state: dict[str, Any] | None = None
+        self._progress = Progress()
+        self._failure: type[BaseException] | None = None
+        self._swaps: ExitStack | None = None
+        self.tuner: Tuner | None = None
+        """The tuner of the run in progress."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if sum(isinstance(callback, BatchFit) for callback in trainer.callbacks) > 1:
+            raise OptionError("a trainer takes one BatchFit, not several")
+        _refusals.check_trainer(trainer, pl_module, stage)
+        self._failure = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        _refusals.check_classes(*trainer.optimizers)
+        self._install(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._install(trainer, pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
+    def _install(self, trainer: Any, module: Any) -> None:
+        steps = Steps(trainer, module, self._settings)
+        training = Training(steps)
+        options = self._options.copy()
+        users_roll_back = options.pop("on_roll_back", None)
+
+        def roll_back() -> None:
+            steps.roll_back()
+            training.roll_back()
+            if users_roll_back is not None:
+                users_roll_back()
+
+        self.tuner = steps.tuner = Tuner(
+            trainer.strategy.model,
+            trainer.optimizers[0] if trainer.state.fn == "fit" else None,
+            scaler=training.scaler,
+            before_update=training.before_update,
+            on_roll_back=roll_back,
+            **options,
+        )
+        if self._state is not None:
+            self.tuner.load_state_dict(self._state)
+        names = ("validation_step", "test_step", "predict_step")
+        evaluations = {name: partial(evaluate, steps, name) for name in names}
+        loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._swaps = ExitStack()
+        self._swaps.enter_context(swapped(trainer.strategy, **evaluations))
+        self._swaps.enter_context(swapped(loop, run=partial(self._train, training)))
+
+    def _train(self, training: Training, *arguments: Any) -> dict[str, Any]:
+        # on_give_up may save a checkpoint before there is an error to see.
+        self._failure = BaseException
+        try:
+            outputs = training.run(*arguments)
+        except BaseException as error:
+            self._failure = type(error)
+            raise
+        self._failure = None
+        return outputs
+
+    def _uninstall(self) -> None:
+        if self.tuner is not None and self._swaps is not None:
+            self._state = self.tuner.state_dict()
+            self._swaps.close()
+        self.tuner = self._swaps = None
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._uninstall()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._uninstall()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.mark(trainer)
+
+    on_train_epoch_start = on_train_start
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if not trainer.fit_loop._should_accumulate():
+            self._progress.mark(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._failure is TornUpdate:
+            raise TornUpdate("the last update may be half applied, so no checkpoint is saved")
+        if self._failure is not None:
+            self._progress.rewind(checkpoint)
+        state = self._state if self.tuner is None else self.tuner.state_dict()
+        if state is not None:
+            checkpoint[_CHECKPOINT_KEY] = state
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._state = checkpoint.get(_CHECKPOINT_KEY, self._state)

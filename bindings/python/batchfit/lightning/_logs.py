@@ -1,0 +1,123 @@
+"""Calls of `self.log`, held back until a step commits, and merged over its slices."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ._metrics import BatchMetrics, Source
+
+_EXTREMES = {"max": torch.maximum, "min": torch.minimum}
+
+
+@dataclass
+class Entry:
+    hook: str
+    name: str
+    value: Any
+    """For a logged metric, what its forward returned."""
+    options: dict[str, Any]
+    metric: Any = None
+    source: Source | None = None
+    address: int | None = None
+    is_loss: bool = False
+
+
+@dataclass
+class Slice:
+    first: int
+    count: int
+    weight: float
+    loss: torch.Tensor | None = None
+    entries: list[Entry] = field(default_factory=list)
+
+    def set_loss(self, loss: torch.Tensor) -> None:
+        self.loss = loss.detach()
+        for entry in self.entries:
+            if isinstance(entry.value, float):
+                entry.is_loss = entry.value == loss.item()
+            else:
+                entry.is_loss = entry.address == loss.data_ptr()
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype != torch.float64:
+        return value.float()
+    return value
+
+
+def _mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    if not any(isinstance(v, torch.Tensor) for v in values) and len(set(values)) == 1:
+        return values[0]
+    total = sum(weights)
+    if total == 0:
+        return values[0]
+    # A mean over nothing is NaN, which a weight of 0 would not cancel.
+    return sum(_widen(v) * (w / total) for v, w in zip(values, weights, strict=True) if w > 0)
+
+
+def merge_losses(slices: Sequence[Slice], is_sum: bool) -> Any:
+    """None if no slice has a loss."""
+    slices = [each for each in slices if each.loss is not None]
+    losses = [each.loss for each in slices]
+    if len(losses) < 2:
+        return losses[0] if losses else None
+    return sum(map(_widen, losses)) if is_sum else _mean(losses, [each.weight for each in slices])
+
+
+class Merger:
+    """Gives the calls that the whole batch would have made."""
+
+    def __init__(self, is_sum: bool, metrics: BatchMetrics, largest_batch: int) -> None:
+        self._is_sum = is_sum
+        self._metrics = metrics
+        self._largest_batch = largest_batch
+
+    def merge(self, slices: Sequence[Slice]) -> list[Entry]:
+        groups: dict[tuple[str, str, int], list[tuple[Slice, Entry]]] = {}
+        for each in slices:
+            seen: dict[tuple[str, str], int] = {}
+            for entry in each.entries:
+                key = (entry.hook, entry.name)
+                seen[key] = seen.get(key, 0) + 1
+                groups.setdefault((*key, seen[key]), []).append((each, entry))
+        return [self._merge(*zip(*group, strict=True)) for group in groups.values()]
+
+    def _merge(self, slices: Sequence[Slice], entries: Sequence[Entry]) -> Entry:
+        first, weights = entries[0], [each.weight for each in slices]
+        options = first.options.copy()
+        sizes: list[Any] = [entry.options.get("batch_size") for entry in entries]
+        if all(size is not None for size in sizes) and not self._is_fixed(sizes, slices):
+            options["batch_size"] = sum(sizes)
+            weights = [float(size) for size in sizes]
+        return replace(first, value=self._value(slices, entries, weights), options=options)
+
+    def _is_fixed(self, sizes: list[Any], slices: Sequence[Slice]) -> bool:
+        """Whether batch_size= is a setting, and not something counted in the slice."""
+        counts = {each.count for each in slices}
+        if any(size != sizes[0] for size in sizes) or counts == {int(sizes[0])}:
+            return False
+        return len(counts) > 1 or sizes[0] in (1, self._largest_batch)
+
+    def _value(
+        self, slices: Sequence[Slice], entries: Sequence[Entry], weights: Sequence[float]
+    ) -> Any:
+        first, values = entries[0], [entry.value for entry in entries]
+        if first.source is not None and all(entry.source == first.source for entry in entries):
+            return self._metrics.value_of(first.source)
+        if first.metric is not None and not all(isinstance(v, torch.Tensor) for v in values):
+            return values[-1]
+        pairs = zip(slices, entries, strict=True)
+        if any(e.is_loss for e in entries) and all(e.is_loss or not s.weight for s, e in pairs):
+            return merge_losses(slices, self._is_sum)
+        reduce_fx = first.options.get("reduce_fx", "mean")
+        reduction = getattr(reduce_fx, "__name__", str(reduce_fx)).lower()
+        if reduction == "sum":
+            return sum(map(_widen, values))
+        if reduction not in _EXTREMES:
+            return _mean(values, weights)
+        if any(isinstance(value, torch.Tensor) for value in values):
+            return functools.reduce(_EXTREMES[reduction], map(torch.as_tensor, values))
+        return max(values) if reduction == "max" else min(values)

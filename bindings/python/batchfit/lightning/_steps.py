@@ -1,0 +1,190 @@
+"""Running a module's steps and hooks inside a tuner, so that only what commits is seen."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from .._batch import Split
+from .._tuner import Tuner
+from ._attributes import SavedAttributes
+from ._logs import Entry, Merger, Slice, merge_losses
+from ._metrics import BatchMetrics
+from ._refusals import refuse, refusing
+from ._swap import swapped
+
+_CONTEXTS = {
+    "training_step": "train_step_context",
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+_COLLECTIVES = {name: refusing(name) for name in ("all_gather", "barrier", "broadcast", "reduce")}
+_METRIC_SYNC = refusing("a metric's compute()")
+
+
+@dataclass(frozen=True)
+class Settings:
+    weight: Callable[[Any], Any] | None
+    reduction: str
+    split: Split | None
+    samples: Callable[[Any], int] | None
+    size: Callable[[Any], int] | None
+    verify: bool
+
+    def cutting(self, batch: Any) -> dict[str, Any]:
+        return {
+            "split": self.split,
+            "samples": None if self.samples is None else self.samples(batch),
+            "size": None if self.size is None else self.size(batch),
+        }
+
+
+def loss_in(returned: Any) -> torch.Tensor | None:
+    loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+    is_loss = isinstance(loss, torch.Tensor) and loss.ndim == 0 and loss.is_floating_point()
+    return loss if is_loss else None
+
+
+class Steps:
+    """What training and evaluation share. `tuner` is set once that exists."""
+
+    tuner: Tuner
+
+    def __init__(self, trainer: Any, module: Any, settings: Settings) -> None:
+        self.trainer = trainer
+        self.module = module
+        self.settings = settings
+        self._log_options = list(inspect.signature(module.log).parameters)[2:]
+        self._hold = torch.compiler.disable(self._hold_log)
+        self._before_call = SavedAttributes()
+        self._before_slice = SavedAttributes()
+        self._largest_batches: dict[str, int] = {}
+        self._keeps_slices = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self.slices: list[Slice] = []
+        self.loss: torch.Tensor | None = None
+        self._entries: list[Entry] = []
+        self._open_entries = self._entries
+        self._logged: list[torch.Tensor] = []
+        self._metrics = BatchMetrics()
+        self._twins_before_slice = self._metrics.twins.copy()
+
+    @contextmanager
+    def call(self, keeps_slices: bool = False) -> Iterator[None]:
+        """Goes around one call of the tuner, and logs what it committed."""
+        self._forget()
+        self._keeps_slices = keeps_slices
+        self._before_call.save(self.module)
+        try:
+            yield
+        except BaseException:
+            self.undo()
+            raise
+        finally:
+            self._before_call.release()
+            self._before_slice.release()
+        self._log_entries()
+
+    def undo(self) -> None:
+        self._before_call.restore()
+        self._forget()
+
+    def roll_back(self) -> None:
+        # Evaluation goes back one slice, when that is run again.
+        if not self._keeps_slices:
+            self.undo()
+
+    @contextmanager
+    def held(self, entries: list[Entry] | None = None) -> Iterator[None]:
+        """Goes around the user's code, which may run again and so must not reach other ranks."""
+        self._open_entries = self._entries if entries is None else entries
+        with ExitStack() as stack:
+            stack.callback(self._logged.clear)
+            for owner in (self.module, *self.trainer.callbacks):
+                stack.enter_context(swapped(owner, log=self._hold))
+            if self.trainer.world_size > 1:
+                stack.enter_context(swapped(self.trainer.strategy, **_COLLECTIVES))
+                for metric in self._before_call.metrics.values():
+                    if metric.dist_sync_on_step:
+                        refuse("dist_sync_on_step", "a retry on one rank would hang the others")
+                    stack.enter_context(swapped(metric, dist_sync_fn=_METRIC_SYNC))
+            yield
+
+    @contextmanager
+    def slice(self, step: str, data: Any) -> Iterator[Slice]:
+        first, count, index, slices = self.tuner._context.machine.slice()
+        if self._keeps_slices:
+            self._mark_slice(first)
+        weigh = self.settings.weight if slices > 1 and step != "predict_step" else None
+        current = Slice(first, count, count if weigh is None else float(weigh(data)))
+        self.slices.append(current)
+        watched = self._before_call.metrics.values() if slices > 1 else ()
+        with self.held(current.entries), self._metrics.watching_slice(watched):
+            yield current
+        if index == slices - 1:
+            self._merge(step, first + count)
+
+    def _mark_slice(self, first: int) -> None:
+        is_retry = bool(self.slices) and self.slices[-1].first == first
+        if is_retry and first == 0:
+            self.undo()
+        elif is_retry:
+            self.slices.pop()
+            self._before_slice.restore()
+            self._metrics.twins = self._twins_before_slice.copy()
+        elif first > 0:
+            self._twins_before_slice = self._metrics.twins.copy()
+            self._before_slice.save(self.module, self._metrics.twins.values())
+
+    def _merge(self, step: str, samples: int) -> None:
+        largest = self._largest_batches[step] = max(samples, self._largest_batches.get(step, 0))
+        is_sum = self.settings.reduction == "sum"
+        self.loss = merge_losses(self.slices, is_sum)
+        if len(self.slices) == 1:
+            self._entries = self.slices[0].entries
+            return
+        with self._inside(step):
+            self._entries = Merger(is_sum, self._metrics, largest).merge(self.slices)
+
+    @contextmanager
+    def _inside(self, hook: str) -> Iterator[None]:
+        """`log` files a value under the running hook, and precision sets a number's type."""
+        plugin = self.trainer.precision_plugin
+        precision = getattr(plugin, _CONTEXTS[hook])() if hook in _CONTEXTS else nullcontext()
+        with swapped(self.module, _current_fx_name=hook), precision:
+            yield
+
+    def run(self, step: str, data: Any, *arguments: Any) -> Any:
+        """Not through the strategy, whose DistributedDataParallel talks to other ranks."""
+        with self._inside(step):
+            return getattr(self.module, step)(data, *arguments)
+
+    def _hold_log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        options.update(zip(self._log_options, arguments, strict=False))
+        entry = Entry(self.module._current_fx_name, name, value, options)
+        if isinstance(value, Metric):
+            entry.metric, value = value, value._forward_cache
+            entry.value = value
+        if isinstance(value, torch.Tensor):
+            # It is kept alive, or the loss could be given its address.
+            self._logged.append(value.detach())
+            entry.value, entry.address = value.detach().clone(), value.data_ptr()
+            entry.source = self._metrics.source_of(value)
+        self._open_entries.append(entry)
+
+    def _log_entries(self) -> None:
+        entries, self._entries = self._entries, []
+        for entry in entries:
+            with self._inside(entry.hook):
+                if entry.metric is None:
+                    self.module.log(entry.name, entry.value, **entry.options)
+                    continue
+                with swapped(entry.metric, _forward_cache=entry.value):
+                    self.module.log(entry.name, entry.metric, **entry.options)

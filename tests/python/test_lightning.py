@@ -1,0 +1,407 @@
+"""The Lightning callback on one rank, against stock Lightning with enough memory."""
+
+import subprocess
+import sys
+
+import batchfit
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from batchfit.lightning import BatchFit
+from lightning.pytorch.callbacks import BatchSizeFinder, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from support import out_of_memory, random_bits
+from test_lightning_support import (
+    ROOM,
+    SAMPLES,
+    Logging,
+    Plain,
+    as_lists,
+    assert_close,
+    batch_fit,
+    convolutions,
+    fit,
+    make_batches,
+    make_trainer,
+)
+from test_manual import examples
+from torch import nn
+from torch.utils.data import DataLoader
+
+WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05}
+BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
+
+
+def loader(batches):
+    return DataLoader(batches, batch_size=None)
+
+
+def half_precision(scale=2.0**10):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
+    return {"precision": None, "plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+
+
+class SometimesNone(Plain):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return None if batch_idx == 1 else loss
+
+
+class Warming(Plain):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.step(closure=optimizer_closure)
+        optimizer.param_groups[0]["lr"] *= 1.5
+
+    def on_before_zero_grad(self, optimizer):
+        self.log("old_gradient", 0.0 if self.global_step == 0 else self.net[0].bias.grad.sum())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (Logging, dict),
+        (Logging, lambda: WINDOWS),
+        (Plain, lambda: {"precision": "32-true", **BY_VALUE}),
+        (Plain, lambda: {"precision": "bf16-mixed", "accumulate_grad_batches": 3}),
+        (Plain, lambda: {**half_precision(), **WINDOWS}),
+        (Plain, lambda: half_precision(2.0**20)),
+        (SometimesNone, dict),
+        (SometimesNone, lambda: WINDOWS),
+        (SometimesNone, lambda: {**half_precision(), "accumulate_grad_batches": 3}),
+        (Warming, dict),
+    ],
+)
+def test_without_a_fault_every_bit_and_hook_is_stock(kind, settings):
+    def run(*callbacks):
+        module = kind(nn.BatchNorm2d(4), nn.Dropout(0.2))
+        return repr(fit(module, make_batches(samples=6), *callbacks, **settings())), random_bits()
+
+    assert run(BatchFit()) == run()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(Logging, {}), (Logging, WINDOWS), (Plain, BY_VALUE), (SometimesNone, WINDOWS), (Warming, {})],
+)
+def test_it_finishes_as_stock_would_under_a_cap_that_kills_stock(memory, kind, settings):
+    batches = make_batches()
+    stock = fit(kind(), batches, **settings)
+    with memory.room(ROOM), pytest.raises(RuntimeError, match="allocate"):
+        fit(kind(), batches, **settings)
+    with memory.room(ROOM):
+        ours = fit(kind(), batches, batch_fit(grow=kind is not Warming), **settings)
+    assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("settings", [half_precision, lambda: {"precision": "bf16-mixed"}])
+def test_mixed_precision_survives_too(memory, settings):
+    batches, before = make_batches(), memory.refusals
+    stock = fit(Plain(), batches, **settings())
+    with memory.room(ROOM / 4):
+        ours = fit(Plain(), batches, batch_fit(), **settings())
+    assert memory.refusals > before
+    assert ours["scaler"] == stock["scaler"]
+    assert_close(ours["weights"], stock["weights"], 5e-3)
+
+
+class FailOnce(pl.Callback):
+    """Fails the nth allocation after a hook is first called in one batch."""
+
+    def __init__(self, memory, hook, nth, batch_idx):
+        self.memory, self.nth, self.batch_idx = memory, nth, batch_idx
+        setattr(self, hook, self.arm)
+
+    def arm(self, trainer, *_):
+        if self.nth and trainer.fit_loop.epoch_loop.batch_idx == self.batch_idx:
+            self.memory.fails_at, self.nth = self.memory.allocations + self.nth, 0
+
+
+@pytest.mark.parametrize("settings", [{}, WINDOWS])
+@pytest.mark.parametrize(
+    ("hook", "places"),
+    [
+        ("on_train_batch_start", (3, 25, 50)),
+        ("on_before_backward", (9,)),
+        ("on_before_optimizer_step", (2, 30, 50)),
+        ("on_validation_batch_start", (20, 60)),
+    ],
+)
+def test_a_fault_anywhere_leaves_no_trace_in_logs_or_metrics(memory, hook, places, settings):
+    batches, settings = make_batches(2), {"max_epochs": 1, **settings}
+    batch_idx = int("validation" in hook or "accumulate_grad_batches" in settings)
+    stock = fit(Logging(), batches, **settings)
+    for nth in places:
+        before = memory.refusals
+        ours = fit(
+            Logging(), batches, batch_fit(), FailOnce(memory, hook, nth, batch_idx), **settings
+        )
+        assert memory.refusals == before + 1
+        assert_close(ours, stock)
+
+
+class LateFaults(Logging):
+    """The second slice fails after it has logged, so evaluation keeps the first."""
+
+    batch_size = 2 * SAMPLES
+    calls = iter(())
+
+    def validation_step(self, batch, batch_idx):
+        loss = super().validation_step(batch, batch_idx)
+        if next(self.calls, False):
+            raise out_of_memory()
+        return loss
+
+    test_step = validation_step
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_evaluation_is_sliced(memory, stage):
+    batches = make_batches(2, samples=2 * SAMPLES)
+
+    def run(*callbacks, faults=()):
+        module = LateFaults()
+        module.calls = iter(faults)
+        results = getattr(make_trainer(*callbacks), stage)(module, loader(batches), **quiet)
+        return [list(map(as_lists, results)), module.seen, module.guesses]
+
+    quiet = {} if stage == "predict" else {"verbose": False}
+    stock = run()
+    with memory.room(ROOM), pytest.raises(RuntimeError, match="allocate"):
+        run()
+    with memory.room(ROOM):
+        assert_close(run(batch_fit()), stock)
+    assert_close(run(batch_fit(max_slice=16), faults=[False, True, False, True]), stock)
+
+
+class Masked(Logging):
+    reduction = "mean"
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1], ignore_index=0, reduction=self.reduction)
+        self.log("loss", loss, batch_size=len(batch[1]), on_epoch=True)
+        return loss
+
+    validation_step = training_step
+
+
+class Summed(Masked):
+    reduction = "sum"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(Masked, {"weight": lambda batch: (batch[1] != 0).sum()}), (Summed, {"reduction": "sum"})],
+)
+def test_a_loss_that_is_no_mean_over_samples(kind, options):
+    batches = make_batches()
+    batches[0][1][:5] = 0
+    ours = fit(kind(), batches, batch_fit(max_slice=5, verify=True, **options))
+    assert_close(ours, fit(kind(), batches))
+    with pytest.raises(batchfit.BatchError, match="slicing changes"):
+        fit(kind(), batches[1:], batch_fit(verify=True))
+
+
+def test_none_for_some_slices_is_an_error():
+    class Picky(Plain):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) if batch[1][0] else None
+
+    batches = make_batches(1)
+    batches[0][1][[0, 12]] = torch.tensor([1, 0])
+    with pytest.raises(batchfit.BatchError, match="None for some slices"):
+        fit(Picky(), batches, batch_fit(max_slice=12))
+
+
+class Starving(Plain):
+    """No slice of one batch fits."""
+
+    def __init__(self, memory, at):
+        super().__init__()
+        self.double()
+        self.room, self.at = memory.room, at
+
+    def training_step(self, batch, batch_idx):
+        self.log("batches", 1.0, reduce_fx="sum", on_epoch=True)
+        is_starved = (self.current_epoch, batch_idx) == self.at
+        with self.room(0 if is_starved else 2**40):
+            return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("settings", [{}, WINDOWS])
+def test_a_skipped_batch_is_as_one_that_returns_none(memory, settings):
+    batches, settings = make_batches(), {"max_epochs": 1, **settings}
+    ours = fit(Starving(memory, (0, 1)), batches, batch_fit(on_exhausted="skip"), **settings)
+    assert_close(ours["weights"], fit(SometimesNone(), batches, **settings)["weights"])
+    assert ours["views"]["batch_end", 1][0] == {}
+    assert ours["lines"][-1][1]["batches_epoch"] == 2
+
+
+class Resumable:
+    def __init__(self, batches):
+        self.batches, self.position = batches, 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.position %= len(self)
+        while self.position < len(self):
+            self.position += 1
+            yield self.batches[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("at", [(0, 0), (0, 3), (1, 0), (1, 1), (1, 4)])
+def test_the_checkpoint_of_a_give_up_resumes_with_the_failed_batch(memory, tmp_path, at, window):
+    def run(module, *callbacks, ckpt_path=None):
+        trainer = make_trainer(*callbacks, accumulate_grad_batches=window)
+        trainer.fit(module, Resumable(make_batches(5, samples=2)), ckpt_path=ckpt_path)
+        progress = trainer.fit_loop.epoch_loop.batch_progress.total
+        steps = [step for step, line in trainer.logger.lines if "batches_step" in line]
+        return as_lists(module.state_dict()), trainer.global_step, progress, steps[-1]
+
+    with pytest.raises(batchfit.GaveUp):
+        run(Starving(memory, at), OnExceptionCheckpoint(tmp_path), batch_fit())
+    resumed = run(Starving(memory, None), ckpt_path=tmp_path / "on_exception.ckpt")
+    assert resumed == run(Starving(memory, None))
+
+
+def test_a_torn_update_is_not_saved(memory, tmp_path):
+    fault = FailOnce(memory, "on_before_optimizer_step", 25, 0)
+    callbacks = fault, OnExceptionCheckpoint(tmp_path), batch_fit(update_guard="none")
+    with pytest.raises(batchfit.TornUpdate):
+        fit(Plain(), make_batches(), *callbacks)
+    assert not list(tmp_path.iterdir())
+
+
+def test_checkpoints_resume_both_ways_and_keep_the_slice_size(memory, tmp_path):
+    def first_epoch(name, *callbacks):
+        saver = ModelCheckpoint(tmp_path, name)
+        fit(Plain(), batches, saver, *callbacks, max_epochs=1)
+        return saver.best_model_path
+
+    def resume(path, *callbacks):
+        return fit(Plain().double(), batches, *callbacks, ckpt_path=path)["weights"]
+
+    batches = make_batches()
+    unbroken, stock = fit(Plain(), batches)["weights"], first_epoch("stock")
+    with memory.room(ROOM):
+        ours = first_epoch("ours", batch_fit(grow=False))
+        assert_close(resume(stock, batch_fit()), unbroken)
+        before = memory.refusals
+        resumed = resume(ours, batch_fit(grow=False))
+    assert memory.refusals == before
+    assert_close(resumed, unbroken)
+    assert_close(resume(ours), unbroken)
+
+
+def test_stock_callbacks_and_the_sanity_check_see_no_difference():
+    def run(*callbacks):
+        averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+        windows = pl.callbacks.GradientAccumulationScheduler({1: 2})
+        settings = {"max_epochs": 3, "num_sanity_val_steps": 1, "enable_progress_bar": True}
+        module, batches = Logging(nn.BatchNorm2d(4)), make_batches(samples=6)
+        return repr(fit(module, batches, averaging, windows, *callbacks, **settings))
+
+    assert run(BatchFit()) == run()
+
+
+def test_a_batch_that_needs_split():
+    class Ragged(Plain):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((torch.stack(batch[0]), batch[1]), batch_idx)
+
+    batches = [(list(images), labels) for images, labels in make_batches()]
+    with pytest.raises(batchfit.BatchError, match="split="):
+        fit(Ragged(), batches, BatchFit())
+    callback = batch_fit(
+        split=lambda batch, first, count: [part[first : first + count] for part in batch],
+        samples=lambda batch: len(batch[1]),
+        max_slice=7,
+    )
+    assert_close(fit(Ragged(), batches, callback), fit(Ragged(), batches))
+
+
+def overriding(**members):
+    return type("Odd", (Plain,), members)()
+
+
+class QuietFinder(BatchSizeFinder):
+    def setup(self, *_, **__):
+        pass
+
+
+def call_closure(self, epoch, batch_idx, optimizer, optimizer_closure):
+    optimizer_closure()
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("words", "members", "settings"),
+    [
+        ("automatic_optimization=False", {"automatic_optimization": False}, {}),
+        ("LBFGS", {"configure_optimizers": lambda self: torch.optim.LBFGS(self.parameters())}, {}),
+        ("dataloader_iter", {"training_step": lambda self, dataloader_iter: None}, {}),
+        ("Odd.backward", {"backward": lambda self, loss: loss.backward()}, {}),
+        ("this optimizer_step", {"optimizer_step": call_closure}, {}),
+        ("this optimizer_step", {"optimizer_step": lambda *_: None}, {}),
+        ("optimizer_zero_grad", {"optimizer_zero_grad": lambda *_: None}, {}),
+        ("BatchSizeFinder", {"configure_callbacks": lambda self: QuietFinder()}, {}),
+        (
+            "FSDPStrategy",
+            {},
+            {"strategy": type("FSDPStrategy", (pl.strategies.SingleDeviceStrategy,), {})()},
+        ),
+    ],
+)
+def test_what_cannot_keep_the_promises_is_refused_by_name(words, members, settings):
+    with pytest.raises(batchfit.OptionError, match=words):
+        fit(overriding(**members), make_batches(), BatchFit(), **settings)
+
+
+@pytest.mark.parametrize("options", [{"max_grad_norm": 1}, {"samples": 3}, {"reduction": "max"}])
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(batchfit.OptionError, match=next(iter(options))):
+        BatchFit(**options)
+
+
+def test_the_other_package_works(memory):
+    import pytorch_lightning
+
+    class Other(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = convolutions()
+
+        forward, configure_optimizers = Plain.forward, Plain.configure_optimizers
+        training_step = Plain.training_step
+
+    module, batches = Other(), make_batches()
+    with memory.room(ROOM):
+        trainer = make_trainer(batch_fit(), package=pytorch_lightning, logger=False)
+        trainer.fit(module, loader(batches))
+    assert_close(as_lists(module.state_dict()), fit(Plain(), batches)["weights"])
+
+
+def test_without_lightning_the_error_names_the_extra():
+    code = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None)\n"
+    code += "import batchfit.lightning"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "batchfit[lightning]" in run.stderr.splitlines()[-1]
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in examples("docs/lightning.md"):
+        exec(code, names)
+        names["trainer"].fit(Plain(), loader(make_batches(2, samples=4)))
+        assert names["trainer"].global_step > 0
