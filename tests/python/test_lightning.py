@@ -273,6 +273,16 @@ def test_the_checkpoint_of_a_give_up_resumes_with_the_failed_batch(memory, tmp_p
     assert resumed == run(Starving(memory, None))
 
 
+def test_on_give_up_can_save_it_too(memory, tmp_path):
+    batches, path = make_batches(), tmp_path / "last.ckpt"
+    trainer = make_trainer(batch_fit(on_give_up=lambda: trainer.save_checkpoint(path)))
+    with pytest.raises(batchfit.GaveUp):
+        trainer.fit(Starving(memory, (0, 2)), Resumable(batches))
+    resumed = Plain().double()
+    make_trainer(BatchFit()).fit(resumed, Resumable(batches), ckpt_path=path)
+    assert as_lists(resumed.state_dict()) == fit(Plain(), batches)["weights"]
+
+
 def test_a_torn_update_is_not_saved(memory, tmp_path):
     fault = FailOnce(memory, "on_before_optimizer_step", 25, 0)
     callbacks = fault, OnExceptionCheckpoint(tmp_path), batch_fit(update_guard="none")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from batchfit.lightning import BatchFit
 from support import as_bits, seed_all
 from torch import nn
-from torchmetrics import MetricCollection
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 
 SAMPLES = 24
@@ -63,6 +63,20 @@ class Plain(pl.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Count(Metric):
+    """Its state changes in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
+
+    def update(self, labels):
+        self.total += len(labels)
+
+    def compute(self):
+        return self.total
+
+
 class Logging(Plain):
     """Uses every way of keeping figures that Lightning's manual shows."""
 
@@ -73,6 +87,7 @@ class Logging(Plain):
         self.f1 = MulticlassF1Score(3)
         self.auroc = MulticlassAUROC(3)
         self.scores = MetricCollection([MulticlassAccuracy(3), MulticlassF1Score(3)])
+        self.counts = nn.ModuleDict({"train_count": Count(), "val_count": Count()})
         self.guesses = []
         self.seen = 0
 
@@ -88,6 +103,8 @@ class Logging(Plain):
         self.log(f"{stage}_sum", logits.sum(), reduce_fx="sum", **both)
         self.log(f"{stage}_max", logits.max(), reduce_fx=torch.max, **both)
         self.log_dict({f"{stage}_min": logits.min().item()}, reduce_fx="min", **both)
+        self.counts[f"{stage}_count"].update(labels)
+        self.log(f"{stage}_count", self.counts[f"{stage}_count"], on_step=False, on_epoch=True)
         self.seen += len(labels)
         self.guesses.extend(logits.argmax(1).tolist())
         return loss, logits
