@@ -1,0 +1,57 @@
+"""The tuner's state beside a checkpoint, and a last checkpoint when a run cannot go on."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .._errors import logger
+from .._randomness import Randomness, Restore
+from .._tuner import Tuner
+
+
+def _state_path(folder: str, args: Any) -> Path:
+    rank = f"_{args.process_index}" if args.world_size > 1 else ""
+    return Path(folder, f"batchfit_state{rank}.json")
+
+
+def save_tuner(tuner: Tuner, folder: str, args: Any) -> None:
+    _state_path(folder, args).write_text(json.dumps(tuner.state_dict()))
+
+
+def load_tuner(tuner: Tuner, folder: str, args: Any) -> None:
+    """The state holds hints, so a run resumes without it."""
+    path = _state_path(folder, args)
+    try:
+        tuner.load_state_dict(json.loads(path.read_text()))
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError) as error:
+        logger.warning("cannot use %s (%s); slice sizes are learned again", path, error)
+
+
+class LastStep:
+    """What the Trainer's loop changes between the end of one update and the next update."""
+
+    def __init__(self) -> None:
+        self.saved_step: int | None = None
+        self._randomness = Randomness()
+        self._random_state: list[Restore] = []
+        self._counts = 0, 0.0
+
+    def mark(self, trainer: Any) -> None:
+        device = trainer.args.device
+        self._random_state = self._randomness.save([] if device.type == "cpu" else [device], [])
+        self._counts = trainer.state.num_input_tokens_seen, trainer.current_flos
+        if self.saved_step is None:
+            self.saved_step = trainer.state.global_step
+
+    def rewind(self, trainer: Any) -> None:
+        for restore in self._random_state:
+            restore()
+        trainer.state.num_input_tokens_seen, trainer.current_flos = self._counts
+
+    def save(self, trainer: Any) -> None:
+        step = trainer.state.global_step
+        if trainer.args.save_strategy != "no" and self.saved_step not in (None, step):
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+            logger.warning("saved a checkpoint of step %d, to resume from", step)

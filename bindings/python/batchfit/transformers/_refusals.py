@@ -1,0 +1,101 @@
+"""The settings under which a step cannot be rolled back or sliced."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import transformers
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
+
+from .._errors import OptionError
+
+_WAITS = "it waits for other ranks inside the model, so a retry on one rank would hang them all"
+_STEPS_IN_BACKWARD = "it changes weights during backward, which a rollback cannot undo"
+
+# The Trainer has no public way to what these do. Were one renamed, its override would be ignored.
+_PRIVATE_METHODS = (
+    "_clip_grad_norm",
+    "_get_grad_norm",
+    "_get_num_items_in_batch",
+    "_save_checkpoint",
+    "_save_rng_state",
+)
+
+_OWNED_OPTIONS = {
+    "max_grad_norm": "set max_grad_norm in the TrainingArguments",
+    "scaler": "set fp16 in the TrainingArguments",
+    "before_update": "use a callback's on_pre_optimizer_step",
+    "process_group": "the Trainer's ranks are used",
+}
+
+
+def refuse(setting: str, reason: str) -> NoReturn:
+    raise OptionError(f"batchfit does not support {setting}: {reason}")
+
+
+def check_version() -> None:
+    for name in _PRIVATE_METHODS:
+        if not hasattr(transformers.Trainer, name):
+            refuse(
+                f"transformers {transformers.__version__}",
+                f"its Trainer has no {name}; install the version that batchfit[transformers] names",
+            )
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for name, way_out in _OWNED_OPTIONS.items():
+        if name in options:
+            refuse(f"{name} among a Trainer's batchfit options", way_out)
+
+
+def check_arguments(args: Any) -> None:
+    if args.deepspeed:
+        refuse("DeepSpeed", _WAITS)
+    if args.fsdp:
+        refuse("FSDP", _WAITS)
+    if is_sagemaker_mp_enabled():
+        refuse("SageMaker model parallelism", _WAITS)
+    if args.auto_find_batch_size:
+        refuse("auto_find_batch_size", "it changes the batch, which batchfit keeps; turn it off")
+    optim = getattr(args.optim, "value", args.optim)
+    if optim.endswith(("lomo", "layerwise")):
+        refuse(f"optim={optim!r}", _STEPS_IN_BACKWARD)
+
+
+def check_accelerator(accelerator: Any) -> None:
+    """`accelerate launch` can turn on what the arguments do not show."""
+    kind = accelerator.distributed_type.value
+    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
+        refuse(kind, _WAITS)
+    if kind == "XLA":
+        refuse("XLA", "it runs operations later, so a fault cannot be traced to a slice")
+    if accelerator.mixed_precision == "fp8":
+        refuse("fp8", "its scaling history is not rolled back, and is shared between ranks")
+    config = accelerator.parallelism_config
+    for name in ("tp", "cp", "sp", "dp_shard"):
+        if getattr(config, f"{name}_size", 1) > 1:
+            refuse(f"parallelism_config with {name}_size above 1", _WAITS)
+
+
+def check_model(trainer: Any) -> None:
+    if trainer.is_distributed_loading_by_transformers or (
+        (getattr(trainer.model, "tp_size", None) or 1) > 1
+    ):
+        refuse("a model that is sharded or tensor parallel", _WAITS)
+    if trainer.args.n_gpu > 1:
+        refuse(
+            "DataParallel, which the Trainer uses when one process sees several GPUs",
+            "its loss depends on how a batch falls on them; use torchrun or CUDA_VISIBLE_DEVICES",
+        )
+
+
+def check_optimizer(optimizer: object) -> None:
+    kind = type(optimizer).__name__
+    if kind in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer"):
+        refuse(kind, _STEPS_IN_BACKWARD)
+
+
+def refuse_collective(*_arguments: object, **_keywords: object) -> NoReturn:
+    refuse(
+        "a call to other ranks inside compute_loss, training_step or prediction_step",
+        "each rank runs its own number of slices; gather in a callback instead",
+    )

@@ -1,0 +1,429 @@
+"""The stock Trainer with enough memory is the reference."""
+
+import subprocess
+import sys
+from functools import partial
+
+import batchfit
+import pytest
+import torch
+import torch.nn.functional as F
+from support import as_bits, logged, out_of_memory
+from test_transformers_support import (
+    ARGUMENTS,
+    SHAPE,
+    assert_same,
+    bert,
+    build,
+    classes,
+    forward_sizes,
+    llama,
+    outcome,
+    t5,
+    texts,
+    trained,
+    transformers,
+)
+
+SLICED = {"max_slice": 3}
+classifier = partial(bert, "SequenceClassification")
+
+
+class ClassWeights(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = F.cross_entropy(outputs.logits, labels, torch.tensor([1.0, 5.0]).double())
+        return (loss, outputs) if return_outputs else loss
+
+
+def token_losses(outputs, labels):
+    return F.cross_entropy(outputs.logits.transpose(1, 2), labels, reduction="none")
+
+
+def over_items(outputs, labels, num_items_in_batch):
+    return token_losses(outputs, labels).sum() / num_items_in_batch
+
+
+def own_token_mean(outputs, labels, num_items_in_batch):
+    return token_losses(outputs, labels).sum() / (labels != -100).sum().clamp(min=1)
+
+
+def plain_sum(outputs, labels, num_items_in_batch):
+    return token_losses(outputs, labels).sum() / 100
+
+
+def contrastive(outputs, labels, num_items_in_batch):
+    return F.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(labels)))
+
+
+def with_small_penalty(outputs, labels, num_items_in_batch):
+    return over_items(outputs, labels, num_items_in_batch) + 1e-4 * outputs.logits.square().mean()
+
+
+def with_loss(function, **more):
+    return {"trainer": {"compute_loss_func": function}, **more}
+
+
+def without_loss_kwargs():
+    model = llama()
+    model.accepts_loss_kwargs = False
+    return model
+
+
+def alike_at_first():
+    """Until the third micro-batch, a mean over tokens is also a mean over samples."""
+    rows = texts()
+    return [{**rows[1], "input_ids": row["input_ids"]} for row in rows[:16]] + rows[16:]
+
+
+def one_label_in_four():
+    return [
+        row if i % 4 == 1 else {**row, "labels": row["labels"] * 0 - 100}
+        for i, row in enumerate(texts())
+    ]
+
+
+def a_micro_batch_without_labels():
+    return [{**row, "labels": row["labels"] * 0 - 100} for row in texts(8)] + texts(24)
+
+
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+LOSSES = {
+    "over num_items_in_batch": {},
+    "over shifted labels": {"make_model": without_loss_kwargs},
+    "ignores num_items_in_batch": {"make_model": partial(bert, "MaskedLM")},
+    "over samples": {"make_model": classifier, "data": classes()},
+    "class weights": {"make_model": classifier, "data": classes(), "base": ClassWeights},
+    "label smoothing": {"label_smoothing_factor": 0.1},
+    "encoder and decoder": {"make_model": t5, "base": transformers.Seq2SeqTrainer},
+    "own loss over items": with_loss(over_items),
+    "own mean, alike at first": with_loss(own_token_mean, data=alike_at_first(), **IN_ORDER),
+    "own sum, few labels": with_loss(plain_sum, data=one_label_in_four(), **IN_ORDER),
+    "no labels": {
+        "make_model": partial(bert, "MaskedLM"),
+        "data": a_micro_batch_without_labels(),
+        **IN_ORDER,
+    },
+    "activation checkpointing": {"activation_checkpointing": True, "max_grad_norm": 0},
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_slices_give_the_stock_run(tmp_path, loss):
+    make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
+    ours = make(batchfit=SLICED)
+    sizes = forward_sizes(ours)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert 8 not in sizes
+
+
+@pytest.mark.parametrize("settings", [{}, {"bf16": True, "optim": "adamw_torch_fused"}])
+def test_without_a_fault_every_bit_is_the_stock_trainers(tmp_path, settings):
+    model = partial(llama, attention_dropout=0.2)
+    settings = {"eval_strategy": "epoch", "include_num_input_tokens_seen": "all", **settings}
+    make = partial(build, tmp_path, model, gradient_accumulation_steps=3, **settings)
+    stock, ours = make(), make(batchfit={})
+    sizes = forward_sizes(stock), forward_sizes(ours)
+    torch.manual_seed(1)
+    expected = outcome(trained(stock))
+    torch.manual_seed(1)
+    assert_same(outcome(trained(ours)), expected, tolerance=0)
+    assert sizes[0] == sizes[1]
+
+
+def test_bfloat16_slices_are_measured_despite_rounding(tmp_path):
+    make = partial(build, tmp_path, without_loss_kwargs, bf16=True, num_train_epochs=1)
+    found, expected = outcome(trained(make(batchfit=SLICED))), outcome(trained(make()))
+    assert_same(found["log"], expected["log"], tolerance=1e-2)
+
+
+def test_a_cap_that_kills_the_stock_trainer_is_survived(tmp_path, memory):
+    make = partial(build, tmp_path, eval_strategy="epoch", per_device_eval_batch_size=14)
+    stock, doomed, ours = make(), make(), make(batchfit={})
+    room = 0.6 * memory.need(stock.train)
+    with pytest.raises(RuntimeError) as death:
+        trained(doomed, memory.room(room))
+    assert batchfit.classify(death.value) == "out_of_memory"
+    assert_same(outcome(trained(ours, memory.room(room))), outcome(stock))
+
+
+class FailInStep(transformers.TrainerCallback):
+    """Fails the nth allocation of the first update's forward, backward, clipping and update."""
+
+    def __init__(self, memory, nth):
+        self.memory, self.nth, self.allocations = memory, nth, None
+
+    def wrap(self, tuner):
+        def step(*arguments, **keywords):
+            before = self.memory.allocations
+            with self.memory.failing(self.nth if self.allocations is None else -before):
+                result = type(tuner).step(tuner, *arguments, **keywords)
+            self.allocations = self.allocations or self.memory.allocations - before
+            return result
+
+        tuner.step = step
+
+
+def test_a_fault_anywhere_in_adams_first_step_is_survived(tmp_path, memory):
+    make = partial(build, tmp_path, max_steps=2)
+    expected = outcome(trained(make()))
+
+    def run(nth):
+        ours, fault = make(batchfit={}), FailInStep(memory, nth)
+        fault.wrap(ours.tuner)
+        assert_same(outcome(trained(ours)), expected)
+        return fault.allocations
+
+    total, refusals = run(10**9), memory.refusals
+    places = [*range(5, total, total // 8), *range(total - 100, total, 25)]
+    for nth in places:
+        run(nth)
+    assert memory.refusals - refusals == len(places)
+
+
+def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path):
+    def only_one(_model, _arguments, inputs):
+        if len(inputs["input_ids"]) > 1:
+            raise out_of_memory()
+
+    make = partial(build, tmp_path, max_steps=1)
+    ours, unknown = make(batchfit={}), make(without_loss_kwargs, batchfit={})
+    for trainer in (ours, unknown):
+        trainer.model.register_forward_pre_hook(only_one, with_kwargs=True)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    with pytest.raises(batchfit.GaveUp):
+        unknown.train()
+
+
+class Witness(transformers.TrainerCallback):
+    def __init__(self):
+        self.events, self.gradients = [], []
+        for name in vars(transformers.TrainerCallback):
+            if name.startswith("on_"):
+                setattr(self, name, partial(self.note, name))
+
+    def note(self, name, args, state, control, model, **_):
+        self.events.append((name, state.global_step))
+        if name in ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end"):
+            head = model.lm_head.weight
+            self.gradients.append(None if head.grad is None else head.grad.clone())
+
+
+def test_callbacks_see_the_stock_events_and_gradients(tmp_path):
+    stock, ours = Witness(), Witness()
+    trained(build(tmp_path, trainer={"callbacks": [stock]}))
+    trained(build(tmp_path, trainer={"callbacks": [ours]}, batchfit=SLICED))
+    assert ours.events == stock.events
+    assert_same(ours.gradients, stock.gradients)
+
+
+class Scaled(transformers.Trainer):
+    """What fp16 sets up on a GPU, with a scale at which the first step overflows."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        scaler = self.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**40, 2.0, 2.0**-32)
+        self.accelerator.unscale_gradients = lambda: scaler.unscale_(self.optimizer.optimizer)
+
+    def compute_loss_context_manager(self):
+        return torch.autocast("cpu", torch.float16)
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_loss_scale_overflow_is_the_stock_trainers(tmp_path, optim):
+    def run(**more):
+        trainer = build(tmp_path, base=Scaled, optim=optim, max_steps=3, **more)
+        trainer.model.float()
+        return trained(trainer)
+
+    stock, whole, sliced = run(), run(batchfit={}), run(batchfit=SLICED)
+    assert_same(outcome(whole), outcome(stock), tolerance=0)
+    assert_same(outcome(sliced)["log"][1:], outcome(stock)["log"][1:], tolerance=1e-2)
+    assert sliced.accelerator.scaler.get_scale() == stock.accelerator.scaler.get_scale() == 256
+
+
+def test_prediction_under_a_cap_gives_the_stock_outputs(tmp_path, memory):
+    make = partial(build, tmp_path, partial(bert, "SequenceClassification"), classes())
+    make = partial(make, per_device_eval_batch_size=32)
+    stock, ours = make(), make(batchfit={})
+    room = 0.4 * memory.need(lambda: stock.predict(classes()))
+    with memory.room(room):
+        with pytest.raises(RuntimeError):
+            stock.predict(classes())
+        found = ours.predict(classes())
+    expected = stock.predict(classes())
+    assert_same(found[:2], expected[:2], tolerance=1e-12)
+    assert_same(found.metrics["test_loss"], expected.metrics["test_loss"], tolerance=1e-12)
+
+
+def test_generation_in_slices_gives_the_stock_tokens(tmp_path):
+    def predict(**more):
+        trainer = build(
+            tmp_path, t5, base=transformers.Seq2SeqTrainer, predict_with_generate=True, **more
+        )
+        trainer.model.generation_config.max_length = 2
+        # Samples end at different lengths.
+        return trainer.predict(
+            texts(8), max_new_tokens=6, eos_token_id=list(range(1, 15)), repetition_penalty=50.0
+        )
+
+    found, expected = predict(batchfit={"max_slice": 1}), predict()
+    assert len({int((row > 0).sum()) for row in expected.predictions}) > 1
+    assert_same(found[:2], expected[:2], tolerance=0)
+    assert_same(found.metrics["test_loss"], expected.metrics["test_loss"])
+
+
+def test_checkpoints_resume_in_either_trainer(tmp_path, caplog):
+    make = partial(build, save_strategy="steps", save_steps=2)
+    expected = outcome(trained(make(tmp_path / "stock")))
+    trained(make(tmp_path / "ours", batchfit=SLICED))
+    for folder, options in (("stock", SLICED), ("ours", None), ("ours", {})):
+        resumed = make(tmp_path / "resumed", batchfit=options)
+        found = outcome(trained(resumed, resume=str(tmp_path / folder / "checkpoint-2")))
+        assert_same({**found, "log": found["log"][:-1]}, {**expected, "log": expected["log"][:-1]})
+    state = tmp_path / "ours/checkpoint-6/batchfit_state.json"
+    assert resumed.tuner.state_dict()["jobs"]["train"]["steps"] == 6
+    state.write_text("{")
+    trained(make(tmp_path / "ours", batchfit={}), resume=True)
+    assert logged(caplog, "learned again")
+
+
+class Starve(transformers.TrainerCallback):
+    """From one step on, no forward pass fits."""
+
+    def __init__(self, trainer, steps):
+        self.steps, self.step = steps, 0
+        trainer.add_callback(self)
+        trainer.model.register_forward_hook(self.fail)
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step
+
+    def fail(self, *_):
+        if self.step in self.steps:
+            raise out_of_memory()
+
+
+@pytest.mark.parametrize("step", [1, 3], ids=["within an epoch", "between epochs"])
+def test_giving_up_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, step):
+    model = partial(llama, attention_dropout=0.2)
+    settings = {"save_strategy": "steps", "include_num_input_tokens_seen": "all"}
+    make = partial(build, make_model=model, **settings)
+    stock = trained(make(tmp_path / "stock"))
+    ours = make(tmp_path / "ours", batchfit={})
+    Starve(ours, [step])
+    with pytest.raises(batchfit.GaveUp):
+        ours.train()
+    assert [path.name for path in (tmp_path / "ours").iterdir()] == [f"checkpoint-{step}"]
+    resumed = trained(make(tmp_path / "ours"), resume=True)
+    assert as_bits(resumed.model) == as_bits(stock.model)
+    assert resumed.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
+    assert resumed.state.total_flos == stock.state.total_flos
+
+
+def test_a_skipped_batch_holds_the_schedule_and_an_evaluation_is_never_skipped(tmp_path):
+    ours = build(tmp_path, batchfit={"on_exhausted": "skip"}, max_steps=3)
+    starve = Starve(ours, [1])
+    ours.train()
+    assert (ours.state.global_step, ours.lr_scheduler.last_epoch) == (3, 2)
+    assert {int(state["step"]) for state in ours.optimizer.state.values()} == {2}
+    starve.step = 1
+    with pytest.raises(batchfit.GaveUp, match="every sample"):
+        ours.evaluate()
+
+
+def mixture_of_experts():
+    config = transformers.MixtralConfig(
+        **SHAPE, num_key_value_heads=2, num_local_experts=3, output_router_logits=True
+    )
+    config._experts_implementation = "eager"
+    return transformers.MixtralForCausalLM(config)
+
+
+def spans():
+    """Only the fifth micro-batch has an answer beyond the text, which the model leaves out."""
+    rows = [{"input_ids": r["input_ids"], "attention_mask": r["attention_mask"]} for r in texts(40)]
+    return [
+        {**row, "start_positions": 1, "end_positions": 99 if index == 32 else 2}
+        for index, row in enumerate(rows)
+    ]
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+UNSLICEABLE = {
+    "contrastive": (with_loss(contrastive, make_model=classifier, data=classes()), "compare"),
+    "small penalty": (with_loss(with_small_penalty), "only a part"),
+    "router loss": ({"make_model": mixture_of_experts}, "only a part"),
+    "own training_step": ({"base": OwnStep}, "overridden training_step"),
+    "rare divisor": (
+        {"make_model": partial(bert, "QuestionAnswering"), "data": spans(), **IN_ORDER},
+        "other divisors",
+    ),
+}
+
+
+@pytest.mark.parametrize("loss", UNSLICEABLE)
+def test_a_loss_of_unknown_weights_runs_whole_and_is_never_sliced(tmp_path, loss):
+    settings, words = UNSLICEABLE[loss]
+    make = partial(build, tmp_path, num_train_epochs=1, **settings)
+    assert_same(outcome(trained(make(batchfit={}))), outcome(trained(make())), tolerance=0)
+    ours = make(batchfit=SLICED)
+    with pytest.raises(batchfit.BatchError, match=words):
+        ours.train()
+    assert ours.state.global_step == (2 if loss == "rare divisor" else 0)
+
+
+def test_given_shares_are_trusted(tmp_path):
+    ours = build(tmp_path, base=OwnStep, batchfit=SLICED, max_steps=2)
+    ours.slice_share = lambda inputs, whole: 1.0
+    assert_same(outcome(trained(ours)), outcome(trained(build(tmp_path, max_steps=2))))
+
+
+def test_a_micro_batch_that_cannot_be_cut_runs_whole(tmp_path, caplog):
+    def collate(rows):
+        batch = transformers.default_data_collator(rows)
+        return transformers.BatchEncoding({**batch, "position_ids": torch.arange(24)[None]})
+
+    make = partial(build, tmp_path, trainer={"data_collator": collate}, max_steps=2)
+    assert_same(outcome(trained(make(batchfit=SLICED))), outcome(trained(make())), tolerance=0)
+    assert len(logged(caplog, "position_ids")) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("deepspeed", "config.json", "DeepSpeed"),
+        ("fsdp", True, "FSDP"),
+        ("auto_find_batch_size", True, "auto_find_batch_size"),
+        ("optim", "adalomo", "adalomo"),
+        ("optim", "galore_adamw_layerwise", "during backward"),
+        ("_n_gpu", 2, "DataParallel"),
+    ],
+)
+def test_settings_that_break_a_promise_are_refused_by_name(tmp_path, name, value, words):
+    arguments = transformers.TrainingArguments(str(tmp_path), **ARGUMENTS)
+    setattr(arguments, name, value)
+    with pytest.raises(batchfit.OptionError, match=words):
+        batchfit.transformers.Trainer(llama(), arguments)
+
+
+def test_what_would_bypass_the_tuner_is_refused(tmp_path):
+    class Above(batchfit.transformers.Trainer):
+        def training_step(self, *arguments):
+            return super().training_step(*arguments)
+
+    with pytest.raises(batchfit.OptionError, match="TrainerMixin, MyTrainer"):
+        Above(llama())
+    with pytest.raises(batchfit.OptionError, match="TrainingArguments"):
+        build(tmp_path, batchfit={"max_grad_norm": 1.0})
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['accelerate'] = None; import batchfit.transformers"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "batchfit[transformers]" in run.stderr.splitlines()[-1]

@@ -1,0 +1,126 @@
+"""Tiny real models, their data, and runs of the stock Trainer and of ours."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from batchfit.transformers import TrainerMixin  # noqa: E402
+
+WORDS, LENGTH = 40, 24
+SHAPE = {
+    "vocab_size": WORDS,
+    "hidden_size": 8,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": LENGTH,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ARGUMENTS = {
+    "per_device_train_batch_size": 8,
+    "per_device_eval_batch_size": 8,
+    "gradient_accumulation_steps": 2,
+    "num_train_epochs": 2,
+    "learning_rate": 0.02,
+    # With the usual one, Adam turns the rounding of a gradient near 0 into a whole step.
+    "adam_epsilon": 1e-3,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.5,
+    "optim": "adamw_torch",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "disable_tqdm": True,
+    "report_to": "none",
+}
+
+
+def llama(**config):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, **config))
+
+
+def bert(head, **config):
+    config = transformers.BertConfig(**SHAPE, **{**NO_DROPOUT, **config})
+    return getattr(transformers, f"BertFor{head}")(config)
+
+
+def t5():
+    shape = {"d_model": 8, "d_kv": 4, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=WORDS, dropout_rate=0.0, decoder_start_token_id=0, **shape
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def texts(samples=38):
+    """Of uneven length. Every fourth has no label."""
+    generator = torch.Generator().manual_seed(1)
+    rows = []
+    for index in range(samples):
+        words = torch.randint(2, WORDS, (LENGTH,), generator=generator)
+        mask = torch.arange(LENGTH) < torch.randint(3, LENGTH, (), generator=generator)
+        labels = words.where(mask & (index % 4 > 0), -100)
+        rows.append({"input_ids": words * mask, "attention_mask": mask.long(), "labels": labels})
+    return rows
+
+
+def classes(samples=38):
+    return [{**row, "labels": row["input_ids"][0] % 2} for row in texts(samples)]
+
+
+def build(folder, make_model=llama, data=None, batchfit=None, base=None, trainer=(), **arguments):
+    """The stock trainer, or with `batchfit` ours. `trainer` holds more of its arguments."""
+    base = base or transformers.Trainer
+    is_seq2seq = issubclass(base, transformers.Seq2SeqTrainer)
+    kind = transformers.Seq2SeqTrainingArguments if is_seq2seq else transformers.TrainingArguments
+    torch.manual_seed(0)
+    model = make_model()
+    if not arguments.get("bf16"):
+        model.double()
+    data = data or texts()
+    keywords = {"train_dataset": data, "eval_dataset": data[:14], **dict(trainer)}
+    if batchfit is not None:
+        base = type("Ours", (TrainerMixin, base), {})
+        keywords["batchfit"] = {"max_wait_seconds": 0, **batchfit}
+    made = base(model, kind(str(folder), **{**ARGUMENTS, **arguments}), **keywords)
+    made.remove_callback(transformers.PrinterCallback)
+    return made
+
+
+def trained(trainer, cap=None, resume=None):
+    with cap or nullcontext():
+        trainer.train(resume)
+    return trainer
+
+
+def outcome(trainer):
+    """All that a run leaves, but for its timings."""
+    timings = ("runtime", "per_second", "preparation_time")
+    return {
+        "weights": trainer.model.state_dict(),
+        "moments": trainer.optimizer.state_dict()["state"],
+        "schedule": trainer.lr_scheduler.last_epoch,
+        "log": [
+            {name: float(value) for name, value in line.items() if not name.endswith(timings)}
+            for line in trainer.state.log_history
+        ],
+    }
+
+
+def assert_same(found, expected, tolerance=2e-5):
+    """The models take their loss in float32, whatever their own type."""
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def forward_sizes(trainer):
+    """A list that grows by the number of samples in each forward pass."""
+    sizes = []
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, inputs: sizes.append(len(inputs["attention_mask"])), with_kwargs=True
+    )
+    return sizes
