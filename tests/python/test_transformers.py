@@ -113,7 +113,7 @@ LOSSES = {
 def test_slices_give_the_stock_run(tmp_path, loss):
     make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
     ours = make(batchfit=SLICED)
-    sizes = forward_sizes(ours)
+    sizes = forward_sizes(ours.model)
     assert_same(outcome(trained(ours)), outcome(trained(make())))
     assert 8 not in sizes
 
@@ -124,7 +124,7 @@ def test_without_a_fault_every_bit_is_the_stock_trainers(tmp_path, settings):
     settings = {"eval_strategy": "epoch", "include_num_input_tokens_seen": "all", **settings}
     make = partial(build, tmp_path, model, gradient_accumulation_steps=3, **settings)
     stock, ours = make(), make(batchfit={})
-    sizes = forward_sizes(stock), forward_sizes(ours)
+    sizes = forward_sizes(stock.model), forward_sizes(ours.model)
     torch.manual_seed(1)
     expected = outcome(trained(stock))
     torch.manual_seed(1)
@@ -148,7 +148,7 @@ def test_a_cap_that_kills_the_stock_trainer_is_survived(tmp_path, memory):
     assert_same(outcome(trained(ours, memory.room(room))), outcome(stock))
 
 
-class FailInStep(transformers.TrainerCallback):
+class FailInStep:
     """Fails the nth allocation of the first update's forward, backward, clipping and update."""
 
     def __init__(self, memory, nth):

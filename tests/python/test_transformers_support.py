@@ -117,10 +117,10 @@ def assert_same(found, expected, tolerance=2e-5):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def forward_sizes(trainer):
+def forward_sizes(model):
     """A list that grows by the number of samples in each forward pass."""
     sizes = []
-    trainer.model.register_forward_pre_hook(
+    model.register_forward_pre_hook(
         lambda _, __, inputs: sizes.append(len(inputs["attention_mask"])), with_kwargs=True
     )
     return sizes

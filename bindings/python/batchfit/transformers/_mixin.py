@@ -69,6 +69,7 @@ class TrainerMixin(_Base):
             scaler=self.accelerator.scaler,
             before_update=self.__before_update,
             on_roll_back=self.__roll_back,
+            process_group=torch.distributed.group.WORLD if self.args.world_size > 1 else None,
             **options,
         )
 

@@ -71,7 +71,7 @@ class Reading:
                 loss = loss_fn(inputs, items).mean()
             self.loss = float(loss.detach())
             self.items_power = self._differentiate(loss, items) if loss.requires_grad else None
-        self.is_telling = math.isfinite(self.loss) and self.loss != 0
+        self.is_telling = math.isfinite(self.loss) and self.loss != 0 and bool(self.squares)
         self.tolerance = max(self.tolerance, _tolerance_of(loss))
         self._power_tolerance = 4 * max(torch.finfo(loss.dtype).eps, 1e-6)
 
@@ -94,6 +94,9 @@ class Reading:
     def _tap(self, key: tuple[int, int], output: Any) -> Any:
         if not isinstance(output, torch.Tensor) or not output.is_floating_point():
             return output
+        # A layer such as a CRF gives the loss itself.
+        if output.ndim == 0:
+            return output
         self.tolerance = max(self.tolerance, _tolerance_of(output))
         # Any outputs serve to test a loss. Where real ones fit well, rounding rules the gradient.
         output = output.detach().tanh().add_(self._anchor)
@@ -105,7 +108,7 @@ class Reading:
 def _note_squares(squares: dict[Any, torch.Tensor], key: object, grad: torch.Tensor | None) -> None:
     if grad is None or grad.numel() == 0:
         return
-    rows = grad.reshape(len(grad) if grad.ndim else 1, -1)
+    rows = grad.reshape(len(grad), -1)
     wide = torch.promote_types(grad.dtype, torch.float32)
     found = torch.linalg.vector_norm(rows, dim=1, dtype=wide).cpu().double().square()
     squares[key] = torch.cat([squares[key], found]) if key in squares else found

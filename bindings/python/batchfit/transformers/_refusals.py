@@ -86,6 +86,12 @@ def check_model(trainer: Any) -> None:
             "DataParallel, which the Trainer uses when one process sees several GPUs",
             "its loss depends on how a batch falls on them; use torchrun or CUDA_VISIBLE_DEVICES",
         )
+    kinds = {parameter.device.type for parameter in trainer.model.parameters()}
+    if trainer.args.world_size > 1 and kinds != {trainer.args.device.type}:
+        refuse(
+            "a model that is not on its rank's device (see fp16_full_eval and bf16_full_eval)",
+            "the memory for summing its gradients is set aside now; move the model there first",
+        )
 
 
 def check_optimizer(optimizer: object) -> None:

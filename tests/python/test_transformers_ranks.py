@@ -1,0 +1,88 @@
+"""Two real processes, against the stock Trainer on the same two. Starting them is slow, so one
+launch runs every case."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import batchfit
+import pytest
+import torch.distributed as dist
+from test_manual import examples
+from test_transformers import Starve
+from test_transformers_support import (
+    ARGUMENTS,
+    assert_same,
+    bert,
+    build,
+    forward_sizes,
+    llama,
+    outcome,
+    texts,
+    trained,
+    transformers,
+)
+
+LOSSES = {
+    "tokens of all ranks": {},
+    "tokens of each rank": {"average_tokens_across_devices": False},
+    "means of micro-batches": {"make_model": partial(bert, "MaskedLM")},
+}
+
+
+def one_rank_is_capped(rank, memory, folder, settings):
+    make = partial(build, folder, eval_strategy="epoch", **settings)
+    stock, ours = make(), make(batchfit={})
+    room, sizes = 0.6 * memory.need(stock.train), forward_sizes(ours.model)
+    trained(ours, memory.room(room) if rank == 1 else nullcontext())
+    assert_same(outcome(ours), outcome(stock))
+    assert (min(sizes) < 8) == (rank == 1)
+    return outcome(ours)["weights"]
+
+
+def one_rank_gives_up(rank, folder):
+    model = partial(llama, attention_dropout=0.2)
+    make = partial(build, make_model=model, save_strategy="steps")
+    stock = trained(make(folder / "stock"))
+    ours = make(folder / "ours", batchfit={})
+    Starve(ours, [1] if rank == 1 else [])
+    with pytest.raises(batchfit.GaveUp):
+        ours.train()
+    dist.barrier()
+    resumed = trained(make(folder / "ours", batchfit={}), resume=True)
+    assert_same(outcome(resumed)["weights"], outcome(stock)["weights"])
+    assert resumed.tuner.state_dict()["jobs"]["train"]["faults"] >= rank
+    return outcome(resumed)["weights"]
+
+
+class Gathering(transformers.Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        self.accelerator.gather(inputs["labels"])
+        return super().compute_loss(model, inputs, **keywords)
+
+
+def run_the_manual(folder):
+    arguments = transformers.TrainingArguments(str(folder), **ARGUMENTS)
+    model = bert("MaskedLM")
+    names = {"model": model, "args": arguments, "data": texts()}
+    for code in examples("docs/transformers.md")[:-1]:
+        exec(code, names)
+    own = names["PerAnswer"](model, arguments, batchfit={"max_slice": 3})
+    assert_same(own.evaluate(texts())["eval_loss"], names["metrics"]["eval_loss"])
+
+
+def every_case(rank, memory, folder):
+    weights = [one_rank_is_capped(rank, memory, folder, settings) for settings in LOSSES.values()]
+    weights.append(one_rank_gives_up(rank, folder))
+    with pytest.raises(batchfit.OptionError, match="other ranks inside compute_loss"):
+        build(folder, base=Gathering, batchfit={}).train()
+    run_the_manual(folder)
+    return weights
+
+
+def test_two_ranks_match_the_stock_trainer_and_each_other(run_ranks, tmp_path):
+    first, second = run_ranks(2, every_case, tmp_path)
+    assert_same(first, second, tolerance=0)
+
+
+def test_the_manuals_examples_run_in_one_process(tmp_path):
+    run_the_manual(tmp_path)
