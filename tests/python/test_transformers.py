@@ -322,6 +322,19 @@ def test_giving_up_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, step):
     assert resumed.state.total_flos == stock.state.total_flos
 
 
+def test_a_last_checkpoint_that_fails_is_not_left_half_written(tmp_path):
+    def fail():
+        raise out_of_memory()
+
+    ours = build(tmp_path, batchfit={}, save_strategy="steps", save_steps=2)
+    starve = Starve(ours, [3])
+    save = ours._save_scaler
+    ours._save_scaler = lambda folder: fail() if starve.step == 3 else save(folder)
+    with pytest.raises(batchfit.GaveUp):
+        ours.train()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-2"]
+
+
 def test_a_skipped_batch_holds_the_schedule_and_an_evaluation_is_never_skipped(tmp_path):
     ours = build(tmp_path, batchfit={"on_exhausted": "skip"}, max_steps=3)
     starve = Starve(ours, [1])

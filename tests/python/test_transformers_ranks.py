@@ -36,6 +36,27 @@ def one_rank_is_capped(rank, memory, folder, settings):
     trained(ours, memory.room(room) if rank == 1 else nullcontext())
     assert_same(outcome(ours), outcome(stock))
     assert (min(sizes) < 8) == (rank == 1)
+    assert type(stock.model_wrapped).__name__ == "DistributedDataParallel"
+    return outcome(ours)["weights"]
+
+
+class FailInUpdate(transformers.TrainerCallback):
+    """Fails an allocation in the midst of the first update."""
+
+    def __init__(self, memory):
+        self.memory, self.is_armed = memory, True
+
+    def on_pre_optimizer_step(self, *_, **__):
+        if self.is_armed:
+            self.memory.fails_at, self.is_armed = self.memory.allocations + 120, False
+
+
+def one_ranks_first_update_fails(rank, memory, folder):
+    callbacks, before = [FailInUpdate(memory)] if rank == 1 else [], memory.refusals
+    ours = trained(build(folder, batchfit={}, trainer={"callbacks": callbacks}))
+    assert memory.refusals - before == rank
+    assert ours.tuner.state_dict()["jobs"]["train"]["attempts"] > ours.state.global_step
+    assert_same(outcome(ours), outcome(trained(build(folder))))
     return outcome(ours)["weights"]
 
 
@@ -72,7 +93,7 @@ def run_the_manual(folder):
 
 def every_case(rank, memory, folder):
     weights = [one_rank_is_capped(rank, memory, folder, settings) for settings in LOSSES.values()]
-    weights.append(one_rank_gives_up(rank, folder))
+    weights += [one_ranks_first_update_fails(rank, memory, folder), one_rank_gives_up(rank, folder)]
     with pytest.raises(batchfit.OptionError, match="other ranks inside compute_loss"):
         build(folder, base=Gathering, batchfit={}).train()
     run_the_manual(folder)

@@ -1,8 +1,11 @@
 """The tuner's state beside a checkpoint, and a last checkpoint when a run cannot go on."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
+
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .._errors import logger
 from .._randomness import Randomness, Restore
@@ -52,6 +55,16 @@ class LastStep:
 
     def save(self, trainer: Any) -> None:
         step = trainer.state.global_step
-        if trainer.args.save_strategy != "no" and self.saved_step not in (None, step):
+        if trainer.args.save_strategy == "no" or self.saved_step in (None, step):
+            return
+        folder = Path(trainer._get_output_dir(trainer._trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        is_new = not folder.exists()
+        try:
             trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
-            logger.warning("saved a checkpoint of step %d, to resume from", step)
+        except Exception:
+            logger.exception("could not save a checkpoint of step %d", step)
+            # Memory is short, so this may well happen, and resuming would pick the latest folder.
+            if is_new:
+                shutil.rmtree(folder, ignore_errors=True)
+        else:
+            logger.warning("saved %s, to resume from", folder)

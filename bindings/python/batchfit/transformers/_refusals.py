@@ -16,6 +16,7 @@ _PRIVATE_METHODS = (
     "_clip_grad_norm",
     "_get_grad_norm",
     "_get_num_items_in_batch",
+    "_get_output_dir",
     "_save_checkpoint",
     "_save_rng_state",
 )
