@@ -77,9 +77,9 @@ def alike_at_first():
     return [{**rows[1], "input_ids": row["input_ids"]} for row in rows[:16]] + rows[16:]
 
 
-def one_label_in_four():
+def few_labels():
     return [
-        row if i % 4 == 1 else {**row, "labels": row["labels"] * 0 - 100}
+        row if i % 8 in (1, 2) else {**row, "labels": row["labels"] * 0 - 100}
         for i, row in enumerate(texts())
     ]
 
@@ -99,7 +99,7 @@ LOSSES = {
     "encoder and decoder": {"make_model": t5, "base": transformers.Seq2SeqTrainer},
     "own loss over items": with_loss(over_items),
     "own mean, alike at first": with_loss(own_token_mean, data=alike_at_first(), **IN_ORDER),
-    "own sum, few labels": with_loss(plain_sum, data=one_label_in_four(), **IN_ORDER),
+    "own sum, few labels": with_loss(plain_sum, data=few_labels(), **IN_ORDER),
     "no labels": {
         "make_model": partial(bert, "MaskedLM"),
         "data": a_micro_batch_without_labels(),
