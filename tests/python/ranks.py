@@ -17,6 +17,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from capped import install_allocator
 
 # Importing PyTorch once, and forking that, saves seconds in each test.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -24,8 +25,6 @@ _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "batchfit._
 
 
 def _run(library, folder, rank, count, timeout, program, arguments):
-    from conftest import install_allocator
-
     for name, value in {"RANK": rank, "WORLD_SIZE": count}.items():
         os.environ[name] = os.environ[f"LOCAL_{name}"] = str(value)
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}

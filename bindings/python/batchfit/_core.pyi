@@ -88,8 +88,9 @@ class Machine:
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""
 
-    def fault(self) -> tuple[bool, bool, bool, float]:
-        """Whether it was in the update, a probe, at the smallest slices; and how long to wait."""
+    def fault(self) -> tuple[bool, bool, bool, bool, float]:
+        """Whether it was in the update, a probe, at a size that had fit, at the smallest slices;
+        and how long to wait."""
 
     def explain(self, detail: str | None, /) -> str: ...
     def settings(self) -> tuple[int, bool, float]:

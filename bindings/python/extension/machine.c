@@ -173,9 +173,9 @@ static PyObject *fault(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     const bf_step_state *step = &machine_of(self)->step;
     bool is_smallest = bf_plan_make(&step->rules, step->batch.samples, 1).slice == step->plan.slice;
-    return Py_BuildValue("NNNd", PyBool_FromLong(step->fault.in_update),
-                         PyBool_FromLong(step->fault.was_probe), PyBool_FromLong(is_smallest),
-                         step->wait_seconds);
+    return Py_BuildValue(
+        "NNNNd", PyBool_FromLong(step->fault.in_update), PyBool_FromLong(step->fault.was_probe),
+        PyBool_FromLong(step->fault.had_fit), PyBool_FromLong(is_smallest), step->wait_seconds);
 }
 
 static PyObject *explain(PyObject *self, PyObject *arguments) {

@@ -1,0 +1,103 @@
+"""Every tool through every scenario."""
+
+import dataclasses
+import importlib.util
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import frameworks
+import loops
+from runner import Outcome, Runner
+from scenarios import Scenario
+from workload import Task
+
+Tool = Callable[[Task], Any]
+
+PEERS: dict[str, tuple[str, Tool]] = {
+    "accelerate": ("accelerate", frameworks.with_accelerate),
+    "Trainer": ("transformers", frameworks.with_trainer),
+    "Lightning": ("lightning", frameworks.with_lightning),
+    "Composer": ("composer", frameworks.with_composer),
+}
+
+
+def installed_peers(device: str, ranks: int = 1) -> dict[str, Tool]:
+    """Composer's automatic mode needs a GPU, and its own launcher for several."""
+    return {
+        name: tool
+        for name, (package, tool) in PEERS.items()
+        if importlib.util.find_spec(package)
+        and (name != "Composer" or (device, ranks) == ("cuda", 1))
+    }
+
+
+def _calibrate(runner: Runner, scenario: Scenario) -> tuple[Runner, Outcome]:
+    """Gives a runner that knows what training needs, and the run with unlimited memory."""
+    unlimited = dataclasses.replace(
+        scenario, room=None, squeezed_room=None, starves_an_update=False
+    )
+    ordinary = dataclasses.replace(
+        unlimited, has_long_sample=False, evaluation_batches=0, stops_after=2
+    )
+    least, whole = (
+        runner.run(partial(loops.by_hand, slices=k), ordinary).peak_bytes
+        for k in (runner.shape.batch, 1)
+    )
+    return dataclasses.replace(runner, needs=(least, whole)), runner.run(loops.plain, unlimited)
+
+
+def _choose_by_hand(runner: Runner, scenario: Scenario) -> tuple[int, Tool]:
+    """The quicker of the fewest slices that get through, and the fewest of even size."""
+    seconds: dict[int, float] = {}
+    for slices in range(1, runner.shape.batch + 1):
+        is_even = runner.shape.batch % slices == 0
+        if seconds and not is_even:
+            continue
+        outcome = runner.run(partial(loops.by_hand, slices=slices), scenario)
+        if outcome.failure is None:
+            seconds[slices] = outcome.seconds
+        if seconds and is_even:
+            break
+    best = min(seconds, key=seconds.__getitem__)
+    return best, partial(loops.by_hand, slices=best)
+
+
+def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
+    if outcome.failure is not None:
+        return f"no: {outcome.failure} | | | | |"
+    batch, lost, repeated = outcome.counts
+    distance = (outcome.weights - reference.weights).norm() / (
+        reference.weights - reference.start
+    ).norm()
+    return f"yes | {batch} | {lost} / {repeated} | {distance:.0e} | {ratio:.3f} |"
+
+
+def compare(runner: Runner, scenario: Scenario, repeats: int) -> tuple[float, int]:
+    """Prints the rows. Gives batchfit's time over the hand-chosen one, and its late steps."""
+    runner, reference = _calibrate(runner, scenario)
+    # No number of slices helps an update, so the hand-chosen run is spared that fault.
+    spared = dataclasses.replace(scenario, starves_an_update=False)
+    slices, by_hand = _choose_by_hand(runner, spared)
+    tools: dict[str, Tool] = {"plain loop": loops.plain, "batchfit": loops.with_batchfit}
+    tools |= installed_peers(runner.shape.device, scenario.ranks)
+    tools["halve, never grow"] = loops.halving
+    runs: dict[str, list[Outcome]] = {name: [] for name in tools}
+    hand_seconds = []
+    for _ in range(repeats):
+        hand_seconds.append(runner.run(by_hand, spared).seconds)
+        for name, tool in tools.items():
+            if not any(outcome.failure for outcome in runs[name]):
+                runs[name].append(runner.run(tool, scenario))
+    best = statistics.median(hand_seconds)
+    ratios = {
+        name: statistics.median(o.seconds for o in each) / best for name, each in runs.items()
+    }
+    title = f"**{scenario.title}**, {runner.shape.device}"
+    print(
+        f"| {title} | by hand: {slices} x {runner.shape.batch / slices:.0f} | | | | {best:.1f} s |"
+    )
+    for name, each in runs.items():
+        print(f"| {name} | {_describe(each[-1], reference, ratios[name])}", flush=True)
+    return ratios["batchfit"], runs["batchfit"][-1].late_steps
