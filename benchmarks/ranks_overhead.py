@@ -54,9 +54,11 @@ def compare(name: str, net: nn.Module, shape: tuple[int, ...], steps: int) -> fl
     for index in range(30):
         for work in (plain, tuned) if index % 2 else (tuned, plain):
             times[work].append(measure_seconds(work, steps))
-    ratio = statistics.median(own / base for base, own in zip(*times.values(), strict=True))
+    ratio: float = statistics.median(own / base for base, own in zip(*times.values(), strict=True))
     if dist.get_rank() == 0:
-        print(f"| {name}, batch {shape} | {statistics.median(times[plain]) * 1e3:.2f} | {ratio:.3f} |")
+        print(
+            f"| {name}, batch {shape} | {statistics.median(times[plain]) * 1e3:.2f} | {ratio:.3f} |"
+        )
     return ratio
 
 
@@ -68,7 +70,9 @@ def main() -> int:
     if dist.get_rank() == 0:
         print(f"PyTorch {torch.__version__}, {dist.get_world_size()} ranks, {dist.get_backend()}")
         print("| model | stock ms | ratio |\n|---|---|---|")
-    compare("2-layer MLP", nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), (32, 32), 20)
+    compare(
+        "2-layer MLP", nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), (32, 32), 20
+    )
     shape = (64, 3, 224, 224) if HAS_GPUS else (16, 3, 64, 64)
     ratio = compare("ResNet-18", resnet18(), shape, 5 if HAS_GPUS else 1)
     dist.destroy_process_group()

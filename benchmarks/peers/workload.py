@@ -88,7 +88,7 @@ class Task:
     def collate(self, ids: Sequence[int]) -> Batch:
         tokens = self._tokens[list(ids)]
         if self.long_sample in ids:
-            is_long = np.equal(ids, self.long_sample)[:, None]
+            is_long = np.array([[each == self.long_sample] for each in ids])
             tokens = np.concatenate([tokens, np.tile(tokens * is_long, 7)], 1)
         labels = tokens[:, 0] % CLASSES
         return {

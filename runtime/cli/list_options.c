@@ -43,8 +43,20 @@ static void print_as_text(void) {
     for (size_t i = 0; bf_policy_name_at(i); i++) document_entry(&page, bf_policy_name_at(i));
 }
 
+static void print_as_markdown(void) {
+    puts("| option | accepts | default | meaning |\n|---|---|---|---|");
+    const bf_option_info *option;
+    for (size_t i = 0; (option = bf_option_at(i)); i++)
+        printf("| `%s` | %s | %s | %s |\n", option->name, option->accepts, option->default_value,
+               option->help);
+}
+
 static int list_options(const arguments *given) {
-    (arguments_flag(given, "--json", 0) ? print_as_json : print_as_text)();
+    bool as_json = arguments_flag(given, "--json", 0);
+    bool as_markdown = arguments_flag(given, "--markdown", 0);
+    if (as_json && as_markdown)
+        return refuse_usage(given, phrase_of("choose --json or --markdown"));
+    (as_json ? print_as_json : as_markdown ? print_as_markdown : print_as_text)();
     return EXIT_SUCCESS;
 }
 
@@ -52,6 +64,8 @@ const command options_command = {
     .name = "options",
     .summary = "list the options and the shipped policies",
     .details = "Lists each option with its environment variable, and the shipped policies.",
-    .flags = (const flag[]){{.name = "--json", .help = "print JSON, for scripts"}, {0}},
+    .flags = (const flag[]){{.name = "--json", .help = "print JSON, for scripts"},
+                            {.name = "--markdown", .help = "print the manual's table"},
+                            {0}},
     .run = list_options,
 };

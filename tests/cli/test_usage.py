@@ -59,6 +59,9 @@ class Usage(CommandTest):
         self.assertEqual({option["name"] for option in listed["options"]}, set(manual))
         shipped = {path.stem for path in (ROOT / "scripts/policies").glob("*.lua")}
         self.assertEqual(set(listed["policies"]), shipped)
+        self.assertIn(
+            self.batchfit("options", "--markdown"), (ROOT / "docs/options.md").read_text()
+        )
         text = self.batchfit("options")
         for option in listed["options"]:
             self.assertEqual(option["environment"], "BATCHFIT_" + option["name"].upper())

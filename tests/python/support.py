@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import contextmanager
 
 import batchfit
 import numpy as np
@@ -98,3 +99,14 @@ def random_bits():
 
 def logged(caplog, words):
     return [record for record in caplog.records if words in record.getMessage()]
+
+
+@contextmanager
+def gpu_room(extra_bytes):
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + extra_bytes
+    torch.cuda.set_per_process_memory_fraction(min(allowed / torch.cuda.mem_get_info()[1], 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -3,12 +3,23 @@
 import copy
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import batchfit
 import pytest
 import torch
 from batchfit._memory import Devices
-from support import as_bits, classifier, logged, make_batch, mlp, plain_step, sgd, tuner_for
+from support import (
+    as_bits,
+    classifier,
+    gpu_room,
+    logged,
+    make_batch,
+    mlp,
+    plain_step,
+    sgd,
+    tuner_for,
+)
 from torch import nn
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,15 +53,8 @@ def test_readings_count_the_cache_as_free_and_respect_the_fraction(monkeypatch):
 
 @pytest.fixture
 def allow():
-    def set_room(extra_bytes):
-        torch.cuda.empty_cache()
-        total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(
-            min((torch.cuda.memory_reserved() + extra_bytes) / total, 1.0)
-        )
-
-    yield set_room
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    with ExitStack() as rooms:
+        yield lambda extra_bytes: rooms.enter_context(gpu_room(extra_bytes))
 
 
 def wide_model():

@@ -101,3 +101,23 @@ def test_the_script_for_several_ranks_runs_under_torchrun(tmp_path):
     journals = sorted(tmp_path.glob("run.rank*.jsonl"))
     report = json.loads(subprocess.check_output([command, "report", "--json", *journals]))
     assert (report["steps"], len(report["ranks"]), report["healthy"]) == (10, 2, True)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text()))
+    headers = "".join(path.read_text() for path in (ROOT / "runtime/include").rglob("*.h"))
+    functions = re.findall(r"^BF_API[^;(]*\b(bf_\w+)\(", headers, re.MULTILINE)
+    methods = [name for name in vars(batchfit.Tuner) if not name.startswith("_")]
+    assert len(functions) > 30
+    assert {*functions, *methods, *batchfit.__all__} - listed == set()
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, f"{page.name}: {path}#{anchor}"

@@ -1,13 +1,13 @@
 """Two NCCL ranks with real faults. With one GPU they share it, and talk over sockets."""
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import batchfit
 import pytest
 import torch
 import torch.distributed as dist
-from support import as_bits, assert_same_weights, classifier, make_batch, mlp, plain_step
+from support import as_bits, assert_same_weights, classifier, gpu_room, make_batch, mlp, plain_step
 from test_ranks import assert_identical, pair, share_out
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -33,17 +33,6 @@ def join_nccl(rank, net, **settings):
     return parts
 
 
-@contextmanager
-def room(extra_bytes):
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + extra_bytes
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 def gpu_batches(rank, factor):
     return share_out(rank, lambda samples: [part.cuda() for part in make_batch(factor * samples)])
 
@@ -56,7 +45,7 @@ def faults(rank, memory):
     tuner._context.on_roll_back = hoard.clear
     for factor, extra_mib, hoarded_mib in ((1, 700, 400), (256, 700, 0), (1, 400, 200)):
         batch, joined = gpu_batches(rank, factor)
-        with room(extra_mib * MIB) if rank == 1 else nullcontext():
+        with gpu_room(extra_mib * MIB) if rank == 1 else nullcontext():
             hoard.append(torch.empty(hoarded_mib * MIB * rank, dtype=torch.uint8, device="cuda"))
             results.append(tuner.step(classifier(model), batch))
         torch.testing.assert_close(

@@ -22,8 +22,9 @@ from ._errors import (
     logger,
     summarise,
 )
+from ._garbage import Collector
 from ._jobs import Job
-from ._memory import collect_tensors, count_promotions, flush_autograd, read_refusal
+from ._memory import flush_autograd, read_refusal
 from ._ranks.wrappers import bypassing
 from ._results import Result
 
@@ -72,8 +73,7 @@ class Driver:
         self._is_dirty = False
         self._is_retry = False
         self._update_faults = 0
-        self._promotions = count_promotions()
-        self._has_collected_all = False
+        self._collector = Collector()
 
     def run(self, name: str) -> Result:
         job, context = self._job, self._context
@@ -267,16 +267,6 @@ class Driver:
             return (_core.DEVICE_LOST, *_DONE[1:])
         return _DONE
 
-    def _collect(self, was_probe: bool, is_grave: bool) -> bool:
-        """While sizes are searched, only what the failed attempt has left is worth the time."""
-        has_promoted = self._promotions is None or self._promotions != count_promotions()
-        is_due = has_promoted or (is_grave and not self._has_collected_all)
-        collects_all = is_due and not was_probe
-        self._has_collected_all |= collects_all
-        collected = collect_tensors(only_young=not collects_all)
-        self._promotions = count_promotions()
-        return collected
-
     def _reclaim(self) -> Outcome:
         context = self._context
         in_update, was_probe, had_fit, is_smallest, _ = self._machine.fault()
@@ -288,7 +278,7 @@ class Driver:
             )
         else:
             freed_own = is_smallest and context.wide_sums.give_up()
-        collected = self._collect(was_probe, had_fit or in_update or is_smallest)
+        collected = self._collector.collect(was_probe, had_fit or in_update or is_smallest)
         emptied = context.devices.empty_caches()
         context.devices.have_flushed()
         reading = (*context.devices.read(), *read_refusal(self._error))

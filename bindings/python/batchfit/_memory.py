@@ -1,8 +1,6 @@
 """Reading and freeing the memory that PyTorch holds."""
 
-import gc
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,40 +13,12 @@ Reading = tuple[int, int, int, int]
 
 NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
 
-_HAS_GENERATIONS = sys.version_info < (3, 14)
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _AMOUNT = r"\b(\d{1,9}(?:\.\d+)?) (bytes|KiB|MiB|GiB)"
 _REFUSAL_PATTERNS = (
     f"Tried to allocate {_AMOUNT}",
     f"{_AMOUNT} is reserved by PyTorch but unallocated",
 )
-
-
-def _is_tensor(value: object) -> bool:
-    # isinstance would ask proxies for their class, which can fail or warn.
-    return issubclass(type(value), torch.Tensor)
-
-
-def count_promotions() -> int | None:
-    """While this stays the same, no new object has left the collector's young generations."""
-    return gc.get_count()[2] if _HAS_GENERATIONS else None
-
-
-def collect_tensors(only_young: bool) -> bool:
-    """Runs the cycle collector, and tells whether any of the garbage was a tensor. Going through
-    the old objects too takes tenths of a second."""
-    generation = 1 if only_young else 2
-    flags, kept = gc.get_debug(), len(gc.garbage)
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    try:
-        gc.collect(generation)
-    finally:
-        gc.set_debug(flags)
-    found = any(map(_is_tensor, gc.garbage[kept:]))
-    del gc.garbage[kept:]
-    if found:
-        gc.collect()
-    return found
 
 
 def flush_autograd() -> None:

@@ -100,7 +100,7 @@ def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
     for name, child in (attributes | dict(getattr(value, "__dict__", {}))).items():
         if isinstance(value, torch.nn.Module) and name in _MODULE_TABLES:
-            yield from ((f"{path}.{key}", item) for key, item in child.items())
+            yield from ((f"{path}.{key}", item) for key, item in dict(child or {}).items())
         elif "_hook" not in name and (not name.startswith("__") or name == "__call__"):
             yield f"{path}.{name}", child
     for kind in filter(_is_users, type(value).__mro__):

@@ -2,7 +2,7 @@
 runs inside forward and backward, where a fault can strike, and so it is bypassed."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import OptionError
+from .._replace import replacing
 
 _REFUSED_SETTINGS = {
     "_comm_hooks": "a communication hook",
@@ -49,12 +50,7 @@ def _run_module(wrapper: DistributedDataParallel, *inputs: Any, **keywords: Any)
 
 @contextmanager
 def bypassing(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
-    """A second tuner may use the same wrapper inside the first one's call."""
-    fresh = [wrapper for wrapper in wrappers if "forward" not in vars(wrapper)]
-    try:
-        for wrapper in fresh:
-            vars(wrapper)["forward"] = partial(_run_module, wrapper)
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(replacing(wrapper, forward=partial(_run_module, wrapper)))
         yield
-    finally:
-        for wrapper in fresh:
-            vars(wrapper).pop("forward", None)

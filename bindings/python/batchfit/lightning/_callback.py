@@ -8,13 +8,13 @@ from typing import Any
 from .._batch import Split
 from .._errors import OptionError, TornUpdate
 from .._loss import BatchLoss
+from .._replace import replacing
 from .._tuner import Tuner
 from . import _refusals
 from ._base import Callback
 from ._evaluation import evaluate
 from ._progress import Progress
 from ._steps import Settings, Steps
-from ._swap import swapped
 from ._training import Training
 
 # Not among the callbacks' states, where a trainer without this callback would warn of it.
@@ -102,8 +102,8 @@ class BatchFit(Callback):
         evaluations = {name: partial(evaluate, steps, name) for name in names}
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self._swaps = ExitStack()
-        self._swaps.enter_context(swapped(trainer.strategy, **evaluations))
-        self._swaps.enter_context(swapped(loop, run=partial(self._train, training)))
+        self._swaps.enter_context(replacing(trainer.strategy, **evaluations))
+        self._swaps.enter_context(replacing(loop, run=partial(self._train, training)))
 
     def _train(self, training: Training, *arguments: Any) -> dict[str, Any]:
         # on_give_up may save a checkpoint before there is an error to see.

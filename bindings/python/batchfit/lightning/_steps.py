@@ -10,12 +10,12 @@ import torch
 from torchmetrics import Metric
 
 from .._batch import Split
+from .._replace import replacing
 from .._tuner import Tuner
 from ._attributes import SavedAttributes
 from ._logs import Entry, Merger, Slice, merge_losses
 from ._metrics import BatchMetrics
 from ._refusals import refuse, refusing
-from ._swap import swapped
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -108,13 +108,13 @@ class Steps:
         with ExitStack() as stack:
             stack.callback(self._logged.clear)
             for owner in (self.module, *self.trainer.callbacks):
-                stack.enter_context(swapped(owner, log=self._hold))
+                stack.enter_context(replacing(owner, log=self._hold))
             if self.trainer.world_size > 1:
-                stack.enter_context(swapped(self.trainer.strategy, **_COLLECTIVES))
+                stack.enter_context(replacing(self.trainer.strategy, **_COLLECTIVES))
                 for metric in self._before_call.metrics.values():
                     if metric.dist_sync_on_step:
                         refuse("dist_sync_on_step", "a retry on one rank would hang the others")
-                    stack.enter_context(swapped(metric, dist_sync_fn=_METRIC_SYNC))
+                    stack.enter_context(replacing(metric, dist_sync_fn=_METRIC_SYNC))
             yield
 
     @contextmanager
@@ -158,7 +158,7 @@ class Steps:
         """`log` files a value under the running hook, and precision sets a number's type."""
         plugin = self.trainer.precision_plugin
         precision = getattr(plugin, _CONTEXTS[hook])() if hook in _CONTEXTS else nullcontext()
-        with swapped(self.module, _current_fx_name=hook), precision:
+        with replacing(self.module, _current_fx_name=hook), precision:
             yield
 
     def run(self, step: str, data: Any, *arguments: Any) -> Any:
@@ -186,5 +186,5 @@ class Steps:
                 if entry.metric is None:
                     self.module.log(entry.name, entry.value, **entry.options)
                     continue
-                with swapped(entry.metric, _forward_cache=entry.value):
+                with replacing(entry.metric, _forward_cache=entry.value):
                     self.module.log(entry.name, entry.metric, **entry.options)

@@ -9,10 +9,10 @@ import torch
 
 from .._errors import BatchError
 from .._inventory import parameters_of
+from .._replace import replacing
 from .._results import Result
 from ._refusals import check_classes, is_overridden, refuse
 from ._steps import Steps
-from ._swap import swapped
 
 _STEP = "training_step"
 
@@ -65,7 +65,7 @@ class Training:
             self._differentiate(self._steps.tuner.backward, batch)
             self._after_backward()
         else:
-            with swapped(self._trainer.strategy, optimizer_step=partial(self._step, batch)):
+            with replacing(self._trainer.strategy, optimizer_step=partial(self._step, batch)):
                 self._loop._optimizer_step(batch_idx, _refuse_optimizer_step)
         outputs, self._outputs = self._outputs, None
         if outputs is None:
@@ -188,7 +188,7 @@ class Training:
                 self._after_backward()
             unscale(optimizer)
 
-        return swapped(self.scaler, unscale_=unscale_after_hook)
+        return replacing(self.scaler, unscale_=unscale_after_hook)
 
     def before_update(self) -> None:
         steps = self._steps

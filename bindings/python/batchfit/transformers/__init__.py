@@ -1,7 +1,7 @@
 """Hugging Face's trainers, surviving running out of memory. See docs/transformers.md."""
 
 try:
-    import accelerate  # type: ignore[import-untyped]  # noqa: F401
+    import accelerate  # noqa: F401
     import transformers
 except ImportError as error:
     raise ImportError(

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
 from .._errors import BatchError, Interrupted, OneWarning
+from .._replace import replacing
 from .._tuner import Tuner
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
@@ -20,7 +21,6 @@ from ._events import Events
 from ._micro_batch import MicroBatch
 from ._prediction import Prediction
 from ._probe import LossFn
-from ._replace import replacing
 from ._weights import Losses, Weights
 from ._window import Window
 

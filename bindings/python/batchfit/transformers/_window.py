@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from .._replace import replacing
 from .._results import Result
 from .._tuner import Tuner
-from ._replace import replacing
 from ._weights import Weights
 
 # The micro-batch's index, the first row, the number of rows, and their inputs.

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextmanager
-def swapped(owner: object, **replacements: Any) -> Iterator[None]:
+def replacing(owner: object, **replacements: Any) -> Iterator[None]:
     attributes = vars(owner)
     before = {name: attributes[name] for name in replacements if name in attributes}
     attributes.update(replacements)
