@@ -4,11 +4,13 @@ import logging
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import batchfit
 import pytest
 import torch
 import torch.distributed as dist
+from batchfit._ranks import buckets
 from support import as_bits, classifier, limited, make_batch, mlp, tuner_for
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -143,6 +145,40 @@ def long_wait(rank, memory):
 def test_a_rank_may_wait_for_memory_longer_than_the_groups_timeout(run_ranks):
     first, second = run_ranks(2, long_wait, timeout=3)
     assert first[0] == second[0] and second[1] > 3
+
+
+def ctrl_c_in_the_sum(rank, memory):
+    buckets.MAX_BUCKET_BYTES = 256
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, all_reduce = DDP(mlp()), dist.all_reduce
+    tuner = tuner_for(model)
+
+    def press_and_reduce(*arguments, **keywords):
+        signal.raise_signal(signal.SIGINT)
+        return all_reduce(*arguments, **keywords)
+
+    if rank == 1:
+        dist.all_reduce = press_and_reduce
+    with pytest.raises(KeyboardInterrupt) if rank == 1 else nullcontext():
+        tuner.step(classifier(model), make_batch(8))
+    return as_bits(model)
+
+
+def test_ctrl_c_in_the_middle_of_the_sum_waits_for_the_step(run_ranks):
+    first, second = run_ranks(2, ctrl_c_in_the_sum)
+    assert first == second
+
+
+def many_tuners(rank, memory):
+    counts = []
+    for _ in range(5):
+        tuner_for(DDP(mlp()))
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert len(set(counts)) == 1
+
+
+def test_tuners_leave_no_sockets_behind(run_ranks):
+    run_ranks(2, many_tuners)
 
 
 def full_device(rank, memory):

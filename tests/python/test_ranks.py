@@ -255,13 +255,18 @@ def test_buffers_follow_the_first_rank_and_one_rank_may_evaluate_alone(run_ranks
 
 def without_a_wrapper(rank, memory):
     buckets.MAX_BUCKET_BYTES = 256
+    dist.new_group([0, 1])
     group = dist.new_group([1, 2])
     if rank == 0:
         return None
     images = [torch.randn(8, 3, 5, 5, dtype=torch.float64) for _ in range(3)]
     nets = [nn.Conv2d(3, 4, 3).double().to(memory_format=torch.channels_last) for _ in range(3)]
+    nets[rank].register_buffer("codes", torch.full((2, 3), rank).t())
+    tuner = batchfit.Tuner(nets[rank], process_group=group)
+    assert nets[rank].codes.eq(1).all()
+    nets = [nn.Conv2d(3, 4, 3).double().to(memory_format=torch.channels_last) for _ in range(3)]
     model, plain = nets[rank], copy.deepcopy(nets[1])
-    tuner = batchfit.Tuner(model, adam(model), process_group=group)
+    tuner.model, tuner.optimizer = model, adam(model)
     tuner.step(lambda b: model(b).tanh().mean(), images[rank])
     plain_step(adam(plain), lambda b: plain(b).tanh().mean(), torch.cat(images[1:]))
     assert_same_weights(model, plain)
@@ -270,6 +275,37 @@ def without_a_wrapper(rank, memory):
 
 def test_a_plain_model_in_a_subgroup_starts_from_the_first_ranks_weights(run_ranks):
     assert_identical(run_ranks(3, without_a_wrapper)[1:])
+
+
+def beside_the_tuner(rank, memory):
+    model, tuner, plain, optimizer = pair(mlp())
+    batch, joined = share_out(rank)
+    model(batch[0])
+    tuner.step(squeezed(rank, classifier(model)), batch)
+    plain_step(optimizer, classifier(plain), joined)
+
+    tuner.backward(classifier(model), batch)
+    with pytest.raises(batchfit.Error, match="only this rank's gradients"):
+        tuner.optimizer.step()
+    model.zero_grad()
+    own, tuner.optimizer = tuner.optimizer, None
+    for _ in range(2):
+        tuner.backward(squeezed(rank, classifier(model)), batch)
+        classifier(plain)(joined).backward()
+    own.step()
+    optimizer.step()
+    assert_same_weights(model.module, plain)
+
+    model.zero_grad()
+    critic = DDP(nn.Linear(3, 1).double())
+    with pytest.raises(batchfit.OptionError, match="list it among"):
+        tuner.step(lambda b: critic(model(b[0])).mean(), batch)
+    critic(model.module(batch[0])).mean().backward()
+    return as_bits([model, critic.module.weight.grad])
+
+
+def test_a_forward_an_optimizer_or_a_wrapper_beside_the_tuner_is_never_silently_wrong(run_ranks):
+    assert_identical(run_ranks(2, beside_the_tuner))
 
 
 class Encoder(nn.Module):

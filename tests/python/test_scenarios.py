@@ -321,7 +321,7 @@ def test_faults_in_backward_leak_nothing_even_without_the_collector(memory, monk
 
     tuner = tuner_for(model, on_roll_back=note_held)
     baseline = memory.live_bytes
-    monkeypatch.setattr(gc, "collect", lambda: 0)
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
     gc.disable()
     try:
         for step in range(100):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _batch_norm, _core
@@ -39,6 +40,7 @@ class Context:
         self.watches_peak = machine.settings()[1]
         self.signature: list[Any] | None = None
         self.wrappers: list[DistributedDataParallel] = []
+        self.may_meet_wrappers = dist.is_available() and dist.is_initialized()
         self.peers: Peers | None = None
         self.fingerprint = 0
         self.is_running = False
@@ -51,7 +53,6 @@ class Context:
             return
         if self.peers is not None:
             self.peers.adopt(inventory, self.wrappers)
-            self.peers.set_aside(inventory)
         if self.signature is not None:
             self.machine.forget()
         self.signature = inventory.signature

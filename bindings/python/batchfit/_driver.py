@@ -23,7 +23,7 @@ from ._errors import (
     summarise,
 )
 from ._garbage import Collector
-from ._jobs import Job
+from ._jobs import Job, MapJob
 from ._memory import flush_autograd, read_refusal
 from ._ranks.wrappers import bypassing
 from ._results import Result
@@ -92,8 +92,8 @@ class Driver:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
         context.is_running = True
         try:
-            if context.wrappers:
-                with bypassing(context.wrappers):
+            if context.may_meet_wrappers:
+                with bypassing(context.wrappers, not isinstance(job, MapJob)):
                     self._follow(action)
             else:
                 self._follow(action)

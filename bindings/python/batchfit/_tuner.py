@@ -3,6 +3,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ._coupled import CoupledJob
 from ._drill import DrillJob
 from ._driver import Driver, log_messages
 from ._errors import EmptyBatch, Error, OptionError, PolicyError
-from ._inventory import Inventory, check_models, check_optimizers
+from ._inventory import Inventory, check_models, check_optimizers, parameters_of
 from ._jobs import GradientJob, Job, MapJob, UpdateJob
 from ._loss import BatchLoss, Weight
 from ._outputs import Device
@@ -57,6 +58,20 @@ def _create_machine(
     return machine
 
 
+def _refuse_partial_gradients(owner: "weakref.ref[Tuner]", optimizer: Any, *_: Any) -> None:
+    tuner = owner()
+    if tuner is None or not tuner._is_pending or tuner._context.is_running:
+        return
+    if (
+        any(p.grad is not None for p in parameters_of([optimizer]))
+        and optimizer in tuner._optimizers
+    ):
+        raise Error(
+            "tuner.backward has left only this rank's gradients; call tuner.update(), or give the "
+            "tuner no optimizer, and backward sums them"
+        )
+
+
 class Tuner:
     """Runs training steps that survive running out of memory. One thread at a time may use it.
 
@@ -72,6 +87,8 @@ class Tuner:
         process_group: The ranks that share the model, if it is not a DistributedDataParallel.
         options: Any of batchfit's options, such as `min_slice=4` or `policy="overnight"`.
     """
+
+    _meets_at_once = True
 
     def __init__(
         self,
@@ -105,9 +122,16 @@ class Tuner:
         self.model = model
         self.optimizer = optimizer
         if group is not None:
-            peers = Peers(group, process_group is not None, machine.settings()[2])
-            peers.start(Inventory(self._models, self._optimizers), self._context.wrappers)
-            self._context.peers = peers
+            self._join(group, process_group is not None)
+
+    def _join(self, group: Any, is_given: bool) -> None:
+        context = self._context
+        inventory = Inventory(self._models, self._optimizers)
+        context.peers = Peers(group, is_given, context.machine.settings()[2], inventory)
+        if self._meets_at_once:
+            with self._attending():
+                context.notice_changes(inventory)
+                context.peers.make_equal(context.fingerprint)
 
     @property
     def model(self) -> Any:
@@ -130,6 +154,8 @@ class Tuner:
         self._optimizers = check_optimizers(optimizer)
         self._optimizer = optimizer
         self._context.updater.forget()
+        for each in self._optimizers if self._group is not None else ():
+            each.register_step_pre_hook(partial(_refuse_partial_gradients, weakref.ref(self)))
 
     def _check_idle(self) -> None:
         if self._context.is_running:
@@ -160,9 +186,9 @@ class Tuner:
     def _train(self, job: Job, call: str, name: str) -> Result:
         context = self._context
         if context.peers is not None:
+            context.peers.make_equal(context.fingerprint)
             context.peers.meetings.program = zlib.crc32(call.encode(), context.fingerprint)
-            updater = None if call == "backward" else context.updater
-            job.sharing = Sharing(context.peers, job.inventory, updater)
+            job.sharing = Sharing(context.peers, job.inventory, context.updater, call != "backward")
         return Driver(job).run(name)
 
     def _check_step(

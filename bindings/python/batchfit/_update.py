@@ -2,7 +2,8 @@
 
 # The public module converts to enums, which takes longer than the rest of the guard.
 import _signal  # type: ignore[import-not-found]
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -179,7 +180,7 @@ class Updater:
         if before_step is not None:
             before_step()
         self.undoable = self._snapshot is not None or not inventory.optimizers
-        handler = self._hold_interruptions()
+        handler = None if self.undoable else self._hold_interruptions()
         try:
             self._step(inventory.optimizers, scaled, overflowed)
         finally:
@@ -260,12 +261,21 @@ class Updater:
         """Ctrl-C would tear an update that has no snapshot, so it is held until the step is over.
         Gives the handler to put back, or None."""
         handler = _signal.getsignal(_signal.SIGINT)
-        if self.undoable or not callable(handler):
+        if not callable(handler):
             return None
         try:
             return _signal.signal(_signal.SIGINT, self._hold)
         except ValueError:  # Only the main thread gets signals.
             return None
+
+    @contextmanager
+    def holding_interruptions(self) -> Iterator[None]:
+        handler = self._hold_interruptions()
+        try:
+            yield
+        finally:
+            if handler is not None:
+                _signal.signal(_signal.SIGINT, handler)
 
     def _hold(self, _number: int, _frame: object) -> None:
         self.was_interrupted = True

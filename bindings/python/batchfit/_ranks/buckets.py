@@ -7,7 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-MAX_BUCKET_BYTES = 16 << 20
+MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 64 << 10, 16 << 20
+# For the losses, which travel with the gradients.
+_SLACK_BYTES = 1024
 _MAX_PLANS = 8
 _ALIGNMENT = 16
 
@@ -33,9 +35,8 @@ class Buckets:
     def __init__(self, group: dist.ProcessGroup, model_bytes: int) -> None:
         self._group = group
         self._first_rank = dist.get_global_rank(group, 0)
-        self.bucket_bytes = min(
-            model_bytes // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, MAX_BUCKET_BYTES
-        )
+        wanted_bytes = max(model_bytes // _ALIGNMENT * _ALIGNMENT, MIN_BUCKET_BYTES) + _SLACK_BYTES
+        self.bucket_bytes = min(wanted_bytes, MAX_BUCKET_BYTES)
         self._turns = 1 if model_bytes < MAX_BUCKET_BYTES else 2
         self._storage: dict[torch.device, torch.Tensor] = {}
         self._plans: dict[Layout, list[_Bucket]] = {}

@@ -3,7 +3,8 @@
 import struct
 from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -27,18 +28,27 @@ class Ballot(NamedTuple):
     payload: bytes = b""
 
 
+def _timeout_of(group: Any) -> timedelta:
+    try:
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return dist.default_pg_timeout
+    return timeout
+
+
 class Channel:
     """The first rank collects the ballots and sends them all back. Unlike a ring, that tells every
     rank which one has died, as soon as its connection closes."""
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
-        members = dist.get_process_group_ranks(group)
-        self.rank, self.count = dist.get_rank(group), len(members)
-        is_subgroup = self.count < dist.get_world_size()
-        self._group = dist.new_group(
-            members, timeout, backend="gloo", use_local_synchronization=is_subgroup
-        )
-        self._members = members
+    def __init__(self, group: Any) -> None:
+        self.rank, self.count = group.rank(), group.size()
+        self.timeout = _timeout_of(group)
+        # new_group would need every process of the job, or the same history of groups on each.
+        c10d: Any = dist.distributed_c10d
+        store = c10d.PrefixStore("batchfit", c10d._get_process_group_store(group))
+        self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.count, self.timeout)
+        self.lasting_verdict: list[Ballot] | None = None
+        """Once contact is lost."""
         self._bytes = bytearray(_FORMAT.size * self.count)
         self._table = torch.frombuffer(self._bytes, dtype=torch.uint8)
         self._rows = self._table.split(_FORMAT.size)
@@ -50,10 +60,10 @@ class Channel:
         reason = b"it did not answer in time" if "imed out" in str(error) else b"it has exited"
         self._write(rank, Ballot(LOST, length=len(reason), payload=reason))
 
-    def _relay(self) -> None:
+    def _relay(self, patience: timedelta) -> None:
         for rank in range(1, self.count):
             try:
-                self._group.recv([self._rows[rank]], rank, 0).wait()
+                self._group.recv([self._rows[rank]], rank, 0).wait(patience)
             except RuntimeError as error:
                 self._mark_lost(rank, error)
         sends = []
@@ -63,22 +73,22 @@ class Channel:
                 sends.append(self._group.send([self._table], rank, 0))
         for send in sends:
             with suppress(RuntimeError):
-                send.wait()
+                send.wait(patience)
 
-    def _ask(self) -> None:
+    def _ask(self, patience: timedelta) -> None:
         try:
-            self._group.send([self._rows[self.rank]], 0, 0).wait()
-            self._group.recv([self._table], 0, 0).wait()
+            self._group.send([self._rows[self.rank]], 0, 0).wait(patience)
+            self._group.recv([self._table], 0, 0).wait(patience)
         except RuntimeError as error:
             self._mark_lost(0, error)
 
-    def exchange(self, own: Ballot) -> list[Ballot]:
+    def exchange(self, own: Ballot, extra_time: timedelta) -> list[Ballot]:
         """Payloads come back cut to INLINE_BYTES."""
         self._write(self.rank, own)
         if self.rank == 0:
-            self._relay()
+            self._relay(self.timeout + extra_time)
         else:
-            self._ask()
+            self._ask(self.timeout + extra_time)
         return [
             Ballot._make((*row[:-1], row[-1][: row[-2]]))
             for row in _FORMAT.iter_unpack(self._bytes)
@@ -91,6 +101,16 @@ class Channel:
             if ballot.length > INLINE_BYTES:
                 whole = bytearray(own_payload if rank == self.rank else ballot.length)
                 carrier = torch.frombuffer(whole, dtype=torch.uint8)
-                dist.broadcast(carrier, self._members[rank], self._group)
+                self._group.broadcast(carrier, rank).wait()
                 payloads[rank] = bytes(whole)
         return payloads
+
+
+_CHANNELS: WeakKeyDictionary[Any, Channel] = WeakKeyDictionary()
+
+
+def channel_for(group: Any) -> Channel:
+    """Tuners share it, since it holds sockets and threads. Making it is collective."""
+    if group not in _CHANNELS:
+        _CHANNELS[group] = Channel(group)
+    return _CHANNELS[group]

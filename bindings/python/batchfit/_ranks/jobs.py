@@ -29,20 +29,33 @@ class SharedStep(GradientJob):
         self.samples_in_all = sum(counts)
         self.loss.widen(totals, {name: sum(each[name] for each in weights) for name in totals})
 
+    def keep_one_sum(self) -> None:
+        """What has been summed already must count once in the next sum."""
+        if self.sharing.peers.are_gradients_summed and self.sharing.meetings.rank > 0:
+            for parameter in self.inventory.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
+
     def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
         if not self._is_weighed:
             whole = self.loss.measure(lambda: self.batch.cut(0, self.batch.samples))
             self.weigh_together(self.batch.samples, whole)
+        if index == 0:
+            self.keep_one_sum()
         super().run_slice(first, count, index, slices)
         if index == slices - 1:
             self.sharing.prepare(self.loss.terms)
 
     def update(self) -> None:
-        self.sharing.sum(self.result)
+        self.sharing.sum(self.result, self.sharing.sums_gradients)
         if self.updates:
             updater = self.context.updater
             live = updater.guard_update(self.inventory, self.sharing.needs_snapshot)
             updater.apply(self.inventory, live, self.result, self.sharing.meet_before_step)
+
+    def finish(self) -> None:
+        super().finish()
+        self.sharing.peers.are_gradients_summed = self.sharing.sums_gradients and not self.updates
 
 
 class IdleStep(SharedStep):
@@ -51,6 +64,7 @@ class IdleStep(SharedStep):
     def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
         if not self._is_weighed:
             self.weigh_together(0, self.loss.measure(None))
+        self.keep_one_sum()
         self.sharing.prepare({})
 
     def finish(self) -> None:
@@ -65,18 +79,14 @@ class SharedUpdate(UpdateJob):
         self.sharing.prepare({})
 
     def update(self) -> None:
-        self.sharing.sum(self.result)
+        peers = self.sharing.peers
+        self.sharing.sum(self.result, not peers.are_gradients_summed)
+        peers.are_gradients_summed = True
         self.apply(self.sharing.needs_snapshot, self.sharing.meet_before_step)
 
-    def roll_back(self) -> None:
-        """The sum stays with the first rank alone, so that it can be summed again."""
-        super().roll_back()
-        if self.sharing.is_summed and self.sharing.meetings.rank > 0:
-            for parameter in self.inventory.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.zero_()
-        self.sharing.is_summed = False
-        self.context.saved_gradients.release()
+    def finish(self) -> None:
+        super().finish()
+        self.sharing.peers.are_gradients_summed = False
 
 
 class SharedCoupledStep(SharedStep, CoupledJob):

@@ -4,6 +4,7 @@ vote in whichever meeting the others have come to, and that ends their part too.
 import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from .. import _core
 from .._errors import Overruled, summarise
@@ -26,15 +27,16 @@ class Meeting(enum.IntEnum):
 
 
 class Meetings:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, max_wait_seconds: float) -> None:
         self._channel = channel
+        # The attempts between waits take time too.
+        self._extra_time = timedelta(seconds=2 * max_wait_seconds)
         self.rank, self.count = channel.rank, channel.count
         self.program = 0
         """Stands for the model and the kind of call, which must be the same on all ranks."""
         self.owes_vote = False
         self.reasons: dict[int, str] = {}
         self._verdict: list[Ballot] | None = None
-        self._lost: list[Ballot] | None = None
 
     def _blame(self, rank: int, reason: bytes) -> list[Ballot]:
         ballots = [Ballot(Meeting.VOTE)] * self.count
@@ -53,16 +55,20 @@ class Meetings:
         return None
 
     def _cast(self, ballot: Ballot) -> list[Ballot]:
-        if self._lost is not None:
-            return self._lost
+        if self._channel.lasting_verdict is not None:
+            return self._channel.lasting_verdict
         # An exchange that Ctrl-C cuts short leaves a message under way.
-        self._lost = self._blame((self.rank + 1) % self.count, b"an exchange with it was cut short")
-        ballots = self._channel.exchange(ballot)
+        self._channel.lasting_verdict = self._blame(
+            (self.rank + 1) % self.count, b"an exchange with it was cut short"
+        )
+        ballots = self._channel.exchange(ballot, self._extra_time)
         for rank, other in enumerate(ballots):
             if other.meeting == LOST:
-                self._lost = self._blame(rank, b"contact is lost: " + other.payload)
-                return self._lost
-        self._lost = None
+                self._channel.lasting_verdict = self._blame(
+                    rank, b"contact is lost: " + other.payload
+                )
+                return self._channel.lasting_verdict
+        self._channel.lasting_verdict = None
         if any(other.status for other in ballots) or (stray := self._find_stray(ballots)) is None:
             return ballots
         return self._blame(stray, b"it has another model, or has come to another call of the tuner")

@@ -1,23 +1,22 @@
 """What a tuner keeps about the other ranks."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import OptionError, Overruled
 from .._inventory import Inventory
-from .buckets import Buckets
-from .channel import Channel
+from .buckets import MIN_BUCKET_BYTES, Buckets
+from .channel import channel_for
 from .meetings import Meeting, Meetings
 from .wrappers import shares_buffers
-
-# The attempts between waits take time too.
-_WAIT_FACTOR = 2
 
 
 def find_group(wrappers: Sequence[DistributedDataParallel], given: Any) -> Any:
@@ -32,14 +31,6 @@ def find_group(wrappers: Sequence[DistributedDataParallel], given: Any) -> Any:
     return groups[-1] if groups else None
 
 
-def _timeout_of(group: Any) -> timedelta:
-    try:
-        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return dist.default_pg_timeout
-    return timeout
-
-
 def _check_modules(inventory: Inventory) -> None:
     if not inventory.parameters:
         raise OptionError("a model that is shared between ranks needs parameters")
@@ -50,49 +41,59 @@ def _check_modules(inventory: Inventory) -> None:
                 "sparse gradients takes memory that cannot be set aside"
             )
     for parameter in inventory.parameters:
-        if torch.nn.parameter.is_lazy(parameter):
+        if is_lazy(parameter):
             raise OptionError("run a model with lazy modules once before sharing it between ranks")
         if type(parameter).__name__ == "DTensor":
             raise OptionError("DTensor is not supported: it waits for other ranks inside the step")
 
 
-def _can_travel(tensor: torch.Tensor | None) -> bool:
-    return (
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-    )
+def _can_travel(buffer: torch.Tensor) -> bool:
+    """An expanded tensor cannot be written to, and a large one must travel as it lies."""
+    if type(buffer) is not torch.Tensor or buffer.layout != torch.strided:
+        return False
+    if buffer.is_contiguous():
+        return True
+    is_dense = torch.empty_like(buffer, device="meta").stride() == buffer.stride()
+    return is_dense or (0 not in buffer.stride() and buffer.nbytes <= MIN_BUCKET_BYTES)
 
 
 class Peers:
-    """Every rank creates it at the same point of its program."""
-
-    def __init__(self, group: Any, is_given: bool, max_wait_seconds: float) -> None:
-        self.group = group
-        self._is_given = is_given
-        patience = _timeout_of(group) + timedelta(seconds=_WAIT_FACTOR * max_wait_seconds)
-        self.meetings = Meetings(Channel(group, patience))
+    def __init__(
+        self, group: Any, is_given: bool, max_wait_seconds: float, inventory: Inventory
+    ) -> None:
+        self._group, self._is_given, self._max_wait_seconds = group, is_given, max_wait_seconds
+        self.buckets = Buckets(group, sum(p.nbytes for p in inventory.parameters if not is_lazy(p)))
+        self.are_gradients_summed = False
+        """Whether the gradients that are pending are all ranks' already."""
         self._own_buffers: set[int] = set()
+        self._equal = WeakIdKeyDictionary()
+        self._strangers: list[torch.Tensor] = []
+        self._has_met = False
 
-    def start(self, inventory: Inventory, wrappers: Sequence[DistributedDataParallel]) -> None:
-        """Gives what no wrapper has made equal the first rank's values."""
-        with self.meetings.attending():
-            self.adopt(inventory, wrappers)
-            self.buckets = Buckets(self.group, sum(p.nbytes for p in inventory.parameters))
-            self.set_aside(inventory)
-            self.meetings.program = inventory.fingerprint()
-            try:
-                self.meetings.meet(Meeting.START)
-            except Overruled:
-                rank, reason = min(self.meetings.reasons.items())
-                raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
-        self.buckets.warm_up()
-        wrapped = {
-            id(tensor) for each in wrappers for tensor in each.state_dict(keep_vars=True).values()
-        }
-        for tensor in [*inventory.parameters, *self.shared_buffers(inventory)]:
-            if self._is_given and id(tensor) not in wrapped:
-                dense = tensor.detach().contiguous()
-                self.buckets.broadcast([dense])
-                tensor.detach().copy_(dense)
+    @cached_property
+    def meetings(self) -> Meetings:
+        """The first use is collective."""
+        return Meetings(channel_for(self._group), self._max_wait_seconds)
+
+    def make_equal(self, fingerprint: int) -> None:
+        """Gives the first rank's values to whatever is new and no wrapper has made equal."""
+        if self._has_met and not self._strangers:
+            return
+        self.meetings.program = fingerprint
+        try:
+            self.meetings.meet(Meeting.START)
+        except Overruled:
+            rank, reason = min(self.meetings.reasons.items())
+            raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
+        if not self._has_met:
+            self.buckets.warm_up()
+        self._has_met = True
+        while self._strangers:
+            tensor = self._strangers.pop()
+            dense = tensor.detach().contiguous()
+            self.buckets.broadcast([dense])
+            tensor.detach().copy_(dense)
+            self._equal[tensor] = True
 
     def adopt(self, inventory: Inventory, wrappers: Sequence[DistributedDataParallel]) -> None:
         """For a model that is new or has changed."""
@@ -106,8 +107,17 @@ class Peers:
             )
         keeping = [wrapper for wrapper in wrappers if not shares_buffers(wrapper)]
         self._own_buffers = {id(module) for wrapper in keeping for module in wrapper.modules()}
+        self._set_aside(inventory)
+        for wrapper in wrappers:
+            if wrapper not in self._equal:
+                for each in (wrapper, *wrapper.parameters(), *wrapper.buffers()):
+                    self._equal[each] = True
+        shared = [p for p in inventory.parameters if self._is_given or id(p) in wrapped]
+        # Later, every update shares the buffers anyway.
+        shared += self.shared_buffers(inventory) if self._is_given and not self._has_met else []
+        self._strangers = [tensor for tensor in shared if tensor not in self._equal]
 
-    def set_aside(self, inventory: Inventory) -> None:
+    def _set_aside(self, inventory: Inventory) -> None:
         for device in dict.fromkeys(p.device for p in inventory.parameters if p.requires_grad):
             self.buckets.set_aside(device)
         self.home = next(

@@ -20,25 +20,28 @@ _SNAPSHOT, _MEETING_BEFORE_STEP = 1, 2
 
 
 class Sharing:
-    """`updater` is None for a call that leaves the gradients pending."""
+    """A call that does not update leaves the gradients to be summed later, unless the tuner has no
+    optimizer: then the caller's own update comes next."""
 
-    def __init__(self, peers: Peers, inventory: Inventory, updater: Updater | None) -> None:
+    def __init__(self, peers: Peers, inventory: Inventory, updater: Updater, updates: bool) -> None:
         self.meetings = peers.meetings
-        self._peers = peers
+        self.peers = peers
+        self._updates = updates
+        self.sums_gradients = updates or not inventory.optimizers
         self._inventory = inventory
         self._updater = updater
         self._wishes = self._layout = 0
         self._is_aligned = False
-        self.is_summed = False
 
     def prepare(self, terms: Mapping[str, torch.Tensor]) -> None:
         """Takes the memory that the collectives need, while a fault is still this rank's own."""
         self._terms = terms
         self._place_losses(sorted(terms))
         self._buffers, self._has_gradient = [], b""
-        if self._updater is not None:
-            self._buffers = self._peers.shared_buffers(self._inventory)
+        if self.sums_gradients:
+            self._buffers = self.peers.shared_buffers(self._inventory)
             self._has_gradient = bytes(map(self._lay_out, self._inventory.parameters))
+        if self._updates:
             self._wishes = _MEETING_BEFORE_STEP * self._updater.prepares_gradients
             if self._updater.wants_snapshot(self._inventory):
                 self._wishes = _SNAPSHOT | _MEETING_BEFORE_STEP
@@ -52,7 +55,7 @@ class Sharing:
             return False
         if grad.layout != torch.strided:
             raise BatchError("a sparse gradient cannot be summed over ranks; make it dense")
-        if grad.nbytes > self._peers.buckets.bucket_bytes and grad.stride() != parameter.stride():
+        if grad.nbytes > self.peers.buckets.bucket_bytes and grad.stride() != parameter.stride():
             parameter.grad = torch.empty_like(parameter).copy_(grad)
         return True
 
@@ -61,7 +64,7 @@ class Sharing:
         is_double = self._inventory.parameters[0].dtype == torch.float64
         dtype = torch.float64 if is_double else torch.float32
         self._names = names
-        self._losses = torch.zeros(len(names) + 1, dtype=dtype, device=self._peers.home)
+        self._losses = torch.zeros(len(names) + 1, dtype=dtype, device=self.peers.home)
         for index, name in enumerate(names):
             if name in self._terms:
                 self._losses[index] = self._terms[name]
@@ -90,13 +93,15 @@ class Sharing:
         self._buffers = [buffer for buffer, *seen in each_buffer if len(set(seen)) == 1]
         self.meetings.meet(Meeting.ALIGNED)
 
-    def sum(self, result: Result) -> None:
+    def sum(self, result: Result, with_gradients: bool) -> None:
         if not self._is_aligned:
             self._align()
-        parameters = [] if self._updater is None else self._inventory.parameters
-        self._peers.buckets.sum([*[p.grad for p in parameters if p.grad is not None], self._losses])
-        self.is_summed = True
-        self._peers.buckets.broadcast(self._buffers)
+        parameters = self._inventory.parameters if with_gradients else []
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        # A rank that left half way would keep the others in the collective.
+        with self._updater.holding_interruptions():
+            self.peers.buckets.sum([*gradients, self._losses])
+            self.peers.buckets.broadcast(self._buffers)
         if self._names:
             *terms, result.loss = self._losses.unbind()
             if UNNAMED not in self._names:

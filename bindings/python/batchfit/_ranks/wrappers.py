@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,9 +49,24 @@ def _run_module(wrapper: DistributedDataParallel, *inputs: Any, **keywords: Any)
     return wrapper.module(*inputs, **keywords)
 
 
+def _refuse_unlisted(wrapper: DistributedDataParallel, *inputs: Any, **keywords: Any) -> Any:
+    if torch.is_grad_enabled() or next(wrapper.buffers(), None) is not None:
+        raise OptionError(
+            "the function runs a DistributedDataParallel that the tuner was not given, whose "
+            "collectives would hang after a retry; list it among the tuner's models"
+        )
+    return _run_module(wrapper, *inputs, **keywords)
+
+
 @contextmanager
-def bypassing(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
+def bypassing(wrappers: Sequence[DistributedDataParallel], runs_backward: bool) -> Iterator[None]:
     with ExitStack() as stack:
+        kind: Any = DistributedDataParallel
+        stack.callback(setattr, kind, "forward", kind.forward)
+        kind.forward = _refuse_unlisted
         for wrapper in wrappers:
+            # A forward pass outside the tuner has armed it to reduce in the next backward.
+            if runs_backward:
+                wrapper.reducer._reset_state()
             stack.enter_context(replacing(wrapper, forward=partial(_run_module, wrapper)))
         yield

@@ -32,6 +32,12 @@ else:
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 
+class _Tuner(Tuner):
+    """One rank alone may make a Trainer, as to save a model, so ranks meet in the first step."""
+
+    _meets_at_once = False
+
+
 class TrainerMixin(_Base):
     """Makes a Trainer survive running out of memory. Put it first: `class A(TrainerMixin, B)`.
 
@@ -64,7 +70,7 @@ class TrainerMixin(_Base):
         self.__warn_of_obstacle = OneWarning("a micro-batch cannot be cut if it does not fit: %s")
         self.__on_roll_back = options.pop("on_roll_back", None)
         options.setdefault("on_give_up", self.__save_last_step)
-        self.tuner = Tuner(
+        self.tuner: Tuner = _Tuner(
             self.model_wrapped,
             scaler=self.accelerator.scaler,
             before_update=self.__before_update,
