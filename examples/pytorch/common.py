@@ -21,8 +21,7 @@ from torch import Tensor
 
 CLASSES = 10
 
-_M_MMAP_THRESHOLD = -3
-_MAPPED_FROM_BYTES = 64 << 10
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
 
 
 def parse_arguments(
@@ -111,12 +110,14 @@ def _cap_host(room_bytes: int) -> None:
     torch.set_num_threads(1)
     torch.backends.mkldnn.set_flags(False, _fp32_precision=None)
     torch.backends.nnpack.set_flags(False)
-    # Tensors get mappings of their own, so that a freed one no longer counts.
-    libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
-    # Holes in the heap, too small for those tensors, serve the code that must not fail at the cap.
+    # Holes in the heap, too small for activations, serve the code that must not fail at the cap.
     libc.malloc.restype = ctypes.c_void_p
-    for block in [libc.malloc(_MAPPED_FROM_BYTES // 2) for _ in range(512)][::2]:
+    for block in [libc.malloc(32 << 10) for _ in range(512)][::2]:
         libc.free(ctypes.c_void_p(block))
+    # A heap that grows does not shrink again, and so uses up the cap. Whatever it has no room for
+    # gets a mapping of its own, and the padding makes growth fail wherever a mapping does.
+    libc.mallopt(_M_MMAP_THRESHOLD, 0)
+    libc.mallopt(_M_TOP_PAD, 1 << 30)
     (used_kib,) = re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())
     limit, ceiling = (int(used_kib) << 10) + room_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]
     limit = min(limit, sys.maxsize if ceiling == resource.RLIM_INFINITY else ceiling)

@@ -60,7 +60,7 @@ def f1_score(pictures: Tensor, boxes: Tensor) -> float:
     return float(2 * is_right.sum() / (len(boxes) + (cells[:, 0] > 0).sum()))
 
 
-args = common.parse_arguments(__doc__, batch=64, steps=180, test_samples=1000)
+args = common.parse_arguments(__doc__, batch=64, steps=220, test_samples=1000)
 train = common.load_fashion_mnist(args.data, "train")
 test = draw_scenes(*common.load_fashion_mnist(args.data, "t10k"), args.test_samples)
 
@@ -70,7 +70,8 @@ for inputs, norm, pool in zip((1, 32, 32, 64), norms, (4, 2, 2, 1), strict=True)
     model += nn.Sequential(nn.ReLU(), nn.MaxPool2d(pool))
 model.append(nn.Conv2d(64, 3 + common.CLASSES, 1)).to(args.device)
 scales = [norm.weight for norm in norms]
-optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, nesterov=True)
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 # BatchNorm takes its statistics from the slice, so the slice must not get too small.
 tuner = batchfit.Tuner(model, optimizer, before_update=add_sparsity, min_slice=4)
 common.cap_memory(args)
@@ -82,7 +83,8 @@ for step in range(args.steps):
         for norm in norms:
             prune.l1_unstructured(norm, "weight", amount=0.25)
     scenes = draw_scenes(*train, args.batch)
-    tuner.step(losses, scenes, split=split, samples=args.batch, weight=weight)
+    if tuner.step(losses, scenes, split=split, samples=args.batch, weight=weight).updated:
+        decay.step()
 
 model.eval()
 common.report(tuner, "test F1", f1_score(*test))

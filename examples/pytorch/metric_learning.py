@@ -13,7 +13,7 @@ from torch import Tensor, nn
 EPOCHS, WIDTH, NEIGHBOURS = 5, 32, 10
 SCALE, MARGIN = 32, 0.1
 
-args = common.parse_arguments(__doc__, batch=180, steps=120, test_samples=10_000)
+args = common.parse_arguments(__doc__, batch=180, steps=100, test_samples=10_000)
 images, labels = common.load_fashion_mnist(args.data, "train")
 test_images, test_labels = common.load_fashion_mnist(args.data, "t10k", args.test_samples)
 

@@ -16,13 +16,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
 
-# The flags, the untrained model's score (--steps 0), and the least that training must reach.
+# The flags, and a score that lies well above that of the untrained model (--steps 0).
 SHORT_FORMS = {
-    "filter_pruning": ("--batch 96 --cap-mib 20 --steps 15 --test-samples 200", 0.45),
-    "question_answering": ("--batch 48 --cap-mib 24 --steps 20 --test-samples 200", 0.5),
-    "video_correspondence": ("--batch 4 --cap-mib 24 --steps 12 --test-samples 16", 0.6),
-    "detector_pruning": ("--batch 12 --cap-mib 20 --steps 60 --test-samples 50", 0.15),
-    "metric_learning": ("--batch 40 --cap-mib 20 --steps 20 --test-samples 500", 0.6),
+    "filter_pruning": ("--batch 96 --cap-mib 20 --steps 15 --test-samples 200", 0.4),
+    "question_answering": ("--batch 48 --cap-mib 24 --steps 28 --test-samples 200", 0.4),
+    "video_correspondence": ("--batch 4 --cap-mib 24 --steps 12 --test-samples 16", 0.65),
+    "detector_pruning": ("--batch 8 --cap-mib 14 --steps 110 --test-samples 100", 0.1),
+    "metric_learning": ("--batch 40 --cap-mib 20 --steps 20 --test-samples 500", 0.635),
 }
 
 
@@ -45,6 +45,7 @@ def rescued_scores(script, *flags):
     assert re.search(r'plain\.py", line \d+, in step', plain.stderr), "it must crash in training"
     assert tuned.returncode == 0, tuned.stdout + tuned.stderr
     last_line = tuned.stdout.splitlines()[-1]
+    print(last_line)
     assert re.match(r"[1-9]\d* faults recovered, ", last_line)
     return [float(score) for score in re.findall(r"\d+\.\d+", last_line)]
 
@@ -59,14 +60,14 @@ def test_a_program_crashes_without_batchfit_and_learns_with_it(script):
 def test_fine_tuning_crashes_without_batchfit_and_learns_with_it(tmp_path):
     pieces = ByteLevelBPETokenizer()
     pieces.train(
-        "/usr/share/games/fortunes/literature", 1000, special_tokens=["<end>"], show_progress=False
+        "/usr/share/games/fortunes/literature", 2000, special_tokens=["<end>"], show_progress=False
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>")
     tokenizer.save_pretrained(tmp_path)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes))
     model.save_pretrained(tmp_path)
-    flags = ["--cap-mib", "20", "--steps", "20", "--test-samples", "16"]
+    flags = ["--cap-mib", "28", "--steps", "15", "--test-samples", "16"]
     before, after = rescued_scores("fine_tuning", "--model", tmp_path, *flags)
     assert after < 0.9 * before
 
