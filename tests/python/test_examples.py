@@ -45,7 +45,6 @@ def rescued_scores(script, *flags):
     assert re.search(r'plain\.py", line \d+, in step', plain.stderr), "it must crash in training"
     assert tuned.returncode == 0, tuned.stdout + tuned.stderr
     last_line = tuned.stdout.splitlines()[-1]
-    print(last_line)
     assert re.match(r"[1-9]\d* faults recovered, ", last_line)
     return [float(score) for score in re.findall(r"\d+\.\d+", last_line)]
 
