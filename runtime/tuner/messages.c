@@ -57,7 +57,12 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
     begin(message, step);
     append_fault(message, &step->fault);
     if (retries) {
-        bf_message_append(message, was_probe ? " (a probe); back to " : "; retrying as ");
+        bf_message_append(message, was_probe ? " (a probe); back to " : "; retrying ");
+        if (!was_probe && step->first > 0)
+            bf_message_append(message, "the last %" PRId64 " samples ", next.samples);
+        if (!was_probe && next.slice > step->fault.slice && next.slices == 1 && !step->advised)
+            bf_message_append(message, "without earlier slices' gradients, ");
+        if (!was_probe) bf_message_append(message, "as ");
         append_plan(message, &next);
         bf_message_append(message, " (batch stays %" PRId64 ")", step->request.samples);
     } else {

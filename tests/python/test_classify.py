@@ -23,6 +23,7 @@ MESSAGES = {
         "cudaErrorInvalidConfiguration",
     ],
     "suspect": [
+        "could not create a primitive",
         "FIND was unable to find an engine",
         "CUBLAS_STATUS_NOT_INITIALIZED",
         "CUDNN_STATUS_NOT_SUPPORTED.",
@@ -34,6 +35,7 @@ MESSAGES = {
         "out of memory, then an illegal instruction",
     ],
     "other": [
+        "could not create a primitive descriptor for a convolution",
         "the room is full of zoom lenses",
         "invalid configuration: no such layer",
         "the kernel is out of shared memory",

@@ -94,6 +94,7 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
             "cusolver status internal error",
             "(cusolverdn|cublas|cusparse)create",
             "unable to find (a valid cudnn algorithm|an engine)",
+            "could not create a primitive(?! descriptor)",
             "miopen status (unknown|internal) error",
         ),
     ),
