@@ -29,13 +29,17 @@ def report(target: str, figure: str, is_met: bool) -> bool:
 
 
 def check_overhead(device: str, library: Path) -> list[bool]:
-    ratio = overhead.resnet_ratio(device)
+    ratio, noise = overhead.resnet_ratios(device)
     added = overhead.peers_seconds(Runner(Shape(8, 4, 16, device), library))
     figures = ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in added.items())
     alone = overhead.small_model_seconds(device)
     few, many = (overhead.seconds_with_tensors(count, device) for count in (100, 10_000))
     return [
-        report("ResNet-18: at most 1.01 times the plain loop", f"{ratio:.4f}", ratio <= 1.01),
+        report(
+            "ResNet-18: at most 1.01 times the plain loop",
+            f"{ratio:.4f}; the loop against itself {noise:.4f}",
+            ratio <= 1.01,
+        ),
         report(
             "a small model: adds less than any peer",
             f"ms: {figures}",

@@ -110,6 +110,8 @@ def with_lightning(task: Task) -> None:
         )
 
     def find(method: Any, most: int, **settings: Any) -> int:
+        # The first trial uses a loader that was made from the attribute, whatever init_val is.
+        module.batch_size = 2
         finder = Tuner(make_trainer(**settings))
         found = finder.scale_batch_size(
             module, method=method, mode="binsearch", margin=0, max_val=most

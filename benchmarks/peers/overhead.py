@@ -1,5 +1,6 @@
 """What a step without a fault costs, beside the plain loop in the same process."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -26,8 +27,8 @@ def _time(work: Callable[[], object], steps: int, device: str) -> float:
 
 def _compare(
     model: nn.Module, shape: tuple[int, ...], device: str, rounds: int, steps: int
-) -> tuple[float, float]:
-    """Gives the added seconds and the ratio: medians over rounds that run both, in turns."""
+) -> tuple[float, float, float]:
+    """Gives the added seconds, the ratio, and that of the plain loop to itself: all medians."""
     model.to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
     batch = torch.randn(shape, device=device), torch.randint(2, shape[:1], device=device)
@@ -44,23 +45,26 @@ def _compare(
     def tuned() -> None:
         tuner.step(loss_fn, batch)
 
-    times: dict[Callable[[], None], list[float]] = {plain: [], tuned: []}
-    for work in times:
+    works = (plain, tuned, plain)
+    times: list[list[float]] = [[] for _ in works]
+    for work in works:
         _time(work, 3, device)
-    for index in range(rounds):
-        for work in (plain, tuned) if index % 2 else (tuned, plain):
-            times[work].append(_time(work, steps, device))
-    pairs = list(zip(times[plain], times[tuned], strict=True))
+    order = random.Random(0)
+    for _ in range(rounds):
+        for index in order.sample(range(len(works)), len(works)):
+            times[index].append(_time(works[index], steps, device))
+    rows = list(zip(*times, strict=True))
     return (
-        statistics.median(own - base for base, own in pairs),
-        statistics.median(own / base for base, own in pairs),
+        statistics.median(own - base for base, own, _ in rows),
+        statistics.median(own / base for base, own, _ in rows),
+        statistics.median(again / base for base, _, again in rows),
     )
 
 
-def resnet_ratio(device: str) -> float:
+def resnet_ratios(device: str) -> tuple[float, float]:
     if device == "cuda":
-        return _compare(resnet18(), (256, 3, 224, 224), device, rounds=20, steps=5)[1]
-    return _compare(resnet18(), (16, 3, 64, 64), device, rounds=100, steps=1)[1]
+        return _compare(resnet18(), (256, 3, 224, 224), device, rounds=20, steps=5)[1:]
+    return _compare(resnet18(), (16, 3, 64, 64), device, rounds=100, steps=1)[1:]
 
 
 def small_model_seconds(device: str) -> float:

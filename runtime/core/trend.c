@@ -27,6 +27,10 @@ int64_t bf_trend_streak(const bf_trend *trend, int64_t step) {
     return step - trend->last.step <= PACE_FACTOR * (trend->last_gap + 1) ? trend->milestones : 0;
 }
 
+bool bf_trend_is_calm(const bf_trend *trend, int64_t step) {
+    return step - trend->previous.step >= MAX_INTERVAL && bf_trend_streak(trend, step) < 2;
+}
+
 static bool keeps_pace(const bf_trend *trend, bf_point point) {
     if (trend->milestones == 0 || point.bytes <= trend->last.bytes) return false;
     if (trend->milestones == 1) return true;

@@ -24,6 +24,9 @@ typedef struct bf_trend {
 
 void bf_trend_note(bf_trend *trend, int64_t step, const bf_reading *reading);
 
+/* Whether surveys are as far apart as they get, and none is looking at a rise again. */
+bool bf_trend_is_calm(const bf_trend *trend, int64_t step);
+
 /* The streak's milestones, or 0 if it has stalled. */
 int64_t bf_trend_streak(const bf_trend *trend, int64_t step);
 

@@ -5,17 +5,22 @@
 #include "system/host.h"
 #include "system/system.h"
 
-/* Asking malloc walks its free lists. Where that is slow, it gets one part in this of the time. */
+/* Asking malloc walks its free lists. Where that is slow, or nothing has risen for a long while, it
+ * gets one part in this of the time. */
 enum { HEAP_SHARE = 200 };
 static const double SLOW_HEAP_SECONDS = 0.002;
 
 static bf_heap read_heap(bf_tuner *tuner, bool is_survey) {
     double began_at = bf_system_seconds();
-    if (is_survey && began_at < tuner->next_heap_reading_at) return (bf_heap){BF_UNKNOWN, 0};
+    const bf_history *history = &tuner->machine.history;
+    bool may_skip = is_survey && (tuner->heap_reading_seconds > SLOW_HEAP_SECONDS ||
+                                  bf_trend_is_calm(&history->trend, history->steps_begun));
+    if (may_skip && began_at < tuner->heap_read_at + tuner->heap_reading_seconds * HEAP_SHARE)
+        return (bf_heap){BF_UNKNOWN, 0};
     double work_began_at = bf_system_work_seconds();
     bf_heap heap = bf_host_read_heap();
-    double seconds = bf_system_work_seconds() - work_began_at;
-    if (seconds > SLOW_HEAP_SECONDS) tuner->next_heap_reading_at = began_at + seconds * HEAP_SHARE;
+    tuner->heap_reading_seconds = bf_system_work_seconds() - work_began_at;
+    tuner->heap_read_at = began_at;
     return heap;
 }
 

@@ -19,7 +19,7 @@ struct bf_tuner {
     /* A binding's model, and its device's bytes or BF_UNKNOWN. All zero in C, which registers. */
     bf_identity stated;
     const char *detail; /* the host's own account of why this step fails, or NULL */
-    double next_heap_reading_at;
+    double heap_read_at, heap_reading_seconds;
     bf_log log;
     bf_journal *journal; /* each is NULL without its option */
     bf_profile *profile;
