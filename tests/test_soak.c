@@ -3,7 +3,11 @@
 #include "support/wrapped.h"
 #include "system/host.h"
 
+#ifdef __SANITIZE_ADDRESS__
+enum { STEPS = 1000000, STEPS_WITH_PROFILE = 5000 };
+#else
 enum { STEPS = 10000000, STEPS_WITH_PROFILE = 5000 };
+#endif
 
 typedef struct {
     int64_t limit, next_sample, samples_applied, faults;
@@ -58,7 +62,7 @@ TEST(no_sample_is_lost_and_memory_stays_flat) {
         if (bf_step(owner->tuner, &job, NULL) != BF_OK) fail_msg("step %d failed", i);
     }
     print_message("%lld faults\n", (long long)run.faults);
-    assert_true(run.faults > 100000);
+    assert_true(run.faults > STEPS / 100);
     assert_int_equal(tuner_stats(owner->tuner, NULL).faults_recovered, run.faults);
     assert_int_equal(run.samples_applied, samples);
     assert_int_equal(wrapped_heap.allocations, allocations);

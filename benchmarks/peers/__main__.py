@@ -84,13 +84,11 @@ def main() -> int:
 
         print("\n| target | measured | |\n|---|---|---|")
         met = []
-        if "cap" in found:
-            ratio = found["cap"][0]
+        if (ratio := found.get("cap")) is not None:
             met.append(
-                report("a fixed cap: at most 1.03 times by hand", f"{ratio:.3f}", 0 < ratio <= 1.03)
+                report("a fixed cap: at most 1.03 times by hand", f"{ratio:.3f}", ratio <= 1.03)
             )
-        if "squeeze" in found:
-            steps = found["squeeze"][1]
+        if (steps := found.get("squeeze")) is not None:
             readings = "with" if device == "cuda" else "without"
             met.append(
                 report(

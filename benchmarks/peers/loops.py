@@ -1,7 +1,9 @@
 """The tools that are a loop. Each trains task.model, and then evaluates it if the task says so."""
 
 import math
+import time
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import batchfit
@@ -84,3 +86,21 @@ def with_batchfit(task: Task) -> None:
         tuner.step(lambda b: task.loss_of(model, b), batch)
     if task.evaluation:
         tuner.map(lambda b: task.loss_of(model, b), task.collate(range(task.evaluation)))
+
+
+def in_turns(task: Task, choices: list[int]) -> float:
+    """batchfit's time over the best of the hand-chosen numbers of slices. Each batch is run in
+    every way in turn, so that a machine whose speed drifts slows all alike."""
+    model, optimizer, loader = _set_up(task)
+    tuner = batchfit.Tuner(model, optimizer)
+    ways: list[Any] = [partial(tuner.step, lambda b: task.loss_of(model, b))]
+    ways += [partial(_step, task, model, optimizer, slices=slices) for slices in choices]
+    seconds = [0.0] * len(ways)
+    for index, batch in enumerate(loader):
+        for turn in range(index, index + len(ways)):
+            began = time.perf_counter()
+            ways[turn % len(ways)](batch)
+            if task.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds[turn % len(ways)] += time.perf_counter() - began
+    return seconds[0] / min(seconds[1:])

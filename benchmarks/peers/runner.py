@@ -55,6 +55,7 @@ class Outcome:
     """The median time from one update to the next."""
     late_steps: int = 0
     """Updates that were still sliced after a squeeze."""
+    returned: Any = None
 
 
 def _name_failure(error: BaseException) -> str:
@@ -105,8 +106,9 @@ class Runner:
             scenario if rank == task.ranks - 1 else spared, task, cap, self.needs
         )
         began = time.perf_counter()
+        returned = None
         with suppress(Stop):
-            tool(task)
+            returned = tool(task)
         if task.device.type == "cuda":
             torch.cuda.synchronize()
         seconds, peak_bytes = time.perf_counter() - began, cap.peak_bytes()
@@ -120,6 +122,7 @@ class Runner:
             peak_bytes,
             ledger.step_seconds(),
             weather.sliced_after_squeeze // task.batch,
+            returned,
         )
 
     def _work(

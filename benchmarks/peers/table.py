@@ -10,7 +10,7 @@ from typing import Any
 import frameworks
 import loops
 from runner import Outcome, Runner
-from scenarios import Scenario
+from scenarios import SCENARIOS, Scenario
 from workload import Task
 
 Tool = Callable[[Task], Any]
@@ -48,20 +48,15 @@ def _calibrate(runner: Runner, scenario: Scenario) -> tuple[Runner, Outcome]:
     return dataclasses.replace(runner, needs=(least, whole)), runner.run(loops.plain, unlimited)
 
 
-def _choose_by_hand(runner: Runner, scenario: Scenario) -> tuple[int, Tool]:
-    """The quicker of the fewest slices that get through, and the fewest of even size."""
-    seconds: dict[int, float] = {}
-    for slices in range(1, runner.shape.batch + 1):
-        is_even = runner.shape.batch % slices == 0
-        if seconds and not is_even:
-            continue
-        outcome = runner.run(partial(loops.by_hand, slices=slices), scenario)
-        if outcome.failure is None:
-            seconds[slices] = outcome.seconds
-        if seconds and is_even:
-            break
-    best = min(seconds, key=seconds.__getitem__)
-    return best, partial(loops.by_hand, slices=best)
+def _choose_by_hand(runner: Runner, scenario: Scenario) -> list[int]:
+    """The fewest slices that get through, and the fewest that are also of even size."""
+    batch = runner.shape.batch
+    fewest = next(
+        slices
+        for slices in range(1, batch + 1)
+        if runner.run(partial(loops.by_hand, slices=slices), scenario).failure is None
+    )
+    return sorted({fewest, next(k for k in range(fewest, batch + 1) if batch % k == 0)})
 
 
 def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
@@ -71,26 +66,27 @@ def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
     distance = (outcome.weights - reference.weights).norm() / (
         reference.weights - reference.start
     ).norm()
-    return f"yes | {batch} | {lost} / {repeated} | {distance:.0e} | {ratio:.3f} |"
+    return f"yes | {batch} | {lost} / {repeated} | {distance:.0e} | {ratio:.2f} |"
 
 
-def compare(runner: Runner, scenario: Scenario, repeats: int) -> tuple[float, int]:
-    """Prints the rows. Gives batchfit's time over the hand-chosen one, and its late steps."""
+def compare(runner: Runner, scenario: Scenario, repeats: int) -> float | None:
+    """Prints the rows. Gives the figure that the scenario has a target for."""
     runner, reference = _calibrate(runner, scenario)
     # No number of slices helps an update, so the hand-chosen run is spared that fault.
     spared = dataclasses.replace(scenario, starves_an_update=False)
-    slices, by_hand = _choose_by_hand(runner, spared)
+    choices = _choose_by_hand(runner, spared)
     tools: dict[str, Tool] = {"plain loop": loops.plain, "batchfit": loops.with_batchfit}
     tools |= installed_peers(runner.shape.device, scenario.ranks)
     tools["halve, never grow"] = loops.halving
     runs: dict[str, list[Outcome]] = {name: [] for name in tools}
-    hand_seconds = []
+    by_hand: dict[int, list[float]] = {slices: [] for slices in choices}
     for _ in range(repeats):
-        hand_seconds.append(runner.run(by_hand, spared).seconds)
+        for slices, seconds in by_hand.items():
+            seconds.append(runner.run(partial(loops.by_hand, slices=slices), spared).seconds)
         for name, tool in tools.items():
             if not any(outcome.failure for outcome in runs[name]):
                 runs[name].append(runner.run(tool, scenario))
-    best = statistics.median(hand_seconds)
+    best, slices = min((statistics.median(seconds), k) for k, seconds in by_hand.items())
     ratios = {
         name: statistics.median(o.seconds for o in each) / best for name, each in runs.items()
     }
@@ -100,4 +96,8 @@ def compare(runner: Runner, scenario: Scenario, repeats: int) -> tuple[float, in
     )
     for name, each in runs.items():
         print(f"| {name} | {_describe(each[-1], reference, ratios[name])}", flush=True)
-    return ratios["batchfit"], runs["batchfit"][-1].late_steps
+    if scenario.squeezed_room is not None:
+        return runs["batchfit"][-1].late_steps
+    if scenario is SCENARIOS["cap"]:
+        return float(runner.run(partial(loops.in_turns, choices=choices), scenario).returned)
+    return None
