@@ -280,8 +280,14 @@ def test_a_plain_model_in_a_subgroup_starts_from_the_first_ranks_weights(run_ran
 def beside_the_tuner(rank, memory):
     model, tuner, plain, optimizer = pair(mlp())
     batch, joined = share_out(rank)
+    failures = iter([True, False, True] * rank)
+
+    def fail_in_a_second_slice(rows):
+        torch.empty(1 << 60 if next(failures, False) else 0, dtype=torch.uint8)
+        return classifier(model)(rows)
+
     model(batch[0])
-    tuner.step(squeezed(rank, classifier(model)), batch)
+    tuner.step(fail_in_a_second_slice, batch)
     plain_step(optimizer, classifier(plain), joined)
 
     tuner.backward(classifier(model), batch)
