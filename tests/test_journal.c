@@ -69,6 +69,18 @@ TEST(a_million_quiet_steps_write_under_a_megabyte_and_allocate_nothing) {
     assert_in_range(count_events("summary"), 1000, 1200);
 }
 
+TEST(a_summary_never_goes_back_to_an_older_reading) {
+    rig *run = rig_open(OPTIONS(JOURNAL));
+    run->bytes_per_sample = 1;
+    bf_pool_set_limit(run->pool, 777);
+    rig_run(run, 600);
+    size_t before_the_fall = strlen(read_text("run.jsonl"));
+    bf_pool_set_limit(run->pool, 100);
+    rig_run(run, 30);
+    assert_contains(read_text("run.jsonl") + before_the_fall, "summary");
+    assert_null(strstr(read_text("run.jsonl") + before_the_fall, "\"total_bytes\":777"));
+}
+
 TEST(a_restart_appends_and_closes_a_torn_line) {
     write_text("run.jsonl", BF_BOM "\r\n{\"v\":1,\"ev");
     rig_run(rig_open(OPTIONS(JOURNAL)), 1);
@@ -151,6 +163,7 @@ int main(void) {
         FOLDER_TEST(every_fault_wait_skip_and_change_of_size_is_written),
         FOLDER_TEST(giving_up_is_written_once_and_before_the_callback_that_may_exit),
         FOLDER_TEST(a_million_quiet_steps_write_under_a_megabyte_and_allocate_nothing),
+        FOLDER_TEST(a_summary_never_goes_back_to_an_older_reading),
         FOLDER_TEST(a_restart_appends_and_closes_a_torn_line),
         FOLDER_TEST(a_forked_child_does_not_end_the_run),
         FOLDER_TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room),

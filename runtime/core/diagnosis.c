@@ -76,8 +76,6 @@ bool bf_diagnosis_wants_room(const bf_history *history) {
 
 void bf_diagnose_survey(bf_machine *machine, const bf_reading *reading) {
     bf_history *history = &machine->history;
-    if (reading->held_bytes != BF_UNKNOWN || history->trend.surveys == 0)
-        history->survey = *reading;
     if (history->updates == 0) history->first_held_bytes = bf_max(reading->held_bytes, 0);
     if (history->updates == 1 && history->first_held_bytes > 0)
         history->first_update_took_room =

@@ -9,7 +9,6 @@ typedef struct bf_history {
     /* Evaluation between updates is left out of the first, since its outputs pile up for a while.
      */
     int64_t steps_begun, steps_committed, updates;
-    bf_reading survey; /* the latest that told what is held, if any has */
     bf_trend trend;
     int64_t first_held_bytes; /* before the first update; 0 if unknown */
     int64_t most_total_bytes;

@@ -35,6 +35,7 @@ struct bf_journal {
     int64_t pid;
     int64_t steps, next_summary;
     bool is_last_step_untold;
+    bf_reading latest_reading;
     step_notes notes;
     bf_job_record before;
     bf_lines lines;
@@ -223,7 +224,7 @@ static void write_summary(bf_journal *journal) {
     bf_lines_integer(lines, "samples", step->request.samples);
     bf_lines_integer(lines, "size", step->request.size);
     bf_lines_integer(lines, "slice", step->plan.slice);
-    add_memory(lines, &journal->machine->history.survey);
+    add_memory(lines, &journal->latest_reading);
     end_line(journal);
 }
 
@@ -248,6 +249,10 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
     bool restarts_clock = action == BF_WAIT || (action == BF_PREPARE && step->first > 0);
     if (restarts_clock) notes->attempt_began_at = bf_system_seconds();
     if (action == BF_RUN_SLICE) notes->strained = outcome->strained;
+    bool has_read = action == BF_SURVEY || action == BF_MEASURE || action == BF_RECLAIM;
+    if (has_read &&
+        (outcome->reading.held_bytes != BF_UNKNOWN || outcome->reading.free_bytes != BF_UNKNOWN))
+        journal->latest_reading = outcome->reading;
     if (action == BF_RECLAIM) notes->reclaimed = *outcome;
 }
 
@@ -306,6 +311,7 @@ bf_status bf_journal_open(const char *path, bf_machine *machine, const bf_log *l
         return BF_INVALID_ARGUMENT;
     }
     journal->machine = machine;
+    journal->latest_reading = BF_NO_READING;
     journal->pid = bf_system_process();
     snprintf(journal->run, sizeof journal->run, "%016" PRIx64, bf_system_unique(journal));
     resend_knowledge(journal);

@@ -108,13 +108,18 @@ void slices_shrink_for_a_second_process_and_grow_back(void) {
     }
     CHECK_OK(scene_open(&run, (scene_options){.streams = 1}));
     run.bytes_per_sample = device_free_bytes() / 2 / SCENE_SAMPLES;
-    step_and_check(&run, BF_OK);
+    for (int i = 0; i < 2; i++) step_and_check(&run, BF_OK);
     CHECK(run.result.slices == 1);
     bf_pool_trim(run.pool);
 
     pass_turn(down[1], up[0]);
     for (int i = 0; i < 10; i++) step_and_check(&run, BF_OK);
     CHECK(run.result.slices >= 3);
+    run.bytes_per_sample *= SCENE_SAMPLES;
+    step_and_check(&run, BF_GAVE_UP);
+    CHECK(strstr(run.result.message, "likely cause: another process"));
+    run.bytes_per_sample /= SCENE_SAMPLES;
+    step_and_check(&run, BF_OK);
 
     pass_turn(down[1], -1);
     int status;
