@@ -7,6 +7,8 @@
 #include <string.h>
 #include <time.h>
 
+#include "core/text.h"
+
 static const char ELLIPSIS[] = "...";
 
 static void mark_as_cut(phrase *cut) {
@@ -23,22 +25,6 @@ phrase phrase_of(const char *format, ...) {
     va_end(values);
     if (length >= (int)sizeof result.text) mark_as_cut(&result);
     return result;
-}
-
-/* Gives the bytes in the first character, or 0 if it is not UTF-8. */
-static size_t decode(const char *bytes, size_t length, uint32_t *code) {
-    static const uint32_t lowest[] = {0, 0, 0x80, 0x800, 0x10000};
-    *code = (unsigned char)bytes[0];
-    if (*code < 0x80) return 1;
-    size_t count = *code >= 0xF0 ? 4 : *code >= 0xE0 ? 3 : 2;
-    if (*code < 0xC0 || *code > 0xF4 || count > length) return 0;
-    *code &= 0x7Fu >> count;
-    for (size_t i = 1; i < count; i++) {
-        if (!is_utf8_continuation(bytes[i])) return 0;
-        *code = *code << 6 | (bytes[i] & 0x3F);
-    }
-    bool is_surrogate = *code >= 0xD800 && *code <= 0xDFFF;
-    return *code < lowest[count] || *code > 0x10FFFF || is_surrogate ? 0 : count;
 }
 
 static bool is_invisible(uint32_t code) {
@@ -58,7 +44,7 @@ phrase phrase_visible_bytes(const char *bytes, size_t length) {
     size_t at = 0;
     while (at < length && end < full) {
         uint32_t code;
-        size_t count = decode(bytes + at, length - at, &code);
+        size_t count = bf_text_decode(bytes + at, length - at, &code);
         if (count == 0)
             end += snprintf(end, PIECE_BYTES, "\\x%02x", (unsigned char)bytes[at++]);
         else if (is_invisible(code))

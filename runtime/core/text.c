@@ -95,6 +95,21 @@ size_t bf_text_bom_bytes(const char *text, size_t length) {
     return length >= 3 && memcmp(text, BF_BOM, 3) == 0 ? 3 : 0;
 }
 
+size_t bf_text_decode(const char *bytes, size_t length, uint32_t *code) {
+    static const uint32_t lowest[] = {0, 0, 0x80, 0x800, 0x10000};
+    *code = (unsigned char)bytes[0];
+    if (*code < 0x80) return 1;
+    size_t count = *code >= 0xF0 ? 4 : *code >= 0xE0 ? 3 : 2;
+    if (*code < 0xC0 || *code > 0xF4 || count > length) return 0;
+    *code &= 0x7Fu >> count;
+    for (size_t i = 1; i < count; i++) {
+        if ((bytes[i] & 0xC0) != 0x80) return 0;
+        *code = *code << 6 | (bytes[i] & 0x3F);
+    }
+    bool is_surrogate = *code >= 0xD800 && *code <= 0xDFFF;
+    return *code < lowest[count] || *code > 0x10FFFF || is_surrogate ? 0 : count;
+}
+
 void bf_text_make_printable(char *text) {
     for (unsigned char *byte = (unsigned char *)text; *byte; byte++) {
         bool is_utf8_control = byte[0] == 0xC2 && byte[1] >= 0x80 && byte[1] <= 0x9F;

@@ -38,6 +38,9 @@ bf_amount bf_text_from_bytes(int64_t bytes);
 /* The length of the UTF-8 byte order mark that `text` starts with, or 0. */
 size_t bf_text_bom_bytes(const char *text, size_t length);
 
+/* Gives the bytes in the first character, or 0 if it is not UTF-8. `length` is at least 1. */
+size_t bf_text_decode(const char *bytes, size_t length, uint32_t *code);
+
 /* Replaces control characters, so that users' text cannot add lines or drive a terminal. */
 void bf_text_make_printable(char *text);
 

@@ -7,6 +7,7 @@ import torch
 
 from ._batch import Batch
 from ._context import Context
+from ._gradients import gradients_set_aside
 from ._inventory import Inventory
 from ._jobs import Job
 from ._loss import BatchLoss, Weight, unpack
@@ -42,10 +43,7 @@ class DrillJob(Job):
         self.report: DrillReport | None = None
 
     def _run_and_roll_back(self, count: int) -> Gradient:
-        gradients = [leaf.grad for leaf in self._leaves]
-        try:
-            for leaf in self._leaves:
-                leaf.grad = None
+        with gradients_set_aside(self._leaves):
             self._loss.restart()
             data = self.batch.cut(0, count)
             shares = self._loss.shares_of(data, None)
@@ -53,9 +51,6 @@ class DrillJob(Job):
             if objective is not None:
                 objective.backward()
             computed = [widen(leaf) for leaf in self._leaves]
-        finally:
-            for leaf, gradient in zip(self._leaves, gradients, strict=True):
-                leaf.grad = gradient
         self.context.devices.synchronise()
         torch.clear_autocast_cache()
         self.roll_back()

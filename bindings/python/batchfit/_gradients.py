@@ -1,6 +1,7 @@
 """Gradients that a rollback must bring back, and sums of 16-bit gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -11,6 +12,19 @@ from ._snapshot import NoRoom, TensorSnapshot
 _NARROW_TYPES = (torch.float16, torch.bfloat16)
 _MAX_NARROW_SLICES = 16
 _STEPS_WITHOUT_ROOM = 256
+
+
+@contextmanager
+def gradients_set_aside(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
+    """The leaves start without gradients, and get their own back."""
+    gradients = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        yield
+    finally:
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            leaf.grad = gradient
 
 
 class SavedGradients:

@@ -10,6 +10,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ._batch import Batch
 from ._context import Context
 from ._errors import BatchError
+from ._gradients import gradients_set_aside
 from ._inventory import Inventory
 from ._jobs import Job
 from ._loss import BatchLoss, Weight, unpack
@@ -95,7 +96,6 @@ class VerifyJob(Job):
     def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
         # Dropout draws other masks for other slices, which is harmless but would hide all else.
         dropouts = [m for m in self.inventory.modules if isinstance(m, _DropoutNd) and m.training]
-        gradients = [leaf.grad for leaf in self._leaves]
         hooks = [
             m.register_forward_hook(self._note_width)
             for m in self.inventory.modules
@@ -104,14 +104,13 @@ class VerifyJob(Job):
         try:
             for dropout in dropouts:
                 dropout.training = False
-            self.verdicts.append(self._judge(first, count))
+            with gradients_set_aside(self._leaves):
+                self.verdicts.append(self._judge(first, count))
         finally:
             for hook in hooks:
                 hook.remove()
             for dropout in dropouts:
                 dropout.training = True
-            for leaf, gradient in zip(self._leaves, gradients, strict=True):
-                leaf.grad = gradient
         self.context.devices.synchronise()
         self.roll_back()
 
