@@ -20,14 +20,15 @@ set(sources
   core/causes.c core/diagnosis.c core/drill.c core/error.c core/findings.c core/jobs.c
   core/knowledge.c core/ladder.c core/machine.c core/marks.c core/options.c core/plan.c
   core/search.c core/status.c core/text.c core/trend.c core/votes.c
+  log/log.c log/messages.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
   policy/sandbox.c policy/script.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/profile.c
   record/proven.c record/store.c
   system/files.c system/host.c system/system.c
-  tuner/actions.c tuner/agreement.c tuner/course.c tuner/log.c tuner/messages.c tuner/records.c
-  tuner/settings.c tuner/step.c tuner/tuner.c)
+  tuner/actions.c tuner/agreement.c tuner/course.c tuner/records.c tuner/settings.c
+  tuner/step.c tuner/tuner.c)
 # Below -O3, GCC leaves the kernels' loops scalar.
 set_source_files_properties(../kernels/cpu.c PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 # GCC's inline memset takes a quarter of a quiet step.

@@ -8,8 +8,8 @@
 #include "core/findings.h"
 #include "core/knowledge.h"
 #include "lines.h"
+#include "log/messages.h"
 #include "system/system.h"
-#include "tuner/messages.h"
 
 enum { SUMMARY_SHARE = 32, MIN_SUMMARY_STEPS = 10, MAX_SUMMARY_STEPS = 1000 };
 

@@ -3,7 +3,7 @@
 #define BF_RECORD_JOURNAL_H
 
 #include "core/machine.h"
-#include "tuner/log.h"
+#include "log/log.h"
 
 enum { BF_JOURNAL_VERSION = 1 };
 

@@ -1,7 +1,7 @@
 #include "actions.h"
 
 #include "course.h"
-#include "messages.h"
+#include "log/messages.h"
 #include "system/system.h"
 
 /* How soon a wait notices an interruption from another thread. */

@@ -1,7 +1,7 @@
 #include "course.h"
 
 #include "core/diagnosis.h"
-#include "messages.h"
+#include "log/messages.h"
 #include "system/host.h"
 #include "system/system.h"
 

@@ -2,7 +2,7 @@
 #ifndef BF_TUNER_SETTINGS_H
 #define BF_TUNER_SETTINGS_H
 
-#include "log.h"
+#include "log/log.h"
 #include "policy/policy.h"
 
 /* `log` reads `options`, and must outlive the policy, which the caller owns and may be NULL. */

@@ -6,7 +6,7 @@
 
 #include "actions.h"
 #include "course.h"
-#include "messages.h"
+#include "log/messages.h"
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {

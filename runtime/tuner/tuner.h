@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "agreement.h"
-#include "log.h"
+#include "log/log.h"
 #include "memory/caches.h"
 #include "memory/registry.h"
 #include "policy/policy.h"

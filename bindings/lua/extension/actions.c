@@ -1,8 +1,8 @@
 #include "actions.h"
 
+#include "log/messages.h"
 #include "services.h"
 #include "tuner/course.h"
-#include "tuner/messages.h"
 #include "values.h"
 
 typedef struct {

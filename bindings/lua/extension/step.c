@@ -1,8 +1,8 @@
 #include "step.h"
 
 #include "actions.h"
+#include "log/messages.h"
 #include "tuner/course.h"
-#include "tuner/messages.h"
 #include "values.h"
 
 static int64_t read_integer(lua_State *lua, const char *field) {

@@ -2,9 +2,9 @@
 #include "knowledge.h"
 
 #include "core/votes.h"
+#include "log/messages.h"
 #include "system/host.h"
 #include "tuner/course.h"
-#include "tuner/messages.h"
 #include "tuner/records.h"
 
 typedef struct {
