@@ -23,7 +23,7 @@ set(sources
   log/log.c log/messages.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
-  policy/sandbox.c policy/script.c
+  policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/profile.c
   record/proven.c record/store.c
   system/files.c system/host.c system/system.c

@@ -41,6 +41,8 @@ TEST(a_wrong_file_is_refused_with_its_cause) {
         {BYTES("return { min_slice = true }"), "not 'true'"},
         {BYTES("return { min_slice = {} }"), "not a table"},
         {BYTES("return { journal = 4 }"), "must be a path"},
+        {BYTES("return { journal = 'a\\0b' }"), "journal must not hold a zero byte"},
+        {BYTES("return { ['grow\\0th'] = true }"), "must not hold a zero byte"},
         {BYTES("return { min_slice = 2, MIN_SLICE = 4 }"), "twice"},
         {BYTES("return { policy = 'overnight' }"), "cannot set"},
         {BYTES("return { plan = 32 }"), "plan must be a function, not a number"},

@@ -142,8 +142,7 @@ static void find_cause(const bf_machine *machine, bf_diagnosis *found) {
     bool is_outlier = is_untried && job->usual_size > 0 &&
                       (double)step->request.size >= OUTLIER_FACTOR * job->usual_size;
     bool is_about_memory = fault->status != BF_TOO_LARGE;
-    bool is_smallest =
-        step->smallest_failed <= bf_plan_make(&step->rules, step->batch.samples, 1).slice;
+    bool is_smallest = step->smallest_failed <= bf_step_smallest_slice(step);
 
     if (is_about_memory && !(is_outlier && is_heaviest)) find_change(&machine->history, found);
     if (found->cause != BF_CAUSE_UNKNOWN) return;

@@ -8,6 +8,11 @@
 #include "error.h"
 #include "ladder.h"
 
+const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
+                                     [BF_MOVE_WAIT] = "wait",
+                                     [BF_MOVE_SKIP] = "skip",
+                                     [BF_MOVE_GIVE_UP] = "give_up"};
+
 static bf_action run_next_slice(bf_step_state *step) {
     step->count = bf_plan_count(&step->plan, step->slice_index);
     return BF_RUN_SLICE;

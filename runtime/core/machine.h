@@ -65,6 +65,9 @@ typedef struct bf_move {
     int64_t slice; /* for BF_MOVE_TRY, and for the attempt after a wait */
 } bf_move;
 
+/* By kind, as journals and policies spell them. */
+extern const char *const bf_move_names[];
+
 typedef struct bf_fault {
     bf_status status;
     bool suspect;
@@ -126,6 +129,15 @@ typedef struct bf_step_state {
 
 static inline bool bf_step_is_torn(const bf_step_state *step) {
     return step->fault.in_update && !step->undo_update;
+}
+
+/* Counting those that are done, if nothing more fails. */
+static inline int64_t bf_step_slices(const bf_step_state *step) {
+    return step->slices_done + step->plan.slices - step->slice_index;
+}
+
+static inline int64_t bf_step_smallest_slice(const bf_step_state *step) {
+    return bf_plan_make(&step->rules, step->batch.samples, 1).slice;
 }
 
 /* Each may be NULL. The machine checks every answer. */

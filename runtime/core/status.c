@@ -1,20 +1,29 @@
-#include <batchfit/status.h>
+#include "status.h"
+
+#include "error.h"
+
+static const struct {
+    const char *name, *text;
+} statuses[] = {
+    [BF_OK] = {"ok", "ok"},
+    [BF_OUT_OF_MEMORY] = {"out_of_memory", "out of memory"},
+    [BF_TOO_LARGE] = {"too_large", "too large"},
+    [BF_FAILED] = {"failed", "failed"},
+    [BF_DEVICE_LOST] = {"device_lost", "device lost"},
+    [BF_SKIPPED] = {"skipped", "skipped"},
+    [BF_GAVE_UP] = {"gave_up", "gave up"},
+    [BF_TORN_UPDATE] = {"torn_update", "torn update"},
+    [BF_INTERRUPTED] = {"interrupted", "interrupted"},
+    [BF_INVALID_ARGUMENT] = {"invalid_argument", "invalid argument"},
+    [BF_POLICY_ERROR] = {"policy_error", "policy error"},
+};
 
 const char *bf_status_text(bf_status status) {
-    switch (status) {
-    case BF_OK: return "ok";
-    case BF_OUT_OF_MEMORY: return "out of memory";
-    case BF_TOO_LARGE: return "too large";
-    case BF_FAILED: return "failed";
-    case BF_DEVICE_LOST: return "device lost";
-    case BF_SKIPPED: return "skipped";
-    case BF_GAVE_UP: return "gave up";
-    case BF_TORN_UPDATE: return "torn update";
-    case BF_INTERRUPTED: return "interrupted";
-    case BF_INVALID_ARGUMENT: return "invalid argument";
-    case BF_POLICY_ERROR: return "policy error";
-    }
-    return "unknown status";
+    return (size_t)status < BF_COUNT(statuses) ? statuses[status].text : "unknown status";
+}
+
+const char *bf_status_name(bf_status status) {
+    return statuses[(size_t)status < BF_COUNT(statuses) ? status : BF_FAILED].name;
 }
 
 const char *bf_version(void) {

@@ -7,11 +7,9 @@
 #include "core/findings.h"
 #include "policy.h"
 #include "system/system.h"
+#include "values.h"
 
 const char *const bf_hook_names[BF_HOOK_COUNT] = {"plan", "on_oom", "on_commit"};
-
-static const char *const move_words[] = {
-    [BF_MOVE_WAIT] = "wait", [BF_MOVE_SKIP] = "skip", [BF_MOVE_GIVE_UP] = "give_up"};
 
 typedef struct {
     const bf_policy *policy;
@@ -21,60 +19,43 @@ typedef struct {
     bf_move answer;
 } hook_call;
 
-static void set_integer(lua_State *lua, const char *field, int64_t value) {
-    if (value == BF_UNKNOWN) return;
-    lua_pushinteger(lua, value);
-    lua_setfield(lua, -2, field);
-}
-
-static void set_number(lua_State *lua, const char *field, double value) {
-    lua_pushnumber(lua, value);
-    lua_setfield(lua, -2, field);
-}
-
-static void set_text(lua_State *lua, const char *field, const char *value) {
-    lua_pushstring(lua, value);
-    lua_setfield(lua, -2, field);
-}
-
-static void set_boolean(lua_State *lua, const char *field, bool value) {
-    lua_pushboolean(lua, value);
-    lua_setfield(lua, -2, field);
+static void set_known(lua_State *lua, const char *field, int64_t value) {
+    if (value != BF_UNKNOWN) bf_set_integer(lua, field, value);
 }
 
 static void set_cause(lua_State *lua, const bf_step_state *step) {
     char detail[BF_MESSAGE_BYTES];
     bf_findings_describe(step, detail);
-    set_text(lua, "cause", bf_cause_name(step->diagnosis.cause));
-    set_text(lua, "cause_detail", detail);
+    bf_set_text(lua, "cause", bf_cause_name(step->diagnosis.cause));
+    bf_set_text(lua, "cause_detail", detail);
     if (step->diagnosis.cause != BF_CAUSE_LEAK) return;
-    set_integer(lua, "leak_bytes_per_step", step->diagnosis.bytes_per_step);
-    set_integer(lua, "steps_left", step->diagnosis.steps_left);
+    bf_set_integer(lua, "leak_bytes_per_step", step->diagnosis.bytes_per_step);
+    set_known(lua, "steps_left", step->diagnosis.steps_left);
 }
 
 static void push_step(lua_State *lua, const hook_call *call) {
     const bf_step_state *step = call->step;
     lua_createtable(lua, 0, 16);
-    set_text(lua, "name", step->job->name);
-    set_integer(lua, "index", step->index);
-    set_integer(lua, "samples", step->request.samples);
-    set_integer(lua, "size", step->request.size);
-    set_integer(lua, "slice", step->plan.slice);
-    set_integer(lua, "attempt", step->attempts);
+    bf_set_text(lua, "name", step->job->name);
+    bf_set_integer(lua, "index", step->index);
+    bf_set_integer(lua, "samples", step->request.samples);
+    bf_set_integer(lua, "size", step->request.size);
+    bf_set_integer(lua, "slice", step->plan.slice);
+    bf_set_integer(lua, "attempt", step->attempts);
     if (call->suggested.kind == BF_MOVE_TRY)
-        set_integer(lua, "suggested", call->suggested.slice);
+        bf_set_integer(lua, "suggested", call->suggested.slice);
     else
-        set_text(lua, "suggested", move_words[call->suggested.kind]);
-    set_number(lua, "waited_seconds", step->waited_seconds);
-    set_integer(lua, "free_bytes", step->reading.free_bytes);
-    set_integer(lua, "total_bytes", step->reading.total_bytes);
+        bf_set_text(lua, "suggested", bf_move_names[call->suggested.kind]);
+    bf_set_number(lua, "waited_seconds", step->waited_seconds);
+    set_known(lua, "free_bytes", step->reading.free_bytes);
+    set_known(lua, "total_bytes", step->reading.total_bytes);
     if (call->hook == BF_HOOK_PLAN) return;
-    set_number(lua, "seconds", bf_system_seconds() - call->policy->step_began_at);
-    set_integer(lua, "peak_bytes", step->reading.peak_bytes);
+    bf_set_number(lua, "seconds", bf_system_seconds() - call->policy->step_began_at);
+    set_known(lua, "peak_bytes", step->reading.peak_bytes);
     if (step->faults > 0 || step->diagnosis.cause == BF_CAUSE_LEAK) set_cause(lua, step);
     if (call->hook != BF_HOOK_ON_OOM) return;
-    set_boolean(lua, "had_fit", step->fault.had_fit);
-    set_boolean(lua, "in_update", step->fault.in_update);
+    bf_set_boolean(lua, "had_fit", step->fault.had_fit);
+    bf_set_boolean(lua, "in_update", step->fault.in_update);
 }
 
 /* A fraction is rounded down. The state machine brings any size within the rules. */
@@ -88,7 +69,7 @@ static bool read_size(lua_State *lua, bf_move *answer) {
 static bool read_word(lua_State *lua, bf_move *answer) {
     if (lua_type(lua, -1) != LUA_TSTRING) return false;
     for (answer->kind = BF_MOVE_WAIT; answer->kind <= BF_MOVE_GIVE_UP; answer->kind++)
-        if (bf_text_matches(lua_tostring(lua, -1), move_words[answer->kind])) return true;
+        if (bf_text_matches(lua_tostring(lua, -1), bf_move_names[answer->kind])) return true;
     return false;
 }
 
@@ -108,11 +89,11 @@ static int run_hook(lua_State *lua) {
 
 static bf_move ask(bf_policy *policy, bf_hook hook, const bf_step_state *step, bf_move suggested) {
     static const bf_move no_opinion = {BF_MOVE_NONE, 0};
-    if (policy->failed) return no_opinion;
+    if (policy->failure.reason) return no_opinion;
     hook_call call = {policy, hook, step, suggested, no_opinion};
     const char *failure = bf_sandbox_run(&policy->sandbox, run_hook, &call);
     if (!failure) return call.answer;
-    policy->failed = true;
+    policy->failure = (bf_hook_failure){hook, step->index, failure};
     char warning[BF_MESSAGE_BYTES];
     snprintf(warning, sizeof warning,
              "%s failed in step %" PRId64 " (%.300s); the built-in policy takes over",

@@ -7,6 +7,7 @@
 #include "library.h"
 #include "policy.h"
 #include "script.h"
+#include "values.h"
 
 typedef struct {
     bf_policy *policy;
@@ -29,7 +30,7 @@ static int find_key(lua_State *lua, const char *key) {
     return luaL_error(lua, "unknown option '%s'; did you mean '%s'?", key, nearest.best);
 }
 
-/* The value is on top of the stack, here and in take_option. */
+/* The value is on top of the stack. */
 static void take_hook(lua_State *lua, bf_policy *policy, int hook) {
     if (!lua_isfunction(lua, -1))
         luaL_error(lua, "%s must be a function, not a %s", bf_hook_names[hook],
@@ -37,31 +38,17 @@ static void take_hook(lua_State *lua, bf_policy *policy, int hook) {
     policy->hooks[hook] = luaL_ref(lua, LUA_REGISTRYINDEX);
 }
 
-static void take_option(lua_State *lua, bf_options *options, const char *name) {
-    int type = lua_type(lua, -1);
-    if (bf_text_matches(name, "policy")) luaL_error(lua, "a policy cannot set the option 'policy'");
-    if (type != LUA_TSTRING && type != LUA_TNUMBER && type != LUA_TBOOLEAN)
-        luaL_error(lua, "%s must be %s, not a %s", name,
-                   bf_option_at((size_t)bf_option_find(name))->accepts, lua_typename(lua, type));
-    bf_value value = {.kind = BF_VALUE_TEXT};
-    if (type == LUA_TBOOLEAN) value.kind = BF_VALUE_BOOLEAN;
-    if (type == LUA_TNUMBER) value = (bf_value){BF_VALUE_NUMBER, NULL, lua_tonumber(lua, -1)};
-    value.text = luaL_tolstring(lua, -1, NULL);
-    bf_error error = BF_ERROR_INIT;
-    if (bf_options_set(options, name, value, BF_FROM_POLICY, &error) != BF_OK)
-        luaL_error(lua, "%s", error.message);
-}
-
 static void take_entry(lua_State *lua, loading *load) {
     if (lua_type(lua, -2) != LUA_TSTRING)
         luaL_error(lua, "every entry needs a name, as in { min_slice = 4 }");
-    const char *key = lua_tostring(lua, -2);
+    const char *key = bf_read_text(lua, -2, "the name of an entry");
     load->key = key;
     int index = find_key(lua, key);
     if (load->seen[index]) luaL_error(lua, "'%s' is set twice, in different letter case", key);
     load->seen[index] = true;
+    if (bf_text_matches(key, "policy")) luaL_error(lua, "a policy cannot set the option 'policy'");
     if (index < BF_OPTION_COUNT)
-        take_option(lua, load->options, key);
+        bf_take_option(lua, -1, (size_t)index, load->options, BF_FROM_POLICY);
     else
         take_hook(lua, load->policy, index - BF_OPTION_COUNT);
     load->key = NULL;

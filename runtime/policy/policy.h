@@ -9,10 +9,17 @@ typedef enum bf_hook { BF_HOOK_PLAN, BF_HOOK_ON_OOM, BF_HOOK_ON_COMMIT, BF_HOOK_
 
 extern const char *const bf_hook_names[BF_HOOK_COUNT];
 
+typedef struct bf_hook_failure {
+    bf_hook hook;
+    int64_t step;
+    const char
+        *reason; /* Lua's message, until the sandbox runs again; NULL if no hook has failed */
+} bf_hook_failure;
+
 typedef struct bf_policy {
     bf_sandbox sandbox;
     int hooks[BF_HOOK_COUNT]; /* references into Lua's registry; 0 where there is no hook */
-    bool failed;
+    bf_hook_failure failure;
     double step_began_at;
 } bf_policy;
 

@@ -3,10 +3,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "core/findings.h"
 #include "core/knowledge.h"
+#include "core/status.h"
 #include "lines.h"
 #include "log/messages.h"
 #include "system/system.h"
@@ -14,11 +14,6 @@
 enum { SUMMARY_SHARE = 32, MIN_SUMMARY_STEPS = 10, MAX_SUMMARY_STEPS = 1000 };
 
 static const uint64_t NO_SUCH_HASH = 2;
-
-const char *const bf_journal_moves[] = {[BF_MOVE_TRY] = "retry",
-                                        [BF_MOVE_WAIT] = "wait",
-                                        [BF_MOVE_SKIP] = "skip",
-                                        [BF_MOVE_GIVE_UP] = "give_up"};
 
 /* Whether a step is worth writing shows only later, so its start is kept until then. */
 typedef struct {
@@ -81,14 +76,6 @@ static void add_memory(bf_lines *lines, const bf_reading *reading) {
     add_known(lines, "other_bytes", reading->other_bytes);
     if (reading->of_host) bf_lines_boolean(lines, "of_host", true);
     bf_lines_leave(lines, '}');
-}
-
-static void add_status(bf_lines *lines, bf_status status) {
-    char name[32];
-    snprintf(name, sizeof name, "%s",
-             bf_status_text(status <= BF_POLICY_ERROR ? status : BF_FAILED));
-    for (char *blank; (blank = strchr(name, ' '));) *blank = '_';
-    bf_lines_text(lines, "status", name);
 }
 
 static void add_options(bf_lines *lines, const bf_options *options) {
@@ -155,7 +142,7 @@ static void write_fault(bf_journal *journal) {
     const bf_fault *fault = &step->fault;
     bf_lines *lines = begin_step_line(journal, "fault");
     bf_lines_integer(lines, "attempt", step->attempts);
-    add_status(lines, fault->status);
+    bf_lines_text(lines, "status", bf_status_name(fault->status));
     bf_lines_boolean(lines, "suspect", fault->suspect);
     bf_lines_boolean(lines, "in_update", fault->in_update);
     if (bf_step_is_torn(step)) bf_lines_boolean(lines, "torn", true);
@@ -168,7 +155,7 @@ static void write_fault(bf_journal *journal) {
     bf_lines_boolean(lines, "freed_allocator_cache",
                      journal->notes.reclaimed.freed_allocator_cache);
     add_memory(lines, &journal->notes.reclaimed.reading);
-    bf_lines_text(lines, "move", bf_journal_moves[step->move.kind]);
+    bf_lines_text(lines, "move", bf_move_names[step->move.kind]);
     if (step->move.slice > 0) bf_lines_integer(lines, "next_slice", step->move.slice);
     if (step->move.kind == BF_MOVE_WAIT)
         bf_lines_seconds(lines, "wait_seconds", step->wait_seconds);
@@ -195,7 +182,7 @@ static void write_end(bf_journal *journal, const char *detail) {
     const bf_step_state *step = &journal->machine->step;
     bf_lines *lines = begin_step_line(journal, "end");
     bf_lines_integer(lines, "samples", step->request.samples);
-    add_status(lines, step->status);
+    bf_lines_text(lines, "status", bf_status_name(step->status));
     bf_lines_integer(lines, "slice", step->plan.slice);
     bf_lines_integer(lines, "slices", step->plan.slices);
     bf_lines_integer(lines, "attempts", step->attempts);

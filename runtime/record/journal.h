@@ -7,8 +7,6 @@
 
 enum { BF_JOURNAL_VERSION = 1 };
 
-extern const char *const bf_journal_moves[];
-
 typedef struct bf_journal bf_journal;
 
 /* `machine` and `log` must outlive it. BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */

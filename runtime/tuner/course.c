@@ -98,6 +98,15 @@ void bf_course_abandon(bf_tuner *tuner) {
     if (tuner->profile) bf_profile_settle(tuner->profile);
 }
 
+/* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
+void bf_course_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]) {
+    const bf_step_state *step = &tuner->machine.step;
+    bf_messages_explain(&tuner->log, step, tuner->detail, message);
+    bool is_grave = step->exhausted || tuner->detail || step->status == BF_TORN_UPDATE ||
+                    step->status == BF_DEVICE_LOST;
+    bf_log_write(&tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
+}
+
 void bf_course_observe(void *observer, bf_event event, const bf_step_state *step) {
     bf_tuner *tuner = observer;
     if (tuner->journal) bf_journal_note_event(tuner->journal, event);

@@ -14,6 +14,9 @@ bf_action bf_course_report(bf_tuner *tuner, bf_outcome *outcome);
 /* For a host that leaves a step before BF_FINISH, as Ctrl-C can make it. */
 void bf_course_abandon(bf_tuner *tuner);
 
+/* For a step that did not commit: logs why, and gives those words. */
+void bf_course_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]);
+
 /* The machine's observer. */
 void bf_course_observe(void *tuner, bf_event event, const bf_step_state *step);
 

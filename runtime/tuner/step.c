@@ -2,11 +2,9 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "actions.h"
 #include "course.h"
-#include "log/messages.h"
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {
@@ -90,17 +88,6 @@ static void fill_result(const bf_run *run, bf_result *result) {
     result->message[0] = '\0';
 }
 
-/* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
-static void report_failure(const bf_run *run, bf_result *result) {
-    const bf_step_state *step = run->step;
-    char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&run->tuner->log, step, run->tuner->detail, message);
-    if (result) memcpy(result->message, message, strlen(message) + 1);
-    bool is_grave = step->exhausted || run->tuner->detail || step->status == BF_TORN_UPDATE ||
-                    step->status == BF_DEVICE_LOST;
-    bf_log_write(&run->tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
-}
-
 static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
     if (bf_tuner_check_idle(tuner, &error) != BF_OK)
@@ -120,7 +107,8 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     tuner->in_step = true;
     bf_run_to_finish(&run, bf_course_begin(tuner, &request));
     if (result) fill_result(&run, result);
-    if (run.step->status != BF_OK) report_failure(&run, result);
+    if (run.step->status != BF_OK)
+        bf_course_report_failure(tuner, result ? result->message : error.message);
     tuner->in_step = false;
     return run.step->status;
 }

@@ -14,7 +14,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         const bf_step_state *step = simulator_step(host, &(scene){.batch = {64, 1, rooms[i]}});
         REQUIRE(step->status != BF_OK || (step->first == 64 && step->largest_done <= rooms[i]));
     }
-    if (host->failure.text[0]) REQUIRE(explain_failure(host).text[0] != '\0');
+    if (simulator_has_failed(host)) REQUIRE(explain_failure(host).text[0] != '\0');
     simulator_destroy(host);
     return 0;
 }

@@ -36,7 +36,7 @@ static int call_run_slice(lua_State *lua) {
     bf_set_integer(lua, "count", step->count);
     bf_set_number(lua, "weight", (double)step->count / (double)step->request.samples);
     bf_set_integer(lua, "index", step->slices_done + 1);
-    bf_set_integer(lua, "slices", step->slices_done + step->plan.slices - step->slice_index);
+    bf_set_integer(lua, "slices", bf_step_slices(step));
     bf_set_integer(lua, "attempt", step->attempts);
     lua_call(lua, 1, 2);
     tried->status = bf_read_answer(lua, "run_slice");

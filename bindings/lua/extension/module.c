@@ -112,7 +112,6 @@ BF_API int luaopen_batchfit(lua_State *lua) {
     static const luaL_Reg functions[] = {{"tuner", create}, {NULL, NULL}};
     luaL_newlib(lua, functions);
     define_tuner_type(lua);
-    lua_pushstring(lua, bf_version());
-    lua_setfield(lua, -2, "version");
+    bf_set_text(lua, "version", bf_version());
     return 1;
 }

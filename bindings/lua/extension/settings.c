@@ -23,18 +23,7 @@ static int find_option(lua_State *lua, const char *name, bool offers_services) {
 const char *bf_read_option(lua_State *lua, const char *name, int index, bf_options *options,
                            char number[BF_NUMBER_BYTES]) {
     size_t option = (size_t)find_option(lua, name, false);
-    int type = lua_type(lua, index);
-    if (type != LUA_TSTRING && type != LUA_TNUMBER && type != LUA_TBOOLEAN)
-        luaL_error(lua, "%s must be %s, not a %s", name, bf_option_at(option)->accepts,
-                   lua_typename(lua, type));
-    bf_value value = {.kind = type == LUA_TBOOLEAN ? BF_VALUE_BOOLEAN : BF_VALUE_TEXT};
-    if (type == LUA_TNUMBER) value = (bf_value){BF_VALUE_NUMBER, NULL, lua_tonumber(lua, index)};
-    luaL_tolstring(lua, index, NULL);
-    value.text = bf_read_text(lua, -1, name);
-    bf_error error = BF_ERROR_INIT;
-    if (bf_options_set(options, name, value, BF_FROM_CODE, &error) != BF_OK)
-        luaL_error(lua, "%s", error.message);
-    lua_pop(lua, 1);
+    bf_take_option(lua, index, option, options, BF_FROM_CODE);
     return bf_options_show(options, option, number);
 }
 

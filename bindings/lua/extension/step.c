@@ -1,7 +1,7 @@
 #include "step.h"
 
 #include "actions.h"
-#include "log/messages.h"
+#include "core/status.h"
 #include "tuner/course.h"
 #include "values.h"
 
@@ -42,22 +42,12 @@ static void read_callbacks(lua_State *lua, bf_run *run) {
 }
 
 static void fill_result(lua_State *lua, const bf_step_state *step) {
-    bf_push_status(lua, step->status);
-    lua_setfield(lua, -2, "status");
+    bf_set_text(lua, "status", bf_status_name(step->status));
     bf_set_integer(lua, "slices", step->slices_done);
     bf_set_integer(lua, "slice", step->largest_done);
     bf_set_integer(lua, "samples_done", step->first);
     bf_set_integer(lua, "attempts", step->attempts);
     bf_set_number(lua, "waited_seconds", step->waited_seconds);
-}
-
-/* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
-static void report_failure(bf_run *run) {
-    const bf_step_state *step = run->step;
-    bf_messages_explain(&run->tuner->log, step, run->tuner->detail, run->message);
-    bool is_grave =
-        step->exhausted || step->status == BF_TORN_UPDATE || step->status == BF_DEVICE_LOST;
-    bf_log_write(&run->tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", run->message);
 }
 
 static int run_job(lua_State *lua, bool evaluates) {
@@ -81,14 +71,12 @@ static int run_job(lua_State *lua, bool evaluates) {
     run.step = &run.tuner->machine.step;
     bf_call_begin(&run.call, lua, object);
     bf_carry_out_step(&run, bf_course_begin(run.tuner, &request));
-    if (run.step->status != BF_OK) report_failure(&run);
+    if (run.step->status != BF_OK) bf_course_report_failure(run.tuner, run.message);
     bf_step_state ended = *run.step; /* for the same reason */
     bf_call_end(&run.call);
 
     fill_result(lua, &ended);
-    if (ended.status == BF_OK) return 1;
-    lua_pushstring(lua, run.message);
-    lua_setfield(lua, -2, "message");
+    if (ended.status != BF_OK) bf_set_text(lua, "message", run.message);
     return 1;
 }
 

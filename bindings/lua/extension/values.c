@@ -3,31 +3,16 @@
 #include <string.h>
 
 #include "core/error.h"
+#include "core/status.h"
 #include "core/text.h"
-
-static const char *const status_names[] = {
-    [BF_OK] = "ok",
-    [BF_OUT_OF_MEMORY] = "out_of_memory",
-    [BF_TOO_LARGE] = "too_large",
-    [BF_FAILED] = "failed",
-    [BF_DEVICE_LOST] = "device_lost",
-    [BF_SKIPPED] = "skipped",
-    [BF_GAVE_UP] = "gave_up",
-    [BF_TORN_UPDATE] = "torn_update",
-    [BF_INTERRUPTED] = "interrupted",
-};
-
-void bf_push_status(lua_State *lua, bf_status status) {
-    lua_pushstring(lua, status_names[(size_t)status < BF_COUNT(status_names) ? status : BF_FAILED]);
-}
 
 static bf_status read_status(lua_State *lua, const char *name, const char *callback) {
     static const bf_status answers[] = {BF_OK,     BF_OUT_OF_MEMORY, BF_TOO_LARGE,
                                         BF_FAILED, BF_DEVICE_LOST,   BF_INTERRUPTED};
     bf_nearest nearest = {.word = name};
     for (size_t i = 0; i < BF_COUNT(answers); i++) {
-        if (strcmp(name, status_names[answers[i]]) == 0) return answers[i];
-        bf_nearest_offer(&nearest, status_names[answers[i]]);
+        if (strcmp(name, bf_status_name(answers[i])) == 0) return answers[i];
+        bf_nearest_offer(&nearest, bf_status_name(answers[i]));
     }
     luaL_error(lua, "%s may not return '%s'; did you mean '%s'?", callback, name, nearest.best);
     return BF_FAILED;
@@ -40,15 +25,6 @@ bf_status bf_read_answer(lua_State *lua, const char *callback) {
     case LUA_TNIL: return lua_isnil(lua, -1) ? BF_OK : BF_FAILED;
     default: return lua_toboolean(lua, -2) ? BF_OK : BF_FAILED;
     }
-}
-
-const char *bf_read_text(lua_State *lua, int index, const char *name) {
-    if (lua_type(lua, index) != LUA_TSTRING)
-        luaL_error(lua, "%s must be a string, not a %s", name, luaL_typename(lua, index));
-    size_t length;
-    const char *text = lua_tolstring(lua, index, &length);
-    if (strlen(text) != length) luaL_error(lua, "%s must not hold a zero byte", name);
-    return text;
 }
 
 static void check_key(lua_State *lua, const char *key, const char *const *names,
@@ -71,14 +47,4 @@ bool bf_push_field(lua_State *lua, int index, const char *field, int type) {
         luaL_error(lua, "%s must be a %s, not a %s", field, lua_typename(lua, type),
                    lua_typename(lua, found));
     return found != LUA_TNIL;
-}
-
-void bf_set_integer(lua_State *lua, const char *field, int64_t value) {
-    lua_pushinteger(lua, value);
-    lua_setfield(lua, -2, field);
-}
-
-void bf_set_number(lua_State *lua, const char *field, double value) {
-    lua_pushnumber(lua, value);
-    lua_setfield(lua, -2, field);
 }

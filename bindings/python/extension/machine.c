@@ -150,8 +150,7 @@ static PyObject *blamed_rank(PyObject *self, PyObject *unused) {
 static PyObject *slice(PyObject *self, PyObject *unused) {
     const bf_step_state *step = &machine_of(self)->step;
     return Py_BuildValue("LLLL", (long long)step->first, (long long)step->count,
-                         (long long)step->slices_done,
-                         (long long)(step->slices_done + step->plan.slices - step->slice_index));
+                         (long long)step->slices_done, (long long)bf_step_slices(step));
 }
 
 static PyObject *counts(PyObject *self, PyObject *unused) {
@@ -172,7 +171,7 @@ static PyObject *ending(PyObject *self, PyObject *unused) {
 static PyObject *fault(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     const bf_step_state *step = &machine_of(self)->step;
-    bool is_smallest = bf_plan_make(&step->rules, step->batch.samples, 1).slice == step->plan.slice;
+    bool is_smallest = bf_step_smallest_slice(step) == step->plan.slice;
     return Py_BuildValue(
         "NNNNd", PyBool_FromLong(step->fault.in_update), PyBool_FromLong(step->fault.was_probe),
         PyBool_FromLong(step->fault.had_fit), PyBool_FromLong(is_smallest), step->wait_seconds);

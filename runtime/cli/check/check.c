@@ -17,7 +17,7 @@ static bool passes(const char *policy, const situation *played) {
     simulator *host = load(policy);
     if (!host) return false;
     situation_play(played, host);
-    bool failed = host->failure.text[0];
+    bool failed = simulator_has_failed(host);
     if (failed) {
         complain("%s", explain_failure(host).text);
         complain("the situation: %s", played->description.text);

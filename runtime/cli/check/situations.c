@@ -69,6 +69,7 @@ void situation_play(const situation *played, simulator *host) {
     const act *acts = scripts[played->script].acts;
     for (const act *each = acts; each < acts + MAX_ACTS; each++) {
         scene met = scene_of(each, played->size);
-        for (int i = 0; i < each->steps && !host->failure.text[0]; i++) simulator_step(host, &met);
+        for (int i = 0; i < each->steps && !simulator_has_failed(host); i++)
+            simulator_step(host, &met);
     }
 }

@@ -1,8 +1,8 @@
 #include "restore.h"
 
 #include "core/knowledge.h"
+#include "core/status.h"
 #include "journal/fields.h"
-#include "record/journal.h"
 
 bool restore_options(const json_t *line, bf_options *options) {
     const json_t *given = json_object_get(line, "options");
@@ -54,13 +54,13 @@ bf_reading restore_reading(const json_t *line) {
 }
 
 bf_status restore_fault_status(const json_t *line) {
-    if (field_equals(line, "status", "out_of_memory")) return BF_OUT_OF_MEMORY;
-    return field_equals(line, "status", "too_large") ? BF_TOO_LARGE : BF_FAILED;
+    if (field_equals(line, "status", bf_status_name(BF_OUT_OF_MEMORY))) return BF_OUT_OF_MEMORY;
+    return field_equals(line, "status", bf_status_name(BF_TOO_LARGE)) ? BF_TOO_LARGE : BF_FAILED;
 }
 
 bf_move restore_move(const json_t *line) {
     bf_move move = {BF_MOVE_GIVE_UP, field_count(line, "next_slice")};
-    while (move.kind != BF_MOVE_NONE && !field_equals(line, "move", bf_journal_moves[move.kind]))
+    while (move.kind != BF_MOVE_NONE && !field_equals(line, "move", bf_move_names[move.kind]))
         move.kind--;
     return move;
 }

@@ -1,5 +1,6 @@
 #include "failure.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,21 +27,15 @@ static long take_line_number(const char **text, const lua_Debug *hook) {
     return line;
 }
 
-/* The warning reads "<hook> failed in step <n> (<Lua's message>); the built-in policy ...". */
 phrase explain_failure(simulator *host) {
-    const char *warning = host->failure.text;
-    const char *opening = strchr(warning, '(');
-    const char *closing = strrchr(warning, ')');
-    definition hook = {0};
-    for (int i = 0; i < BF_HOOK_COUNT; i++)
-        if (strncmp(warning, bf_hook_names[i], strlen(bf_hook_names[i])) == 0)
-            hook.reference = host->policy->hooks[i];
-    const char *path = host->options.policy;
-    if (!opening || !closing || !hook.reference) return phrase_of("%s: %s", path, warning);
+    const bf_hook_failure *failure = &host->policy->failure;
+    phrase reason = phrase_of("%s", failure->reason);
+    definition hook = {.reference = host->policy->hooks[failure->hook]};
     bf_sandbox_run(&host->policy->sandbox, find_definition, &hook);
-    const char *message = opening + 1;
+    const char *message = reason.text;
     long line = take_line_number(&message, &hook.found);
+    const char *path = host->options.policy;
     phrase place = line > 0 ? phrase_of("%s:%ld", path, line) : phrase_of("%s", path);
-    return phrase_of("%s: %.*s: %.*s", place.text, (int)(opening - 1 - warning), warning,
-                     (int)(closing - message), message);
+    return phrase_of("%s: %s failed in step %" PRId64 ": %.300s", place.text,
+                     bf_hook_names[failure->hook], failure->step, message);
 }

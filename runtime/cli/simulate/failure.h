@@ -4,7 +4,7 @@
 
 #include "simulator.h"
 
-/* "path:line: on_oom failed in step 3: why". A hook of this simulator has failed. */
+/* "path:line: on_oom failed in step 3: why". Call it once, after a hook has failed. */
 phrase explain_failure(simulator *host);
 
 #endif

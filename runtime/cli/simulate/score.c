@@ -41,7 +41,7 @@ static void run_track(score *total, simulator *host, const track *job) {
         const stretch *at = &job->stretches[i];
         int64_t left = at->steps;
         for (; left > 0 && goes_on; left--)
-            goes_on = take_step(total, host, job, at) && !host->failure.text[0];
+            goes_on = take_step(total, host, job, at) && !simulator_has_failed(host);
         total->steps += at->steps;
         total->cost += (double)left * cost_of_loss(&at->batch);
     }
@@ -54,7 +54,7 @@ bool score_policy(score *total, const track *job, const char *policy, bool with_
     if (!host) return false;
     if (with_readings) host->card_room = most_room(job);
     run_track(total, host, job);
-    bool failed = host->failure.text[0];
+    bool failed = simulator_has_failed(host);
     if (failed) *error = explain_failure(host);
     simulator_destroy(host);
     return !failed;

@@ -10,11 +10,7 @@
 static const int64_t CARD_BYTES = INT64_C(16) << 30;
 static const int64_t MODEL_BYTES = INT64_C(4) << 30;
 
-/* A script's prints are dropped. */
-static void keep_failure(void *context, bf_log_level level, const char *text) {
-    simulator *host = context;
-    if (level == BF_LOG_WARNING) host->failure = phrase_of("%s", text);
-}
+static void drop_message(void *context, bf_log_level level, const char *text) {}
 
 static bf_status load_policy(simulator *host, const char *policy, bf_error *error) {
     struct stat file;
@@ -25,7 +21,7 @@ static bf_status load_policy(simulator *host, const char *policy, bf_error *erro
     bf_status status =
         bf_options_set(&host->options, "policy", bf_text_value(policy), BF_FROM_CODE, error);
     if (status != BF_OK) return status;
-    return bf_policy_load(&host->options, (bf_policy_output){keep_failure, host}, &host->policy,
+    return bf_policy_load(&host->options, (bf_policy_output){drop_message, NULL}, &host->policy,
                           error);
 }
 

@@ -25,12 +25,15 @@ typedef struct simulator {
     bf_policy *policy; /* NULL if it has no hooks */
     int64_t card_room; /* set it for memory readings: the room on an idle card */
     double cost;       /* of all slices so far */
-    phrase failure;    /* the warning of a hook that failed; empty if none has */
 } simulator;
 
 /* NULL, with the reason in `error`, if the policy cannot be loaded. */
 simulator *simulator_create(const char *policy, phrase *error);
 void simulator_destroy(simulator *host);
+
+static inline bool simulator_has_failed(const simulator *host) {
+    return host->policy && host->policy->failure.reason;
+}
 
 /* The finished step, which lasts until the next call. */
 const bf_step_state *simulator_step(simulator *host, const scene *met);

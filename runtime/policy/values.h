@@ -1,0 +1,23 @@
+/* Lua's values, to and from the library's, for policies and the Lua module alike. Each function may
+ * raise a Lua error. */
+#ifndef BF_POLICY_VALUES_H
+#define BF_POLICY_VALUES_H
+
+#include <lua.h>
+
+#include "core/options.h"
+
+/* Each sets a field of the table on top of the stack. */
+void bf_set_integer(lua_State *lua, const char *field, int64_t value);
+void bf_set_number(lua_State *lua, const char *field, double value);
+void bf_set_text(lua_State *lua, const char *field, const char *value);
+void bf_set_boolean(lua_State *lua, const char *field, bool value);
+
+/* The string at `index`. Refuses any other type, and a zero byte, at which C would cut it short. */
+const char *bf_read_text(lua_State *lua, int index, const char *name);
+
+/* Sets the option numbered `option` to the value at `index`, whose Lua type must suit it. */
+void bf_take_option(lua_State *lua, int index, size_t option, bf_options *options,
+                    bf_source source);
+
+#endif
