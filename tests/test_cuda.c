@@ -104,8 +104,23 @@ TEST(the_limit_is_exact_and_trimming_frees_the_device_with_or_without_pools) {
 
 TEST(errors_are_told_apart) {
     stand_in_reset();
-    const int sticky[] = {214, 226, 700, 702, 710, 714, 715, 716,
-                          717, 718, 719, 721, 810, 911, 999};
+    /* Older toolkits have no names for 226 and 721. */
+    const int sticky[] = {cudaErrorECCUncorrectable,
+                          cudaErrorNvlinkUncorrectable,
+                          226,
+                          cudaErrorIllegalAddress,
+                          cudaErrorLaunchTimeout,
+                          cudaErrorAssert,
+                          cudaErrorHardwareStackError,
+                          cudaErrorIllegalInstruction,
+                          cudaErrorMisalignedAddress,
+                          cudaErrorInvalidAddressSpace,
+                          cudaErrorInvalidPc,
+                          cudaErrorLaunchFailure,
+                          721,
+                          cudaErrorMpsClientTerminated,
+                          cudaErrorExternalDevice,
+                          cudaErrorUnknown};
     for (size_t i = 0; i < BF_COUNT(sticky); i++)
         assert_int_equal(bf_cuda_status((cudaError_t)sticky[i]), BF_DEVICE_LOST);
     const int plain[] = {1, 35, 46, 209, 600, 701, 900};

@@ -24,6 +24,13 @@ const char *arguments_operand(const arguments *given, int index) {
     return NULL;
 }
 
+int arguments_try_each(const arguments *given, bool (*passes)(const char *operand)) {
+    bool passed = true;
+    const char *operand;
+    for (int i = 0; (operand = arguments_operand(given, i)); i++) passed &= passes(operand);
+    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 static void print_help(const command *chosen) {
     printf("Usage: batchfit %s%s", chosen->name, chosen->flags->name ? " [flags]" : "");
     if (chosen->operand_name)

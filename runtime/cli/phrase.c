@@ -97,8 +97,8 @@ phrase phrase_duration(double seconds) {
 phrase phrase_time(double time, const char *format) {
     phrase result = {""};
     time_t whole = (time_t)time;
-    struct tm parts;
-    if (gmtime_r(&whole, &parts)) strftime(result.text, sizeof result.text, format, &parts);
+    const struct tm *parts = gmtime(&whole);
+    if (parts) strftime(result.text, sizeof result.text, format, parts);
     return result;
 }
 

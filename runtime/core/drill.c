@@ -12,6 +12,6 @@ bool bf_drill_strikes(const bf_machine *machine) {
     uint64_t seed = bf_hash(0, machine->options->drill_seed);
     uint64_t draw = bf_hash(bf_hash(seed, step->index), step->attempts);
     double chance = step->ladder.drills == 0 ? machine->options->drill : 0.5;
-    return (double)(draw >> 11) * 0x1p-53 < chance &&
+    return bf_hash_fraction(draw) < chance &&
            bf_hash(draw, 0) % (uint64_t)step->plan.slices == (uint64_t)step->slice_index;
 }

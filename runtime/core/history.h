@@ -6,9 +6,8 @@
 
 /* All zero is an empty history. */
 typedef struct bf_history {
-    /* Evaluation between updates is left out of the first, since its outputs pile up for a while.
-     */
-    int64_t steps_begun, steps_committed, updates;
+    int64_t steps_begun; /* without evaluation between updates, whose outputs pile up for a while */
+    int64_t steps_committed, updates;
     bf_trend trend;
     int64_t first_held_bytes; /* before the first update; 0 if unknown */
     int64_t most_total_bytes;

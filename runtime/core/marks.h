@@ -16,8 +16,7 @@ typedef struct bf_load {
 
 typedef struct bf_mark {
     bf_load load;
-    int64_t since;      /* failures: the step at which this shortage of memory began; too large: a
-                           bf_origin */
+    int64_t since; /* failures: the step at which this shortage began; too large: a bf_origin */
     int64_t free_bytes; /* failures: the reading after rollback, or BF_UNKNOWN */
 } bf_mark;
 

@@ -1,36 +1,10 @@
 #include "errors.h"
 
-static bf_status classify(cudaError_t error) {
-    /* Numbers stand for the codes that older toolkits do not name. */
-    switch ((int)error) {
-    case cudaSuccess: return BF_OK;
-    case cudaErrorMemoryAllocation: return BF_OUT_OF_MEMORY;
-    /* A grid that is sized by the batch has passed its limit. */
-    case cudaErrorInvalidConfiguration: return BF_TOO_LARGE;
-    case 226: /* cudaErrorContained */
-    case 721: /* cudaErrorTensorMemoryLeak */
-    case cudaErrorIllegalAddress:
-    case cudaErrorLaunchTimeout:
-    case cudaErrorAssert:
-    case cudaErrorHardwareStackError:
-    case cudaErrorIllegalInstruction:
-    case cudaErrorMisalignedAddress:
-    case cudaErrorInvalidAddressSpace:
-    case cudaErrorInvalidPc:
-    case cudaErrorLaunchFailure:
-    case cudaErrorMpsClientTerminated:
-    case cudaErrorExternalDevice:
-    /* These are not documented as sticky, but no result can be trusted after them. */
-    case cudaErrorECCUncorrectable:
-    case cudaErrorNvlinkUncorrectable:
-    case cudaErrorUnknown: return BF_DEVICE_LOST;
-    default: return BF_FAILED;
-    }
-}
+#include "codes.h"
 
 bf_status bf_cuda_absorb(cudaError_t error) {
     if (error != cudaSuccess) (void)cudaGetLastError();
-    return classify(error);
+    return bf_cuda_code_status(error);
 }
 
 bf_status bf_cuda_settle(bf_status status) {

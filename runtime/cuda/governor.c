@@ -3,6 +3,7 @@
 
 #include "convolution.h"
 #include "core/error.h"
+#include "core/hash.h"
 #include "workspace.h"
 
 /* Rankings are kept in sets of WAYS, chosen by hash. A full set loses its oldest. */
@@ -24,8 +25,7 @@ static size_t hash(const bf_problem *problem) {
     uint32_t words[sizeof *problem / sizeof(uint32_t)];
     memcpy(words, problem, sizeof words);
     uint64_t value = 0;
-    for (size_t i = 0; i < BF_COUNT(words); i++)
-        value = (value + words[i]) * UINT64_C(0x9E3779B97F4A7C15);
+    for (size_t i = 0; i < BF_COUNT(words); i++) value = (value + words[i]) * BF_HASH_STRIDE;
     return (size_t)(value >> 40);
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend.h"
 #include "core/error.h"
+#include "core/hash.h"
 
 enum { BUCKET_BITS = 10, BUCKETS = 1 << BUCKET_BITS };
 
@@ -35,8 +36,8 @@ struct bf_pool {
     bool attempt_stands;
     int64_t injected_at; /* the take that fails, or 0 */
     bool injected_for_good;
-    int64_t refused_bytes,
-        stranded_bytes;        /* of this attempt's latest refusal; the first may be 0 */
+    int64_t refused_bytes;     /* in this attempt's latest refusal, or 0 */
+    int64_t stranded_bytes;    /* free at that moment */
     struct block_queue used;   /* kept ones first, then in the order taken */
     struct block_queue cached; /* in the order released */
     struct block_bucket used_by_address[BUCKETS];
@@ -44,7 +45,7 @@ struct bf_pool {
 };
 
 static size_t bucket_of(uint64_t key) {
-    return (size_t)(key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - BUCKET_BITS));
+    return (size_t)(key * BF_HASH_STRIDE >> (64 - BUCKET_BITS));
 }
 
 static block *find_used(bf_pool *pool, const void *data) {

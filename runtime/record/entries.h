@@ -1,12 +1,12 @@
 /* The profile's text: a header, one entry a line with its checksum, and a footer.
  *
  *     batchfit profile 1
- *     job <model> <capacity> :<name> fits <marks> failures <marks> too_large <marks> proven
- * <proofs>
- * #<sum> note <model> <capacity> :<name> <lock> <size> <slice> #<sum> end
+ *     job <owner> fits <marks> failures <marks> too_large <marks> proven <proofs> #<sum>
+ *     note <owner> <lock> <size> <slice> #<sum>
+ *     end
  *
- * A mark is size,slice,accumulating,free_bytes, and a proof size,slice. The name is
- * percent-encoded. */
+ * An owner is <model> <capacity> :<name>, with the name percent-encoded. A mark is
+ * size,slice,accumulating,free_bytes, and a proof size,slice. */
 #ifndef BF_RECORD_ENTRIES_H
 #define BF_RECORD_ENTRIES_H
 

@@ -1,5 +1,5 @@
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier): for locks that belong to an open file \
-                     */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): for locks that belong to an open file. */
+#define _GNU_SOURCE
 #include "files.h"
 
 #include <errno.h>
@@ -20,15 +20,33 @@ static int error_of(int result) {
     return result < 0 ? errno : 0;
 }
 
+int bf_file_examine(const char *path, bf_file_facts *facts) {
+    struct stat status;
+    *facts = (bf_file_facts){0};
+    if ((path ? stat(path, &status) : fstat(STDIN_FILENO, &status)) != 0) return errno;
+    *facts = (bf_file_facts){S_ISREG(status.st_mode), S_ISFIFO(status.st_mode), status.st_size,
+                             status.st_dev, status.st_ino};
+    return 0;
+}
+
+int bf_file_open_to_read(const char *path, int *file) {
+    *file = path ? open(path, O_RDONLY | O_CLOEXEC) : dup(STDIN_FILENO);
+    return error_of(*file);
+}
+
+int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length) {
+    ssize_t count;
+    while ((count = read(file, bytes, capacity)) < 0 && errno == EINTR) continue;
+    *length = count < 0 ? 0 : (size_t)count;
+    return count < 0 ? errno : 0;
+}
+
 int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length) {
+    int file;
+    int cause = bf_file_open_to_read(path, &file);
     *length = 0;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    int cause = error_of(file);
-    for (ssize_t count = 1; cause == 0 && count != 0 && *length < capacity;) {
-        count = read(file, bytes + *length, capacity - *length);
-        if (count > 0) *length += (size_t)count;
-        if (count < 0 && errno != EINTR) cause = errno;
-    }
+    for (size_t count = 1; cause == 0 && count != 0 && *length < capacity; *length += count)
+        cause = bf_file_read_some(file, bytes + *length, capacity - *length, &count);
     bf_file_close(&file);
     return cause;
 }

@@ -8,6 +8,19 @@
 
 enum { BF_NO_FILE = -1, BF_RESOLVED_BYTES = 4096 };
 
+typedef struct bf_file_facts {
+    bool is_regular, is_pipe;
+    int64_t bytes;
+    uint64_t device, number; /* the same for every path to one file */
+} bf_file_facts;
+
+/* In each, a NULL path is standard input. */
+int bf_file_examine(const char *path, bf_file_facts *facts);
+int bf_file_open_to_read(const char *path, int *file);
+
+/* Waits for at least one byte, and gives none only at the end. */
+int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length);
+
 /* Reads up to `capacity` bytes. */
 int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length);
 

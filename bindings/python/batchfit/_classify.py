@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from ._core import name_cuda_code
 from ._errors import Error
 
 Kind = Literal["out_of_memory", "too_large", "suspect", "device_lost", "other"]
@@ -16,9 +17,8 @@ _MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 # Mistakes in a program, whatever their text happens to quote.
 _PLAIN_TYPES = (LookupError, AttributeError, NameError, TypeError, ImportError, SyntaxError)
 
-_STICKY_CODES = (214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999)
-_CUDA_CODES: dict[int, Kind] = {2: "out_of_memory", 9: "too_large", 600: "suspect"}
-_CUDA_CODES.update(dict.fromkeys(_STICKY_CODES, "device_lost"))
+# cudaErrorNotReady is sometimes a lack of memory in disguise.
+_CUDA_NOT_READY = 600
 
 
 def _any_of(*phrases: str) -> re.Pattern[str]:
@@ -127,7 +127,8 @@ def _by_type(exception: BaseException) -> Kind | None:
     code = getattr(exception, "error_code", None)
     # PyTorch gives other accelerators' errors the same class, with codes of their own.
     if "AcceleratorError" in names and isinstance(code, int) and "HIP" not in _text_of(exception):
-        return _CUDA_CODES.get(code, "other")
+        name = "suspect" if code == _CUDA_NOT_READY else name_cuda_code(code)
+        return next((kind for kind, _ in _PATTERNS if kind == name), "other")
     return None
 
 

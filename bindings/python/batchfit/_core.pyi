@@ -34,6 +34,9 @@ GUARD_NONE: int
 def host_room_bytes() -> int:
     """The least that the machine, each cgroup and the process's limits have left, or UNKNOWN."""
 
+def name_cuda_code(code: int, /) -> str:
+    """The status that a CUDA error code stands for, such as "device_lost"."""
+
 class Machine:
     def __init__(
         self, options: list[bytes], messages: list[tuple[int, str]], rank: int, ranks: int, /

@@ -1,7 +1,9 @@
 /* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
 #include "knowledge.h"
 
+#include "core/status.h"
 #include "core/votes.h"
+#include "cuda/codes.h"
 #include "log/messages.h"
 #include "system/host.h"
 #include "tuner/course.h"
@@ -234,6 +236,13 @@ static PyObject *host_room_bytes(PyObject *module, PyObject *unused) {
     return PyLong_FromLongLong(reading.free_bytes);
 }
 
+static PyObject *name_cuda_code(PyObject *module, PyObject *code) {
+    int overflow;
+    long number = PyLong_AsLongAndOverflow(code, &overflow);
+    if (PyErr_Occurred()) return NULL;
+    return PyUnicode_FromString(bf_status_name(bf_cuda_code_status(number)));
+}
+
 static PyObject *export_jobs(PyObject *self, PyObject *unused) {
     return bf_knowledge_export(&machine_of(self)->jobs);
 }
@@ -295,6 +304,7 @@ static const struct {
 
 PyMODINIT_FUNC PyInit__core(void) {
     static PyMethodDef functions[] = {{"host_room_bytes", host_room_bytes, METH_NOARGS, NULL},
+                                      {"name_cuda_code", name_cuda_code, METH_O, NULL},
                                       {NULL, NULL, 0, NULL}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "batchfit._core",
                                      .m_size = -1, .m_methods = functions};

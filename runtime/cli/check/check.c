@@ -1,6 +1,4 @@
 /* batchfit check */
-#include <stdlib.h>
-
 #include "commands.h"
 #include "document.h"
 #include "simulate/failure.h"
@@ -70,10 +68,7 @@ static bool check_policy(const char *policy) {
 }
 
 static int run_check(const arguments *given) {
-    bool passed = true;
-    const char *policy;
-    for (int i = 0; (policy = arguments_operand(given, i)); i++) passed &= check_policy(policy);
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return arguments_try_each(given, check_policy);
 }
 
 const command check_command = {

@@ -1,14 +1,12 @@
 #include "reader.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
+
+#include "record/journal.h"
+#include "system/files.h"
 
 enum {
-    NEWEST_VERSION = 1,
     MAX_LINE_BYTES = 1 << 20,
     READ_BYTES = 64 << 10,
     /* Before the first good line. The longest line that a tuner writes is well under this. */
@@ -44,26 +42,26 @@ void journal_open(journal_reader *reader, const char *path) {
     bool is_standard = strcmp(path, "-") == 0;
     *reader = (journal_reader){.name = is_standard ? "standard input" : path,
                                .buffer = allocate(MAX_LINE_BYTES + 1 + READ_BYTES, 1)};
-    reader->descriptor = is_standard ? dup(STDIN_FILENO) : open(path, O_RDONLY);
-    struct stat file;
-    if (reader->descriptor < 0 || fstat(reader->descriptor, &file) != 0)
-        refuse(reader, strerror(errno));
+    const char *source = is_standard ? NULL : path;
+    bf_file_facts facts;
+    int cause = bf_file_open_to_read(source, &reader->file);
+    if (cause == 0) cause = bf_file_examine(source, &facts);
+    if (cause == 0)
+        check_size(reader, facts.bytes);
     else
-        check_size(reader, file.st_size);
+        refuse(reader, strerror(cause));
 }
 
 static void read_more(journal_reader *reader) {
     reader->end -= reader->start;
     if (reader->start > 0) memmove(reader->buffer, reader->buffer + reader->start, reader->end);
     reader->start = 0;
-    ssize_t count = read(reader->descriptor, reader->buffer + reader->end, READ_BYTES);
-    if (count < 0) {
-        if (errno != EINTR) refuse(reader, strerror(errno));
-        return;
-    }
+    size_t count;
+    int cause = bf_file_read_some(reader->file, reader->buffer + reader->end, READ_BYTES, &count);
+    if (cause != 0) refuse(reader, strerror(cause));
     reader->at_end = count == 0;
-    reader->end += (size_t)count;
-    check_size(reader, reader->bytes_read += count);
+    reader->end += count;
+    check_size(reader, reader->bytes_read += (int64_t)count);
 }
 
 static bool starts_with(span text, const char *prefix) {
@@ -115,7 +113,8 @@ static bool is_blank(char byte) {
 
 /* Joined files have a BOM in the middle, and a crash can leave zeros before the next run's line. */
 static span trim(span text) {
-    if (starts_with(text, "\xEF\xBB\xBF")) text = (span){text.bytes + 3, text.length - 3};
+    size_t mark_bytes = bf_text_bom_bytes(text.bytes, text.length);
+    text = (span){text.bytes + mark_bytes, text.length - mark_bytes};
     while (text.length > 0 && is_blank(text.bytes[0])) text.bytes++, text.length--;
     while (text.length > 0 && is_blank(text.bytes[text.length - 1])) text.length--;
     return text;
@@ -140,12 +139,13 @@ static bool parse(journal_reader *reader, span text) {
     json_error_t error;
     reader->line = json_loadb(text.bytes, text.length, JSON_ALLOW_NUL, &error);
     double version = json_number_value(json_object_get(reader->line, "v"));
-    if (version >= 1 && version <= NEWEST_VERSION && has_common_fields(reader->line)) return true;
-    if (version > NEWEST_VERSION)
+    if (version >= 1 && version <= BF_JOURNAL_VERSION && has_common_fields(reader->line))
+        return true;
+    if (version > BF_JOURNAL_VERSION)
         refuse_line(reader, reader->line_number,
                     phrase_of("is of journal version %g, and this batchfit reads up to version %d; "
                               "use a newer one",
-                              version, NEWEST_VERSION)
+                              version, BF_JOURNAL_VERSION)
                         .text);
     if (reader->damaged_lines++ == 0) reader->first_damaged_line = reader->line_number;
     bool is_torn = !reader->line && begins_like_a_line(text) &&
@@ -172,7 +172,7 @@ const json_t *journal_next(journal_reader *reader) {
 }
 
 bool journal_close(journal_reader *reader) {
-    if (reader->descriptor >= 0) close(reader->descriptor);
+    bf_file_close(&reader->file);
     json_decref(reader->line);
     free(reader->buffer);
     return !is_refused(reader);

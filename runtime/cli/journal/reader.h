@@ -18,7 +18,7 @@ typedef struct journal_reader {
     phrase error; /* why the file is refused, with its name; empty if it is not */
 
     /* The rest is the reader's own. */
-    int descriptor;
+    int file;
     char *buffer;
     size_t start, end;
     int64_t bytes_read, bytes_taken;

@@ -1,6 +1,5 @@
 /* batchfit replay */
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "commands.h"
 #include "replayer.h"
@@ -28,10 +27,7 @@ static bool replay_file(const char *path) {
 }
 
 static int run_replay(const arguments *given) {
-    bool passed = true;
-    const char *path;
-    for (int i = 0; (path = arguments_operand(given, i)); i++) passed &= replay_file(path);
-    return passed ? EXIT_SUCCESS : EXIT_FAILURE;
+    return arguments_try_each(given, replay_file);
 }
 
 const command replay_command = {

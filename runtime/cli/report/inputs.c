@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "journal/fields.h"
 #include "journal/reader.h"
@@ -21,16 +20,15 @@ static double peek_first_time(const char *path) {
 static input examine(const char *path, int place) {
     input found = {.path = path, .first_time = INFINITY, .place = place};
     bool is_standard = strcmp(path, "-") == 0;
-    found.exists = (is_standard ? fstat(STDIN_FILENO, &found.file) : stat(path, &found.file)) == 0;
-    if (found.exists && !is_standard && S_ISREG(found.file.st_mode))
-        found.first_time = peek_first_time(path);
+    found.exists = bf_file_examine(is_standard ? NULL : path, &found.file) == 0;
+    if (!is_standard && found.file.is_regular) found.first_time = peek_first_time(path);
     return found;
 }
 
 static bool is_listed(const input *inputs, int count, const input *sought) {
     for (const input *each = inputs; sought->exists && each < inputs + count; each++)
-        if (each->exists && each->file.st_dev == sought->file.st_dev &&
-            each->file.st_ino == sought->file.st_ino)
+        if (each->exists && each->file.device == sought->file.device &&
+            each->file.number == sought->file.number)
             return true;
     return false;
 }
@@ -57,5 +55,5 @@ input *inputs_list(const arguments *given, int *count) {
 bool inputs_forbid_writing(const input *inputs, int count, const char *path) {
     input target = examine(path, 0);
     return isfinite(target.first_time) ||
-           (S_ISREG(target.file.st_mode) && is_listed(inputs, count, &target));
+           (target.file.is_regular && is_listed(inputs, count, &target));
 }

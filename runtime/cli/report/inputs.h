@@ -2,13 +2,12 @@
 #ifndef CLI_REPORT_INPUTS_H
 #define CLI_REPORT_INPUTS_H
 
-#include <sys/stat.h>
-
 #include "arguments.h"
+#include "system/files.h"
 
 typedef struct input {
     const char *path;
-    struct stat file;
+    bf_file_facts file;
     bool exists;
     double first_time;
     int place; /* on the command line */

@@ -120,7 +120,7 @@ plot *plot_make(const timeline *line, chart_name name) {
     double low = (double)drawn->first_bar * bar_seconds(drawn);
     drawn->x = axis_of_time(low, low + (double)drawn->bars * bar_seconds(drawn), line->first_time);
     drawn->y = name == CHART_FAULTS ? axis_of_faults(drawn) : axis_of_lines(drawn);
-    if (drawn->absence) drawn->y.tick_count = 0;
+    if (drawn->absence) drawn->y = (axis){.high = 1};
     make_legend(drawn);
     return drawn;
 }

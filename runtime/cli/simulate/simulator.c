@@ -2,10 +2,10 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "cost.h"
 #include "output.h"
+#include "system/files.h"
 
 static const int64_t CARD_BYTES = INT64_C(16) << 30;
 static const int64_t MODEL_BYTES = INT64_C(4) << 30;
@@ -13,8 +13,8 @@ static const int64_t MODEL_BYTES = INT64_C(4) << 30;
 static void drop_message(void *context, bf_log_level level, const char *text) {}
 
 static bf_status load_policy(simulator *host, const char *policy, bf_error *error) {
-    struct stat file;
-    if (stat(policy, &file) == 0 && S_ISFIFO(file.st_mode))
+    bf_file_facts file;
+    if (bf_file_examine(policy, &file) == 0 && file.is_pipe)
         return BF_FAIL(error, BF_POLICY_ERROR,
                        "policy '%.200s': it is loaded many times, so give a file, not a pipe",
                        policy);

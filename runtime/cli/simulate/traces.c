@@ -2,13 +2,26 @@
 
 #include <math.h>
 
-#include "examples/random.h"
+#include "core/hash.h"
 
 enum { ROOMY = 400, USUAL_SIZE = 128 };
 
+/* SplitMix64. */
+static uint64_t random_bits(uint64_t *random) {
+    uint64_t bits = bf_hash(*random, 0);
+    *random += BF_HASH_STRIDE;
+    return bits;
+}
+
+/* Both ends are included. */
+static int64_t random_between(uint64_t *random, int64_t low, int64_t high) {
+    return low + (int64_t)(random_bits(random) % (uint64_t)(high - low + 1));
+}
+
 /* As likely to land in one octave as in another. */
 static int64_t random_scale(uint64_t *random, int64_t low, int64_t high) {
-    return llround((double)low * pow((double)high / (double)low, random_fraction(random)));
+    return llround((double)low *
+                   pow((double)high / (double)low, bf_hash_fraction(random_bits(random))));
 }
 
 /* Half of the runs have room for the whole batch when nothing else is going on. */
