@@ -37,7 +37,7 @@ class Context:
         self.saved_gradients = SavedGradients()
         self.wide_sums = WideSums()
         self.devices = Devices([])
-        self.watches_peak = machine.settings()[1]
+        self.watches_peak = machine.settings()["watches_peak"]
         self.signature: list[Any] | None = None
         self.wrappers: list[DistributedDataParallel] = []
         self.may_meet_wrappers = dist.is_available() and dist.is_initialized()

@@ -1,6 +1,6 @@
 """The C state machine. runtime/core/machine.h explains the actions and outcomes."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 VERSION: str
 UNKNOWN: int
@@ -37,6 +37,11 @@ def host_room_bytes() -> int:
 def name_cuda_code(code: int, /) -> str:
     """The status that a CUDA error code stands for, such as "device_lost"."""
 
+class _Settings(TypedDict):
+    update_guard: int
+    watches_peak: bool
+    max_wait_seconds: float
+
 class Machine:
     def __init__(
         self, options: list[bytes], messages: list[tuple[int, str]], rank: int, ranks: int, /
@@ -55,24 +60,22 @@ class Machine:
     ) -> int:
         """Gives the first action."""
 
-    def report(
+    def succeed(self, strained: bool = False, undoable: bool = True, /) -> int:
+        """This and the next two report an outcome, and give the next action."""
+
+    def fail(self, status: int, suspect: bool, undoable: bool, /) -> int: ...
+    def report_reading(
         self,
-        status: int,
-        suspect: bool,
-        strained: bool,
-        undoable: bool,
-        freed_own_cache: bool = ...,
-        freed_allocator_cache: bool = ...,
-        free_bytes: int = ...,
-        total_bytes: int = ...,
-        peak_bytes: int = ...,
-        held_bytes: int = ...,
+        free_bytes: int,
+        total_bytes: int,
+        peak_bytes: int,
+        held_bytes: int,
         refused_bytes: int = ...,
         stranded_bytes: int = ...,
+        freed_own_cache: bool = False,
+        freed_allocator_cache: bool = False,
         /,
-    ) -> int:
-        """Gives the next action."""
-
+    ) -> int: ...
     def vote(self) -> tuple[int, bool, bool]:
         """This rank's status, suspect and undoable, for AGREE."""
 
@@ -91,14 +94,12 @@ class Machine:
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""
 
-    def fault(self) -> tuple[bool, bool, bool, bool, float]:
-        """Whether it was in the update, a probe, at a size that had fit, at the smallest slices;
-        and how long to wait."""
+    def fault(self) -> tuple[bool, bool, bool, bool]:
+        """Whether it was in the update, a probe, at a size that had fit, at the smallest slices."""
 
+    def wait_seconds(self) -> float: ...
     def explain(self, detail: str | None, /) -> str: ...
-    def settings(self) -> tuple[int, bool, float]:
-        """update_guard, whether the policy reads each step's peak, and max_wait_seconds."""
-
+    def settings(self) -> _Settings: ...
     def set_detail(self, text: bytes, /) -> None:
         """Why this step fails, for the journal."""
 

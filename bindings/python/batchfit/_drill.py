@@ -7,13 +7,13 @@ import torch
 
 from ._batch import Batch
 from ._context import Context
+from ._distance import Gradient, distance, widen
 from ._gradients import gradients_set_aside
 from ._inventory import Inventory
 from ._jobs import Job
 from ._loss import BatchLoss, Weight, unpack
 from ._results import DrillReport
-from ._traces import Named, find_changes, take_fingerprints
-from ._verify import Gradient, distance, widen
+from ._traces import find_changes, take_fingerprints
 
 _TOLERANCE = 1e-6
 # A GPU adds in an order that varies, and may do so in 16 bits.
@@ -33,12 +33,12 @@ class DrillJob(Job):
         loss_fn: Callable[[Any], Any],
         weight: Weight,
         reduction: str,
-        models: Named,
+        model: Any,
     ) -> None:
         super().__init__(context, inventory, batch)
         self._loss_fn = loss_fn
         self._loss = BatchLoss(weight, reduction)
-        self._roots = [*models, ("loss_fn", loss_fn)]
+        self._roots = [("model", model), ("loss_fn", loss_fn)]
         self._leaves = [p for p in inventory.parameters if p.requires_grad]
         self.report: DrillReport | None = None
 

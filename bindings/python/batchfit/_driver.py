@@ -3,10 +3,8 @@
 import inspect
 import logging
 import math
-import signal
 import time
 import traceback
-from typing import Any
 
 import torch
 
@@ -24,11 +22,11 @@ from ._errors import (
 )
 from ._garbage import Collector
 from ._jobs import Job, MapJob
+from ._machine import log_messages
 from ._memory import flush_autograd, read_refusal
 from ._ranks.wrappers import bypassing
 from ._results import Result
 
-_LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 _FOREIGN_ERRORS = {_core.TORN_UPDATE: TornUpdate, _core.INTERRUPTED: Interrupted}
 _NAP_SECONDS = 0.05
 _STATUSES = {
@@ -36,20 +34,6 @@ _STATUSES = {
     "too_large": _core.TOO_LARGE,
     "device_lost": _core.DEVICE_LOST,
 }
-
-
-# The arguments of Machine.report.
-Outcome = tuple[Any, ...]
-
-_DONE: Outcome = (_core.OK, False, False, True)
-_FOR_GOOD: Outcome = (_core.OK, False, False, False)
-_STRAINED: Outcome = (_core.OK, False, True, True)
-
-
-def log_messages(messages: list[tuple[int, str]], at_least: int = logging.DEBUG) -> None:
-    while messages:
-        level, text = messages.pop(0)
-        logger.log(max(_LOG_LEVELS[level], at_least), "%s", text)
 
 
 def _drop_frames(error: BaseException) -> None:
@@ -64,6 +48,8 @@ def _drop_frames(error: BaseException) -> None:
 
 
 class Driver:
+    """The method for each action reports its outcome, and gives the next action."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._context = job.context
@@ -105,10 +91,7 @@ class Driver:
         messages, owes_vote = self._context.messages, False
         try:
             while action != _core.FINISH:
-                if action == _core.AGREE:
-                    action = self._agree()
-                else:
-                    action = self._machine.report(*_ACTIONS[action](self))
+                action = _ACTIONS[action](self)
                 if messages:
                     # A wait must be seen even where logging has not been set up.
                     log_messages(
@@ -137,9 +120,7 @@ class Driver:
         if not context.copies_slices and self._job.batch.find_edit() is not None:
             context.copies_slices = True
             logger.info("the function edits its slice in place, so it gets copies from now on")
-        if context.updater.was_interrupted:
-            context.updater.was_interrupted = False
-            signal.raise_signal(signal.SIGINT)
+        context.updater.held_interruptions.deliver()
 
     def _conclude(self) -> Result:
         status, attempts = self._machine.ending()
@@ -176,7 +157,7 @@ class Driver:
         inputs = self._job.batch.describe()
         return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
 
-    def _fail(self, error: BaseException) -> Outcome:
+    def _fail(self, error: BaseException) -> int:
         kind = classify(error)
         if kind != "other" and not self._context.saved_gradients.is_whole:
             lost = Error("a fault struck gradients that could not be saved, so they were cleared")
@@ -187,23 +168,23 @@ class Driver:
         else:
             self._machine.set_detail(summarise(error))
         self._error = error
-        undoable = self._context.updater.undoable
-        return _STATUSES.get(kind, _core.FAILED), kind == "suspect", False, undoable
+        status = _STATUSES.get(kind, _core.FAILED)
+        return self._machine.fail(status, kind == "suspect", self._context.updater.undoable)
 
-    def _take_interruption(self) -> Outcome:
+    def _take_interruption(self) -> int:
         self._context.is_interrupted = False
         self._error = Interrupted("the step was interrupted, and rolled back")
-        return (_core.INTERRUPTED, *_DONE[1:])
+        return self._machine.fail(_core.INTERRUPTED, False, True)
 
-    def _measure(self) -> Outcome:
-        return (*_DONE, False, False, *self._context.devices.read())
+    def _measure(self) -> int:
+        return self._machine.report_reading(*self._context.devices.read())
 
-    def _prepare(self) -> Outcome:
+    def _prepare(self) -> int:
         self._is_dirty = False
         self._job.prepare()
-        return _DONE
+        return self._machine.succeed()
 
-    def _run_slice(self) -> Outcome:
+    def _run_slice(self) -> int:
         first, count, index, slices = self._machine.slice()
         devices = self._context.devices
         self._is_dirty = True
@@ -219,15 +200,15 @@ class Driver:
         except BaseException as error:
             return self._fail(error)
         self._is_dirty = not self._job.evaluates
-        return _STRAINED if index == slices - 1 and devices.have_flushed() else _DONE
+        return self._machine.succeed(index == slices - 1 and devices.have_flushed())
 
-    def _update(self) -> Outcome:
+    def _update(self) -> int:
         try:
             self._job.update()
         except BaseException as error:
             return self._fail(error)
         self._is_dirty = False
-        return _DONE if self._context.updater.undoable else _FOR_GOOD
+        return self._machine.succeed(False, self._context.updater.undoable)
 
     def _agree(self) -> int:
         sharing, vote = self._job.sharing, self._machine.vote()
@@ -250,7 +231,7 @@ class Driver:
         if context.on_roll_back is not None:
             context.on_roll_back()
 
-    def _roll_back(self) -> Outcome:
+    def _roll_back(self) -> int:
         self._is_retry = True
         try:
             self._restore()
@@ -264,12 +245,12 @@ class Driver:
                 raise
             if self._error is None or classify(self._error) != "device_lost":
                 self._error = error
-            return (_core.DEVICE_LOST, *_DONE[1:])
-        return _DONE
+            return self._machine.fail(_core.DEVICE_LOST, False, True)
+        return self._machine.succeed()
 
-    def _reclaim(self) -> Outcome:
+    def _reclaim(self) -> int:
         context = self._context
-        in_update, was_probe, had_fit, is_smallest, _ = self._machine.fault()
+        in_update, was_probe, had_fit, is_smallest = self._machine.fault()
         self._update_faults += in_update
         if in_update:
             # The first fault may have been a passing one, and another update gives other bits.
@@ -282,21 +263,21 @@ class Driver:
         emptied = context.devices.empty_caches()
         context.devices.have_flushed()
         reading = (*context.devices.read(), *read_refusal(self._error))
-        return (*_DONE, freed_own, collected or emptied, *reading)
+        return self._machine.report_reading(*reading, freed_own, collected or emptied)
 
-    def _wait(self) -> Outcome:
-        seconds = self._machine.fault()[4]
+    def _wait(self) -> int:
+        seconds = self._machine.wait_seconds()
         naps = math.ceil(seconds / _NAP_SECONDS)
         for _ in range(naps):
             if self._context.is_interrupted:
                 return self._take_interruption()
             time.sleep(seconds / naps)
-        return _DONE
+        return self._machine.succeed()
 
-    def _give_up(self) -> Outcome:
+    def _give_up(self) -> int:
         callback = self._context.on_give_up
         if callback is None:
-            return _DONE
+            return self._machine.succeed()
         error = GaveUp(self._explain())
         try:
             inspect.signature(callback).bind()
@@ -309,7 +290,7 @@ class Driver:
             callback(*arguments)
         except Exception:
             logger.exception("on_give_up failed")
-        return _DONE
+        return self._machine.succeed()
 
 
 _ACTIONS = {
@@ -317,6 +298,7 @@ _ACTIONS = {
     _core.MEASURE: Driver._measure,
     _core.PREPARE: Driver._prepare,
     _core.RUN_SLICE: Driver._run_slice,
+    _core.AGREE: Driver._agree,
     _core.UPDATE: Driver._update,
     _core.ROLL_BACK: Driver._roll_back,
     _core.RECLAIM: Driver._reclaim,

@@ -1,4 +1,4 @@
-"""Gradients that a rollback must bring back, and sums of 16-bit gradients."""
+"""Setting gradients aside, saving, summing and clipping them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +25,19 @@ def gradients_set_aside(leaves: Sequence[torch.Tensor]) -> Iterator[None]:
     finally:
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = gradient
+
+
+def clip_gradients(parameters: Sequence[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """Gives their norm before. PyTorch cannot clip a sparse one, but can its stored values."""
+    holders = []
+    for parameter in parameters:
+        holder, grad = parameter, parameter.grad
+        if grad is not None and grad.is_sparse:
+            parameter.grad = grad = grad.coalesce()
+            holder = grad.values().detach()
+            holder.grad = grad.values()
+        holders.append(holder)
+    return torch.nn.utils.clip_grad_norm_(holders, max_norm)
 
 
 class SavedGradients:

@@ -129,6 +129,11 @@ class Inventory:
     def live_parameters(self) -> list[torch.Tensor]:
         return [p for p in self.optimized if p.grad is not None]
 
+    def clipped_parameters(self) -> list[torch.Tensor]:
+        """The optimizers' own, in the model's order, on which the norm's last bits depend."""
+        owned = set(map(id, self.optimized))
+        return [p for p in self.parameters if not owned or id(p) in owned]
+
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None

@@ -24,7 +24,7 @@ def _view(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
 
 # The object behind the module's functions. Its state follows its header.
 _PYTHON_GENERATOR = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_VIEW = _view(
+_PYTHON_VIEW: Any = _view(
     id(_PYTHON_GENERATOR) + object.__basicsize__,
     random.Random.__mro__[1].__basicsize__ - object.__basicsize__,
 )
@@ -66,16 +66,19 @@ class Randomness:
     only if the generator's own bytes have changed, or it holds a spare normal deviate."""
 
     def __init__(self) -> None:
-        self._python: tuple[object, Restore] = (None, list)
-        self._numpy: tuple[object, Restore] = (None, list)
+        # A bytearray compares with a view in place. One that is empty matches nothing.
+        self._python_bytes, self._numpy_bytes = bytearray(), bytearray()
+        self._restore_python: Restore = list
+        self._restore_numpy: Restore = list
         self._numpy_bits: Any = None
         self._numpy_view: Any = None
 
     def _save_python(self) -> Restore:
-        key = (_PYTHON_VIEW.raw, _PYTHON_GENERATOR.gauss_next)
-        if key != self._python[0]:
-            self._python = (key, partial(random.setstate, random.getstate()))
-        return self._python[1]
+        has_spare = _PYTHON_GENERATOR.gauss_next is not None
+        if has_spare or self._python_bytes != _PYTHON_VIEW:
+            self._restore_python = partial(random.setstate, random.getstate())
+            self._python_bytes = bytearray(b"" if has_spare else _PYTHON_VIEW)
+        return self._restore_python
 
     def _save_numpy(self, module: Any) -> Restore:
         bits = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
@@ -84,11 +87,11 @@ class Randomness:
         if bits is not self._numpy_bits:
             self._numpy_view = _view(bits.ctypes.state_address, _MERSENNE_BYTES)
             self._numpy_bits = bits
-        key = self._numpy_view.raw
-        if key != self._numpy[0]:
+        if self._numpy_bytes != self._numpy_view:
             state = module.get_state(legacy=False)
-            self._numpy = (None if state["has_gauss"] else key, partial(module.set_state, state))
-        return self._numpy[1]
+            self._restore_numpy = partial(module.set_state, state)
+            self._numpy_bytes = bytearray(b"" if state["has_gauss"] else self._numpy_view)
+        return self._restore_numpy
 
     def save(self, accelerators: Sequence[torch.device], tracked: Sequence[Any]) -> list[Restore]:
         """Gives the calls that restore it all."""

@@ -1,4 +1,3 @@
-import os
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -9,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _core
 from ._batch import Batch, Split
 from ._context import Context
 from ._coupled import CoupledJob
 from ._drill import DrillJob
-from ._driver import Driver, log_messages
-from ._errors import EmptyBatch, Error, OptionError, PolicyError
+from ._driver import Driver
+from ._errors import EmptyBatch, Error, OptionError
 from ._inventory import Inventory, check_models, check_optimizers, parameters_of
 from ._jobs import GradientJob, Job, MapJob, UpdateJob
 from ._loss import BatchLoss, Weight
+from ._machine import create_machine
 from ._outputs import Device
 from ._ranks.jobs import IdleStep, SharedCoupledStep, SharedStep, SharedUpdate
 from ._ranks.peers import Peers, find_group
@@ -35,27 +34,6 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 STATE_VERSION = 1
 
 _ALONE = nullcontext()
-
-
-def _create_machine(
-    options: Mapping[str, Any], messages: list[tuple[int, str]], group: Any
-) -> _core.Machine:
-    texts = []
-    for name, value in options.items():
-        if isinstance(value, float):
-            value = f"{value:f}"
-        if value is not None:
-            text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
-            texts.append(name.encode() + b"=" + os.fsencode(text).replace(b"\0", b"\\0"))
-    try:
-        machine = _core.Machine(
-            texts, messages, *((0, 1) if group is None else (group.rank(), group.size()))
-        )
-    except ValueError as error:
-        status, message = error.args
-        raise (PolicyError if status == _core.POLICY_ERROR else OptionError)(message) from None
-    log_messages(messages)
-    return machine
 
 
 def _refuse_partial_gradients(owner: "weakref.ref[Tuner]", optimizer: Any, *_: Any) -> None:
@@ -111,10 +89,10 @@ class Tuner:
                 raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
         messages: list[tuple[int, str]] = []
         group = find_group(find_wrappers(check_models(model)), process_group)
-        machine = _create_machine(options, messages, group)
+        machine = create_machine(options, messages, group)
         # Also at exit, when Python may leave objects alive.
         weakref.finalize(self, machine.close)
-        updater = Updater(machine.settings()[0], scaler, max_grad_norm, before_update)
+        updater = Updater(machine.settings()["update_guard"], scaler, max_grad_norm, before_update)
         tracked = check_tracked(() if track is None else track)
         self._context = Context(machine, messages, updater, tracked, on_roll_back, on_give_up)
         self._is_pending = False
@@ -127,7 +105,8 @@ class Tuner:
     def _join(self, group: Any, is_given: bool) -> None:
         context = self._context
         inventory = Inventory(self._models, self._optimizers)
-        context.peers = Peers(group, is_given, context.machine.settings()[2], inventory)
+        max_wait_seconds = context.machine.settings()["max_wait_seconds"]
+        context.peers = Peers(group, is_given, max_wait_seconds, inventory)
         if self._meets_at_once:
             with self._attending():
                 context.notice_changes(inventory)
@@ -361,9 +340,7 @@ class Tuner:
         state that was not rolled back. Only that state is changed."""
         inventory = self._take_inventory()
         checked = Batch(batch, split, samples, size, copies=True)
-        job = DrillJob(
-            self._context, inventory, checked, loss_fn, weight, reduction, [("model", self._model)]
-        )
+        job = DrillJob(self._context, inventory, checked, loss_fn, weight, reduction, self._model)
         Driver(job).run(name)
         if job.report is None:
             raise Error("no memory to drill even the smallest slices")

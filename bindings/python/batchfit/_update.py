@@ -1,72 +1,22 @@
 """The optimizer's update, whole or not at all."""
 
-# The public module converts to enums, which takes longer than the rest of the guard.
-import _signal  # type: ignore[import-not-found]
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from . import _core
-from ._classify import classify
 from ._errors import OneWarning, logger
+from ._gradients import clip_gradients
+from ._interruptions import HeldInterruptions
 from ._inventory import Inventory, parameters_of
 from ._results import Result
 from ._snapshot import NoRoom, Snapshot
+from ._update_need import Needs, can_reserve, estimate_need, has_many_tensor_step
 
-# Bytes, beside an empty tensor on their device: the quickest way to ask for them.
-Needs = list[tuple[torch.Tensor, int]]
-
-_SCALAR_SLACK_BYTES = 4096
 _LEAN_UPDATES = 256
-
-
-def _has_many_tensor_step(group: dict[str, Any]) -> bool:
-    if "foreach" not in group or group.get("fused"):
-        return False
-    return (
-        bool(group["foreach"])
-        if group["foreach"] is not None
-        else not all(p.is_cpu for p in group["params"])
-    )
-
-
-def _estimate_need(optimizers: Sequence[torch.optim.Optimizer], is_lean: bool) -> Needs:
-    """The temporaries of an update. Too high an estimate only costs a snapshot."""
-    needs: dict[torch.device, int] = {}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            copies_gradient = bool(group.get("maximize")) or (
-                bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
-            )
-            is_sgd = type(optimizer) is torch.optim.SGD
-            if group.get("fused") or (is_sgd and not copies_gradient and not group["nesterov"]):
-                continue
-            copies = copies_gradient + (
-                1 if is_sgd or isinstance(optimizer, torch.optim.Adam) else 2
-            )
-            at_once = "foreach" not in group or (_has_many_tensor_step(group) and not is_lean)
-            sizes: dict[torch.device, list[int]] = {}
-            for parameter in group["params"]:
-                if parameter.requires_grad:
-                    sizes.setdefault(parameter.device, []).append(parameter.nbytes)
-            for device, each in sizes.items():
-                # One tensor's temporaries live on while the next one's are made.
-                need = max(copies * sum(each) * at_once, (copies + 2) * max(each))
-                needs[device] = needs.get(device, 0) + need + _SCALAR_SLACK_BYTES
-    return [(torch.empty(0, dtype=torch.uint8, device=at), need) for at, need in needs.items()]
-
-
-def _can_reserve(needs: Needs) -> bool:
-    try:
-        for empty, need in needs:
-            empty.new_empty(need)
-    except RuntimeError as error:
-        if classify(error) != "out_of_memory":
-            raise
-        return False
-    return True
+_INTERRUPTIBLE = nullcontext()
 
 
 class Updater:
@@ -85,7 +35,7 @@ class Updater:
         self.guard = guard
         self.undoable = True
         self.overflows = 0
-        self.was_interrupted = False
+        self.held_interruptions = HeldInterruptions()
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
         self._lean_for = 0
@@ -119,8 +69,8 @@ class Updater:
         if self.guard == _core.GUARD_SNAPSHOT or not self._is_need_known(optimizers, live):
             return True
         if self._needs is None:
-            self._needs = _estimate_need(optimizers, self._lean_for > 0)
-        return not _can_reserve(self._needs)
+            self._needs = estimate_need(optimizers, self._lean_for > 0)
+        return not can_reserve(self._needs)
 
     def guard_update(
         self, inventory: Inventory, is_wanted: bool | None = None
@@ -175,17 +125,13 @@ class Updater:
         if self.before_update is not None:
             self.before_update()
         if self.max_grad_norm is not None:
-            result.grad_norm = self._clip(inventory, self.max_grad_norm)
+            result.grad_norm = clip_gradients(inventory.clipped_parameters(), self.max_grad_norm)
         overflowed = bool(scaled) and self._has_overflowed(scaled)
         if before_step is not None:
             before_step()
         self.undoable = self._snapshot is not None or not inventory.optimizers
-        handler = None if self.undoable else self._hold_interruptions()
-        try:
+        with _INTERRUPTIBLE if self.undoable else self.held_interruptions:
             self._step(inventory.optimizers, scaled, overflowed)
-        finally:
-            if handler is not None:
-                _signal.signal(_signal.SIGINT, handler)
         result.updated = not overflowed
         self._live = live
 
@@ -217,26 +163,6 @@ class Updater:
             found.item() for o in scaled for found in self.scaler._found_inf_per_device(o).values()
         )
 
-    @staticmethod
-    def _clip(inventory: Inventory, max_norm: float) -> torch.Tensor:
-        owned = set(map(id, inventory.optimized))
-        chosen = [
-            p for p in inventory.parameters if p.grad is not None and (not owned or id(p) in owned)
-        ]
-        if not any(p.grad is not None and p.grad.is_sparse for p in chosen):
-            return torch.nn.utils.clip_grad_norm_(chosen, max_norm)
-        # PyTorch cannot clip a sparse gradient, but it can clip the stored values.
-        holders = []
-        for parameter in chosen:
-            grad = parameter.grad
-            assert grad is not None
-            if grad.is_sparse:
-                parameter.grad = grad = grad.coalesce()
-                grad = grad.values()
-            holders.append(grad.detach())
-            holders[-1].grad = grad
-        return torch.nn.utils.clip_grad_norm_(holders, max_norm)
-
     def _step(
         self,
         optimizers: Sequence[torch.optim.Optimizer],
@@ -245,7 +171,7 @@ class Updater:
     ) -> None:
         """An overflow in one optimizer holds all back, so that no update is partial."""
         groups = [g for o in optimizers for g in o.param_groups] if self._lean_for > 0 else []
-        choices = [(group, group["foreach"]) for group in groups if _has_many_tensor_step(group)]
+        choices = [(group, group["foreach"]) for group in groups if has_many_tensor_step(group)]
         try:
             for group, _ in choices:
                 group["foreach"] = False
@@ -256,29 +182,6 @@ class Updater:
                 group["foreach"] = choice
         if scaled:
             self.scaler.update()
-
-    def _hold_interruptions(self) -> Any:
-        """Ctrl-C would tear an update that has no snapshot, so it is held until the step is over.
-        Gives the handler to put back, or None."""
-        handler = _signal.getsignal(_signal.SIGINT)
-        if not callable(handler):
-            return None
-        try:
-            return _signal.signal(_signal.SIGINT, self._hold)
-        except ValueError:  # Only the main thread gets signals.
-            return None
-
-    @contextmanager
-    def holding_interruptions(self) -> Iterator[None]:
-        handler = self._hold_interruptions()
-        try:
-            yield
-        finally:
-            if handler is not None:
-                _signal.signal(_signal.SIGINT, handler)
-
-    def _hold(self, _number: int, _frame: object) -> None:
-        self.was_interrupted = True
 
     def roll_back(self) -> None:
         if self._snapshot is not None:
@@ -293,7 +196,7 @@ class Updater:
     def turn_lean(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
         """Updates one tensor at a time for a while. Tells whether that needs less memory."""
         if self._lean_for > 0 or not any(
-            _has_many_tensor_step(g) for o in optimizers for g in o.param_groups
+            has_many_tensor_step(g) for o in optimizers for g in o.param_groups
         ):
             return False
         self._lean_for, self._needs = _LEAN_UPDATES, None

@@ -9,14 +9,13 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ._batch import Batch
 from ._context import Context
+from ._distance import Gradient, best_factors, distance, widen
 from ._errors import BatchError
 from ._gradients import gradients_set_aside
 from ._inventory import Inventory
 from ._jobs import Job
 from ._loss import BatchLoss, Weight, unpack
 from ._results import Verdict
-
-Gradient = list[torch.Tensor]
 
 _TOLERANCES = {2: 3e-2, 4: 1e-4, 8: 1e-9}
 # A GPU may round float32 products to 10 bits.
@@ -39,32 +38,6 @@ _COUPLED = (
     "the loss couples samples; use step_coupled. If it has terms with different counts instead, "
     "return them in a dict and give each a weight="
 )
-
-
-def widen(leaf: torch.Tensor) -> torch.Tensor:
-    wide = torch.complex128 if leaf.is_complex() else torch.float64
-    if leaf.grad is None:
-        return torch.zeros(leaf.numel(), dtype=wide, device="cpu")
-    return leaf.grad.cpu().to_dense().to(wide).flatten()
-
-
-def _dot(left: Gradient, right: Gradient) -> float:
-    return sum(float(torch.vdot(a, b).real) for a, b in zip(left, right, strict=True))
-
-
-def distance(whole: Gradient, parts: list[Gradient], factors: list[float]) -> float:
-    """Of a weighted sum of the parts from the whole, relative to the whole."""
-    squares = 0.0
-    for i, tensor in enumerate(whole):
-        miss = [tensor - sum(part[i] * factor for part, factor in zip(parts, factors, strict=True))]
-        squares += _dot(miss, miss)
-    return math.sqrt(squares / (_dot(whole, whole) or 1))
-
-
-def _best_factors(whole: Gradient, parts: list[Gradient]) -> list[float]:
-    gram = torch.tensor([[_dot(a, b) for b in parts] for a in parts], dtype=torch.float64)
-    overlaps = torch.tensor([_dot(part, whole) for part in parts], dtype=torch.float64)
-    return list((torch.linalg.pinv(gram) @ overlaps).tolist())
 
 
 class VerifyJob(Job):
@@ -153,7 +126,7 @@ class VerifyJob(Job):
             cause = _BATCH_NORM
         elif distance(whole, parts, [count / head, count / (count - head)]) <= tolerance:
             cause = _SUM
-        elif distance(whole, parts, _best_factors(whole, parts)) <= tolerance:
+        elif distance(whole, parts, best_factors(whole, parts)) <= tolerance:
             cause = _WEIGHT
         else:
             cause = _COUPLED

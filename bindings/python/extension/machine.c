@@ -100,24 +100,37 @@ static bool has_begun(PyObject *self) {
     return machine_of(self)->step.job != NULL;
 }
 
-static PyObject *report(PyObject *self, PyObject *arguments) {
+static PyObject *report(PyObject *self, bf_outcome *outcome) {
+    return has_begun(self) ? PyLong_FromLong(bf_course_report(tuner_of(self), outcome)) : NULL;
+}
+
+/* Every step calls it several times, so it parses no format. */
+static PyObject *succeed(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    return report(self, &(bf_outcome){.strained = count > 0 && PyObject_IsTrue(arguments[0]) > 0,
+                                      .undoable = count < 2 || PyObject_IsTrue(arguments[1]) > 0});
+}
+
+static PyObject *fail(PyObject *self, PyObject *arguments) {
     int status;
-    int flags[5] = {0};
+    int suspect;
+    int undoable;
+    if (!PyArg_ParseTuple(arguments, "ipp", &status, &suspect, &undoable)) return NULL;
+    return report(
+        self, &(bf_outcome){.status = (bf_status)status, .suspect = suspect, .undoable = undoable});
+}
+
+static PyObject *report_reading(PyObject *self, PyObject *arguments) {
     long long bytes[] = {BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN, BF_UNKNOWN};
-    if (!has_begun(self) ||
-        !PyArg_ParseTuple(arguments, "ippp|ppLLLLLL", &status, &flags[0], &flags[1], &flags[2],
-                          &flags[3], &flags[4], &bytes[0], &bytes[1], &bytes[2], &bytes[3],
-                          &bytes[4], &bytes[5]))
+    int freed_own = 0;
+    int freed_allocator = 0;
+    if (!PyArg_ParseTuple(arguments, "LLLL|LLpp", &bytes[0], &bytes[1], &bytes[2], &bytes[3],
+                          &bytes[4], &bytes[5], &freed_own, &freed_allocator))
         return NULL;
-    bf_outcome outcome = {
-        .status = (bf_status)status,
-        .suspect = flags[0],
-        .strained = flags[1],
-        .undoable = flags[2],
-        .freed_own_cache = flags[3],
-        .freed_allocator_cache = flags[4],
-        .reading = {bytes[0], bytes[1], bytes[2], bytes[3], BF_UNKNOWN, bytes[4], bytes[5], false}};
-    return PyLong_FromLong(bf_course_report(tuner_of(self), &outcome));
+    bf_reading reading = {bytes[0],   bytes[1], bytes[2], bytes[3],
+                          BF_UNKNOWN, bytes[4], bytes[5], false};
+    return report(self, &(bf_outcome){.freed_own_cache = freed_own,
+                                      .freed_allocator_cache = freed_allocator,
+                                      .reading = reading});
 }
 
 static PyObject *vote(PyObject *self, PyObject *unused) {
@@ -128,8 +141,7 @@ static PyObject *vote(PyObject *self, PyObject *unused) {
 static PyObject *report_votes(PyObject *self, PyObject *arguments) {
     PyObject *votes;
     int redo;
-    if (!has_begun(self) || !PyArg_ParseTuple(arguments, "O!p", &PyList_Type, &votes, &redo))
-        return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!p", &PyList_Type, &votes, &redo)) return NULL;
     bf_outcome agreed = BF_NO_VOTES;
     agreed.redo = redo;
     for (int rank = 0; rank < PyList_Size(votes); rank++) {
@@ -140,7 +152,7 @@ static PyObject *report_votes(PyObject *self, PyObject *arguments) {
             .status = (bf_status)parts[0], .suspect = parts[1], .undoable = parts[2]};
         bf_votes_add(&agreed, &cast, rank, rank == tuner_of(self)->agreement.ranks.rank);
     }
-    return PyLong_FromLong(bf_course_report(tuner_of(self), &agreed));
+    return report(self, &agreed);
 }
 
 static PyObject *blamed_rank(PyObject *self, PyObject *unused) {
@@ -174,9 +186,13 @@ static PyObject *fault(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     const bf_step_state *step = &machine_of(self)->step;
     bool is_smallest = bf_step_smallest_slice(step) == step->plan.slice;
-    return Py_BuildValue(
-        "NNNNd", PyBool_FromLong(step->fault.in_update), PyBool_FromLong(step->fault.was_probe),
-        PyBool_FromLong(step->fault.had_fit), PyBool_FromLong(is_smallest), step->wait_seconds);
+    return Py_BuildValue("NNNN", PyBool_FromLong(step->fault.in_update),
+                         PyBool_FromLong(step->fault.was_probe),
+                         PyBool_FromLong(step->fault.had_fit), PyBool_FromLong(is_smallest));
+}
+
+static PyObject *wait_seconds(PyObject *self, PyObject *unused) {
+    return PyFloat_FromDouble(machine_of(self)->step.wait_seconds);
 }
 
 static PyObject *explain(PyObject *self, PyObject *arguments) {
@@ -190,7 +206,8 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("iNd", machine->options->update_guard, PyBool_FromLong(wants_peak),
+    return Py_BuildValue("{si sN sd}", "update_guard", machine->options->update_guard,
+                         "watches_peak", PyBool_FromLong(wants_peak), "max_wait_seconds",
                          machine->options->max_wait_seconds);
 }
 
@@ -259,7 +276,10 @@ static PyObject *import_jobs(PyObject *self, PyObject *exported) {
 
 static PyMethodDef methods[] = {
     {"begin", begin, METH_VARARGS, NULL},
-    {"report", report, METH_VARARGS, NULL},
+    {"succeed", (PyCFunction)(void (*)(void))succeed, METH_FASTCALL, NULL},
+    {"fail", fail, METH_VARARGS, NULL},
+    {"report_reading", report_reading, METH_VARARGS, NULL},
+    {"wait_seconds", wait_seconds, METH_NOARGS, NULL},
     {"slice", slice, METH_NOARGS, NULL},
     {"vote", vote, METH_NOARGS, NULL},
     {"report_votes", report_votes, METH_VARARGS, NULL},

@@ -99,7 +99,7 @@ class Sharing:
         parameters = self._inventory.parameters if with_gradients else []
         gradients = [p.grad for p in parameters if p.grad is not None]
         # A rank that left half way would keep the others in the collective.
-        with self._updater.holding_interruptions():
+        with self._updater.held_interruptions:
             self.peers.buckets.sum([*gradients, self._losses])
             self.peers.buckets.broadcast(self._buffers)
         if self._names:

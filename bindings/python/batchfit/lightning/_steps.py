@@ -10,12 +10,13 @@ import torch
 from torchmetrics import Metric
 
 from .._batch import Split
+from .._errors import refuse
 from .._replace import replacing
 from .._tuner import Tuner
 from ._attributes import SavedAttributes
 from ._logs import Entry, Merger, Slice, merge_losses
 from ._metrics import BatchMetrics
-from ._refusals import refuse, refusing
+from ._refusals import refusing
 
 _CONTEXTS = {
     "training_step": "train_step_context",

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .._errors import BatchError
+from .._errors import BatchError, refuse
 from .._inventory import parameters_of
 from .._replace import replacing
 from .._results import Result
-from ._refusals import check_classes, is_overridden, refuse
+from ._refusals import check_classes, is_overridden
 from ._steps import Steps
 
 _STEP = "training_step"

@@ -12,7 +12,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .._errors import BatchError, Interrupted, OneWarning
+from .._errors import BatchError, Interrupted, OneWarning, refuse
 from .._replace import replacing
 from .._tuner import Tuner
 from . import _refusals
@@ -54,7 +54,7 @@ class TrainerMixin(_Base):
         _refusals.check_version()
         _refusals.check_options(options)
         if type(self).training_step is not TrainerMixin.training_step:
-            _refusals.refuse(
+            refuse(
                 "a training_step that overrides batchfit's",
                 "it would not see each slice; write class Mine(TrainerMixin, MyTrainer)",
             )

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import transformers
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from .._errors import OptionError
+from .._errors import refuse
 
 _WAITS = "it waits for other ranks inside the model, so a retry on one rank would hang them all"
 _STEPS_IN_BACKWARD = "it changes weights during backward, which a rollback cannot undo"
@@ -27,10 +27,6 @@ _OWNED_OPTIONS = {
     "before_update": "use a callback's on_pre_optimizer_step",
     "process_group": "the Trainer's ranks are used",
 }
-
-
-def refuse(setting: str, reason: str) -> NoReturn:
-    raise OptionError(f"batchfit does not support {setting}: {reason}")
 
 
 def check_version() -> None:
