@@ -154,11 +154,7 @@ static rig *open_on_slots(void) {
     backend.allocate = take_slots;
     backend.release = release_slots;
     backend.measure = count_slots;
-    bf_config config = BF_CONFIG_INIT;
-    config.options = OPTIONS("max_wait_seconds=0");
-    config.backend = &backend;
-    rig *run;
-    assert_ok(rig_try_open(config, &run));
+    rig *run = rig_open_on(&backend, OPTIONS("max_wait_seconds=0"));
     memset(is_taken, false, sizeof is_taken);
     run->bytes_per_sample = 64 * KIB;
     return run;

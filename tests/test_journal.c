@@ -13,12 +13,6 @@ static int count_events(const char *event) {
     return count_in(read_text("run.jsonl"), part);
 }
 
-static bf_status try_journal(const char *option, rig **opened) {
-    bf_config config = BF_CONFIG_INIT;
-    config.options = OPTIONS(option);
-    return rig_try_open(config, opened);
-}
-
 TEST(every_fault_wait_skip_and_change_of_size_is_written) {
     rig *run = rig_open(OPTIONS(JOURNAL, "max_wait_seconds=0.75", "on_exhausted=skip"));
     run->limit = 100;
@@ -131,7 +125,7 @@ TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched) {
                                     {"journal=model.pt", "is not a journal"}};
     rig *run;
     for (size_t i = 0; i < BF_COUNT(cases); i++) {
-        assert_refused(try_journal(cases[i][0], &run));
+        assert_refused(rig_try_option(cases[i][0], &run));
         assert_contains(run->error.message, cases[i][1]);
     }
     assert_string_equal(read_text("model.pt"), "PK weights");

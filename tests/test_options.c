@@ -1,11 +1,5 @@
 #include "support/rig.h"
 
-static bf_status open_with(const char *option, rig **run) {
-    bf_config config = BF_CONFIG_INIT;
-    config.options = OPTIONS(option);
-    return rig_try_open(config, run);
-}
-
 static bf_status open_with_variable(const char *name, const char *value, rig **run) {
     setenv(name, value, 1);
     static const char policy[] = "return { max_slice = 128 }";
@@ -64,7 +58,7 @@ TEST(a_bad_option_is_refused_with_its_cause) {
     };
     for (size_t i = 0; i < BF_COUNT(cases); i++) {
         rig *run;
-        assert_refused(open_with(cases[i][0], &run));
+        assert_refused(rig_try_option(cases[i][0], &run));
         assert_contains(run->error.message, cases[i][1]);
     }
 }
@@ -81,7 +75,7 @@ TEST(every_default_can_be_set) {
         rig *run;
         char text[128];
         snprintf(text, sizeof text, "%s=%s", bf_option_at(i)->name, bf_option_at(i)->default_value);
-        assert_ok(open_with(text, &run));
+        assert_ok(rig_try_option(text, &run));
     }
 }
 

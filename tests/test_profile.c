@@ -249,11 +249,7 @@ static rig *open_on(int64_t bytes, int64_t parameters) {
     bf_backend backend = BF_BACKEND_INIT;
     backend.measure = measure_card;
     card_bytes = bytes;
-    bf_config config = BF_CONFIG_INIT;
-    config.options = OPTIONS(PROFILE);
-    config.backend = &backend;
-    rig *run;
-    assert_ok(rig_try_open(config, &run));
+    rig *run = rig_open_on(&backend, OPTIONS(PROFILE));
     assert_ok(bf_tuner_register(run->tuner, BF_GRADIENT,
                                 (bf_tensor){gradient, parameters, BF_FLOAT32}, NULL));
     run->limit = 128;
@@ -334,10 +330,8 @@ TEST(a_wrong_path_is_refused_at_the_start) {
                                     {"profile=pipe", "not a regular file"}};
     assert_int_equal(mkfifo("pipe", 0600), 0);
     for (size_t i = 0; i < BF_COUNT(cases); i++) {
-        bf_config config = BF_CONFIG_INIT;
-        config.options = OPTIONS(cases[i][0]);
         rig *run;
-        assert_refused(rig_try_open(config, &run));
+        assert_refused(rig_try_option(cases[i][0], &run));
         assert_contains(run->error.message, cases[i][1]);
     }
 }

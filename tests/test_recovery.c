@@ -265,10 +265,7 @@ static bf_status lose_the_device(void *context) {
 TEST(a_device_found_dead_in_recovery_is_not_retried) {
     bf_backend backend = BF_BACKEND_INIT;
     backend.recover = lose_the_device;
-    bf_config config = BF_CONFIG_INIT;
-    config.backend = &backend;
-    rig *run;
-    assert_ok(rig_try_open(config, &run));
+    rig *run = rig_open_on(&backend, NULL);
     run->limit = 100;
     assert_int_equal(rig_step(run), BF_DEVICE_LOST);
     assert_string_equal(run->trail, "256!");

@@ -82,12 +82,23 @@ bf_status rig_try_open(bf_config config, rig **opened) {
     return bf_tuner_create(&config, &only.tuner, &only.error);
 }
 
-rig *rig_open(const char *const *options) {
+bf_status rig_try_option(const char *option, rig **opened) {
     bf_config config = BF_CONFIG_INIT;
+    config.options = OPTIONS(option);
+    return rig_try_open(config, opened);
+}
+
+rig *rig_open_on(const bf_backend *backend, const char *const *options) {
+    bf_config config = BF_CONFIG_INIT;
+    config.backend = backend;
     config.options = options;
     rig *opened;
     if (rig_try_open(config, &opened) != BF_OK) fail_msg("%s", opened->error.message);
     return opened;
+}
+
+rig *rig_open(const char *const *options) {
+    return rig_open_on(NULL, options);
 }
 
 bf_status rig_try_policy(const char *text, size_t length, const char *const *options,

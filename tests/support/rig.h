@@ -32,6 +32,8 @@ struct rig {
 /* Batches of 256 with no limit. `config` may lack the log and the pool. The rig is static, so one
  * is open at a time; opening closes the last. */
 bf_status rig_try_open(bf_config config, rig **opened);
+bf_status rig_try_option(const char *option, rig **opened);
+rig *rig_open_on(const bf_backend *backend, const char *const *options);
 rig *rig_open(const char *const *options);
 int rig_close(void **state);
 
