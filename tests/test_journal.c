@@ -139,7 +139,9 @@ TEST(options_can_open_change_and_close_it) {
     assert_ok(bf_tuner_set_option(run->tuner, "max_wait_seconds", "1.25", NULL));
     assert_contains(read_text("run.jsonl"), "\"max_wait_seconds\":\"1.25\"");
     assert_ok(bf_tuner_set_option(run->tuner, "journal", "", NULL));
-    assert_int_equal(count_events("start") + count_events("options") + count_events("stop"), 3);
+    assert_int_equal(count_events("start"), 1);
+    assert_int_equal(count_events("options"), 1);
+    assert_int_equal(count_events("stop"), 1);
 }
 
 TEST(a_name_stays_text_whatever_its_bytes) {

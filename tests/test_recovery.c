@@ -1,5 +1,4 @@
 #include <pthread.h>
-#include <stdatomic.h>
 
 #include "support/rig.h"
 #include "support/wrapped.h"
@@ -8,7 +7,7 @@ static rig *batch_of_8(int64_t limit, const char *const *options) {
     rig *run = rig_open(options);
     run->job.samples = 8;
     run->limit = limit;
-    wrapped_clock = (struct wrapped_clock){false, 0};
+    wrapped_clock = (struct wrapped_clock){0};
     return run;
 }
 
@@ -198,28 +197,29 @@ TEST(an_interruption_rolls_back_and_is_used_up) {
     }
 }
 
-static atomic_bool is_at_bottom;
+static bf_tuner *waiting_tuner;
+static int naps;
 
-static bf_status tell_the_thread(rig *run, const bf_slice *slice) {
-    atomic_store(&is_at_bottom, true);
-    return BF_OUT_OF_MEMORY;
+static void *interrupt_the_wait(void *unused) {
+    bf_tuner_interrupt(waiting_tuner);
+    return NULL;
 }
 
-static void *interrupt_at_bottom(void *tuner) {
-    while (!atomic_load(&is_at_bottom)) sched_yield();
-    bf_tuner_interrupt(tuner);
-    return NULL;
+static void interrupt_from_a_thread(void) {
+    naps++;
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, interrupt_the_wait, NULL), 0);
+    pthread_join(thread, NULL);
 }
 
 TEST(another_thread_interrupts_a_real_wait) {
     rig *run = batch_of_8(0, OPTIONS("min_slice=8", "max_wait_seconds=30"));
+    waiting_tuner = run->tuner;
     wrapped_clock.is_real = true;
-    run->before_slice = tell_the_thread;
-    pthread_t thread;
-    assert_int_equal(pthread_create(&thread, NULL, interrupt_at_bottom, run->tuner), 0);
-    bf_status status = rig_step(run);
-    pthread_join(thread, NULL);
-    assert_int_equal(status, BF_INTERRUPTED);
+    wrapped_clock.before_sleep = interrupt_from_a_thread;
+    assert_int_equal(rig_step(run), BF_INTERRUPTED);
+    assert_int_equal(naps, 1);
+    assert_string_equal(run->trail, "8!");
     assert_int_equal(run->give_ups, 0);
 }
 

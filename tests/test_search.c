@@ -57,9 +57,9 @@ TEST(a_blip_is_over_in_two_steps) {
 
 TEST(a_leak_is_followed_without_probing_after_each_drop) {
     rig *run = rig_open(NULL);
-    int64_t faults = 0;
-    for (run->limit = 16; run->limit >= 2; run->limit--) faults = rig_run(run, 16);
-    assert_in_range(faults, 1, 2);
+    /* It takes a few drops in a row to tell a leak from a squeeze. */
+    for (run->limit = 16; run->limit > 12; run->limit--) rig_run(run, 16);
+    for (; run->limit >= 2; run->limit--) assert_in_range(rig_run(run, 16), 1, 2);
 }
 
 TEST(a_size_that_keeps_flapping_is_left_alone) {

@@ -16,6 +16,7 @@ write_files() {
   done
 }
 
+# Runs the trainer, checks its status and last line, and makes the files whole again.
 expect() {
   local status=0
   "$trainer" "$data" >"$work/output" 2>&1 || status=$?
@@ -31,17 +32,28 @@ overwrite() { printf '%b' "$3" | dd of="$1" bs=1 seek="$2" conv=notrunc status=n
 images=$data/train-images-idx3-ubyte
 labels=$data/t10k-labels-idx1-ubyte
 write_files
-gzip "$images" && expect 0 '^[1-9][0-9]* faults recovered, 0 samples lost, test accuracy 1.0000$'
+gzip "$images"
+expect 0 '^[1-9][0-9]* faults recovered, 0 samples lost, test accuracy 1.0000$'
 
-truncate -s 5000 "$images" && expect 1 'train-images-idx3-ubyte: the file is truncated'
-truncate -s 0 "$labels" && expect 1 't10k-labels-idx1-ubyte: the file is truncated'
-gzip "$images" && truncate -s -4 "$images.gz" && expect 1 'ubyte.gz: the file is truncated'
-rm "$labels" && expect 1 't10k-labels-idx1-ubyte.gz: No such file'
-cp "$labels" "$images" && expect 1 'not an IDX file of images'
-echo >>"$labels" && expect 1 'longer than its header'
-overwrite "$images" 4 '\0177' && expect 1 '1,000,000 images'
-overwrite "$labels" 7 '\01' && expect 1 'one label for each image'
-overwrite "$labels" 20 '\012' && expect 1 'a label is not from 0 to 9'
+truncate -s 5000 "$images"
+expect 1 'train-images-idx3-ubyte: the file is truncated'
+truncate -s 0 "$labels"
+expect 1 't10k-labels-idx1-ubyte: the file is truncated'
+gzip "$images"
+truncate -s -4 "$images.gz"
+expect 1 'ubyte.gz: the file is truncated'
+rm "$labels"
+expect 1 't10k-labels-idx1-ubyte.gz: No such file'
+cp "$labels" "$images"
+expect 1 'not an IDX file of images'
+echo >>"$labels"
+expect 1 'longer than its header'
+overwrite "$images" 4 '\0177'
+expect 1 '1,000,000 images'
+overwrite "$labels" 7 '\01'
+expect 1 'one label for each image'
+overwrite "$labels" 20 '\012'
+expect 1 'a label is not from 0 to 9'
 
 # A batch that is skipped is a batch that is lost.
 echo 'return { on_oom = function(step) return step.name == "train" and "skip" end }' >"$work/skip.lua"

@@ -21,9 +21,8 @@ class Simulate(CommandTest):
             self.assertEqual(trace["policy"], trace["built_in"])
             self.assertTrue(0.97 < trace["policy"]["goodput"] < trace["oracle"]["goodput"] == 1)
             self.assertEqual(self.as_json("simulate", "--trace", trace["trace"])["traces"], [trace])
-        self.assertNotEqual(
-            self.as_json("simulate", "--trace=leak", "--seed=1")["traces"], found[5:]
-        )
+        (reseeded,) = self.as_json("simulate", "--trace=leak", "--seed=1")["traces"]
+        self.assertNotIn(reseeded, found)
 
     def test_goodput_is_the_oracles_cost_over_the_cost_paid(self):
         lines = Run().step({}, {"slice": 128}, slice=64).step(slice=86).quiet(98, 86).lines

@@ -30,6 +30,7 @@ double __wrap_bf_system_seconds(void) {
 }
 
 void __wrap_bf_system_sleep(double seconds) {
+    if (wrapped_clock.before_sleep) wrapped_clock.before_sleep();
     if (wrapped_clock.is_real)
         __real_bf_system_sleep(seconds);
     else

@@ -9,6 +9,7 @@
 extern struct wrapped_clock {
     bool is_real;
     double slept_seconds;
+    void (*before_sleep)(void); /* or NULL */
 } wrapped_clock;
 
 extern struct wrapped_heap {
