@@ -87,7 +87,9 @@ static void sweep_heap(const sweep *how) {
 
 TEST(failed_attempts_leave_no_trace) {
     for (int variant = 0; variant < 8; variant++) {
-        sweep how = {variant & 1 ? "max_slice=10" : "max_slice=none", variant & 2, variant & 4};
+        sweep how = {.max_slice = variant & 1 ? "max_slice=10" : "max_slice=none",
+                     .steps_before = variant & 2 ? 2 : 0,
+                     .for_good = variant & 4};
         sweep_pool(&how);
         sweep_heap(&how);
     }
@@ -168,10 +170,12 @@ static void forbid_checkpoint(void *user, const char *message) {
 }
 
 TEST(an_unguarded_update_that_fails_is_torn_and_never_retried) {
-    for (int variant = 0; variant < 2; variant++) {
-        rig *run = open_network(true, variant ? OPTIONS("update_guard=none") : NULL);
-        if (!variant) assert_ok(bf_tuner_unregister(run->tuner, net.state.weights, NULL));
-        if (!variant) assert_ok(bf_tuner_unregister(run->tuner, net.state.velocity, NULL));
+    for (int by_option = 0; by_option < 2; by_option++) {
+        rig *run = open_network(true, by_option ? OPTIONS("update_guard=none") : NULL);
+        if (!by_option) {
+            assert_ok(bf_tuner_unregister(run->tuner, net.state.weights, NULL));
+            assert_ok(bf_tuner_unregister(run->tuner, net.state.velocity, NULL));
+        }
         run->job.give_up = forbid_checkpoint;
         bf_pool_inject_fault(run->pool, SECOND_HALF_OF_UPDATE, false);
         assert_int_equal(bf_step(run->tuner, &run->job, &run->result), BF_TORN_UPDATE);

@@ -195,7 +195,7 @@ TEST(evaluation_is_local_and_each_rank_has_its_own_files) {
     close_ranks();
 }
 
-TEST(bad_ranks_are_refused_and_a_config_from_before_them_is_not) {
+TEST(bad_ranks_are_refused_and_a_config_too_short_to_hold_them_is_not) {
     bf_ranks cases[] = {{0}, BF_RANKS_INIT, {sizeof(bf_ranks), 2, 2, NULL, gather, sum}};
     bf_config config = BF_CONFIG_INIT;
     bf_tuner *tuner;
@@ -217,7 +217,7 @@ int main(void) {
         FOLDER_TEST(a_bad_argument_on_one_rank_leaves_none_waiting),
         FOLDER_TEST(lost_contact_fails_every_later_step_at_once),
         FOLDER_TEST(evaluation_is_local_and_each_rank_has_its_own_files),
-        FOLDER_TEST(bad_ranks_are_refused_and_a_config_from_before_them_is_not),
+        FOLDER_TEST(bad_ranks_are_refused_and_a_config_too_short_to_hold_them_is_not),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -21,6 +21,7 @@ from torch import Tensor
 
 CLASSES = 10
 
+# The numbers that glibc's malloc.h gives to these settings of mallopt.
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
 
 

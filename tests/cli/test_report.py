@@ -55,7 +55,7 @@ class Report(CommandTest):
         self.assertEqual(self.as_json("report", new, old, f"./{new}"), self.report(lines))
         self.assert_has(self.as_json("report", new), runs=2, steps=162, faults=6)
 
-    def test_standard_input(self):
+    def test_standard_input_reads_as_a_file_does(self):
         piped = self.as_json("report", "-", stdin=encode(eventful_night()))
         self.assertEqual(piped, self.report(eventful_night()))
 

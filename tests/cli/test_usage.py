@@ -4,7 +4,7 @@ from harness import ROOT, CommandTest, Run
 
 
 class Usage(CommandTest):
-    def test_help_and_version(self):
+    def test_the_version_is_the_projects_and_the_help_matches_the_manual(self):
         version = re.search(r"batchfit VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
         self.assertEqual(self.batchfit("--version"), f"batchfit {version}\n")
         names = re.findall(r"^  ([a-z]+) ", self.batchfit("--help"), re.M)

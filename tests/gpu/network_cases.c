@@ -63,8 +63,7 @@ static void check_close(const void *actual, const void *expected, size_t bytes) 
         error = hypot(error, ((const float *)actual)[i] - ((const float *)expected)[i]);
         norm = hypot(norm, ((const float *)expected)[i]);
     }
-    /* Rounding can turn a near tie in pooling or ReLU, which moves a gradient by more than itself.
-     */
+    /* Loose, since rounding can turn a near tie in pooling or ReLU and so reroute a gradient. */
     CHECK(norm > 0 && error <= 5e-3 * norm);
 }
 

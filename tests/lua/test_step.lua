@@ -70,11 +70,10 @@ function tests.skips_are_logged_and_counted()
 end
 
 function tests.other_failures_are_not_retried()
-  local answers = { failed = { "failed" }, device_lost = { "device_lost" }, interrupted = { "interrupted" } }
-  for status, answer in pairs(answers) do
+  for _, status in ipairs { "failed", "device_lost", "interrupted" } do
     local tuner <close> = support.tuner()
     local model = support.model(8)
-    function model.job.run_slice() return table.unpack(answer) end
+    function model.job.run_slice() return status end
     local result = tuner:step(model.job)
     same({ result.status, result.attempts, model.roll_backs }, { status, 1, 1 })
   end

@@ -20,7 +20,7 @@ extern struct stand_in {
     int64_t fails_at; /* the call that fails with `failure`, or 0 */
     cudaError_t failure;
     int64_t synchronisations, launches, device_allocations;
-    int64_t live_objects;      /* blocks, pools, events, streams and handles */
+    int64_t live_objects;      /* blocks, pools, events, descriptors and handles */
     unsigned last_blocks_only; /* of each launch, if not 0; addresses then go unchecked */
     int algorithm;             /* of the latest convolution */
     int64_t rankings;
