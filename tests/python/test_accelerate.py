@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from test_manual import examples
-from test_transformers_support import assert_same, forward_sizes, llama, texts
+from transformers_support import assert_same, forward_sizes, llama, texts
 
 RANK_BATCH = 12
 

@@ -7,39 +7,34 @@ import batchfit
 import lightning.pytorch as pl
 import pytest
 import torch
-import torch.nn.functional as F
 from batchfit.lightning import BatchFit
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
-from support import out_of_memory, random_bits
-from test_lightning_support import (
+from lightning_support import (
     ROOM,
     SAMPLES,
+    WINDOWS,
+    FailOnce,
     Logging,
+    Masked,
     Plain,
+    Starving,
+    Summed,
     as_lists,
     assert_close,
     batch_fit,
     convolutions,
     fit,
+    half_precision,
+    loader,
     make_batches,
     make_trainer,
+    overriding,
 )
+from support import out_of_memory, random_bits
 from test_manual import examples
 from torch import nn
-from torch.utils.data import DataLoader
 
-WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05}
 BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
-
-
-def loader(batches):
-    return DataLoader(batches, batch_size=None)
-
-
-def half_precision(scale=2.0**10):
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
-    return {"precision": None, "plugins": MixedPrecision("16-mixed", "cpu", scaler)}
 
 
 class SometimesNone(Plain):
@@ -105,18 +100,6 @@ def test_mixed_precision_survives_too(memory, settings):
     assert_close(ours["weights"], stock["weights"], 5e-3)
 
 
-class FailOnce(pl.Callback):
-    """Fails the nth allocation after a hook is first called in one batch."""
-
-    def __init__(self, memory, hook, nth, batch_idx):
-        self.memory, self.nth, self.batch_idx = memory, nth, batch_idx
-        setattr(self, hook, self.arm)
-
-    def arm(self, trainer, *_):
-        if self.nth and trainer.fit_loop.epoch_loop.batch_idx == self.batch_idx:
-            self.memory.fails_at, self.nth = self.memory.allocations + self.nth, 0
-
-
 @pytest.mark.parametrize("settings", [{}, WINDOWS])
 @pytest.mark.parametrize(
     ("hook", "places"),
@@ -174,21 +157,6 @@ def test_evaluation_is_sliced(memory, stage):
     assert_close(run(batch_fit(max_slice=16), faults=[False, True, False, True]), stock)
 
 
-class Masked(Logging):
-    reduction = "mean"
-
-    def training_step(self, batch, batch_idx):
-        loss = F.cross_entropy(self(batch[0]), batch[1], ignore_index=0, reduction=self.reduction)
-        self.log("loss", loss, batch_size=len(batch[1]), on_epoch=True)
-        return loss
-
-    validation_step = training_step
-
-
-class Summed(Masked):
-    reduction = "sum"
-
-
 @pytest.mark.parametrize(
     ("kind", "options"),
     [(Masked, {"weight": lambda batch: (batch[1] != 0).sum()}), (Summed, {"reduction": "sum"})],
@@ -211,21 +179,6 @@ def test_none_for_some_slices_is_an_error():
     batches[0][1][[0, 12]] = torch.tensor([1, 0])
     with pytest.raises(batchfit.BatchError, match="None for some slices"):
         fit(Picky(), batches, batch_fit(max_slice=12))
-
-
-class Starving(Plain):
-    """No slice of one batch fits."""
-
-    def __init__(self, memory, at):
-        super().__init__()
-        self.double()
-        self.room, self.at = memory.room, at
-
-    def training_step(self, batch, batch_idx):
-        self.log("batches", 1.0, reduce_fx="sum", on_epoch=True)
-        is_starved = (self.current_epoch, batch_idx) == self.at
-        with self.room(0 if is_starved else 2**40):
-            return super().training_step(batch, batch_idx)
 
 
 @pytest.mark.parametrize("settings", [{}, WINDOWS])
@@ -337,10 +290,6 @@ def test_a_batch_that_needs_split():
         max_slice=7,
     )
     assert_close(fit(Ragged(), batches, callback), fit(Ragged(), batches))
-
-
-def overriding(**members):
-    return type("Odd", (Plain,), members)()
 
 
 class QuietFinder(BatchSizeFinder):

@@ -6,15 +6,20 @@ import batchfit
 import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
-from test_lightning import WINDOWS, FailOnce, Starving, Summed, half_precision, overriding
-from test_lightning_support import (
+from lightning_support import (
     ROOM,
+    WINDOWS,
+    FailOnce,
     Logging,
     Plain,
+    Starving,
+    Summed,
     assert_close,
     batch_fit,
     fit,
+    half_precision,
     make_batches,
+    overriding,
 )
 
 DDP = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}

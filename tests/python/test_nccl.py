@@ -7,8 +7,8 @@ import batchfit
 import pytest
 import torch
 import torch.distributed as dist
+from ddp_support import assert_identical, pair, share_out
 from support import as_bits, assert_same_weights, classifier, gpu_room, make_batch, mlp, plain_step
-from test_ranks import assert_identical, pair, share_out
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

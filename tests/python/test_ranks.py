@@ -10,31 +10,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from batchfit._ranks import buckets
+from ddp_support import SAMPLES, adam, assert_identical, pair, share_out
 from support import as_bits, assert_same_weights, classifier, limited, make_batch, mlp, plain_step
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-SAMPLES = (64, 96, 40)
-
-
-def adam(model):
-    return torch.optim.Adam(model.parameters(), 0.01, eps=1e-3)
-
-
-def share_out(rank, make=make_batch):
-    """This rank's batch, and all ranks' joined. Every rank draws the same numbers."""
-    parts = [make(samples) for samples in SAMPLES[: dist.get_world_size()]]
-    return parts[rank], [torch.cat(column) for column in zip(*parts, strict=True)]
-
-
-def pair(model, wrap=DDP, **settings):
-    plain, shared = copy.deepcopy(model), wrap(model)
-    tuner = batchfit.Tuner(shared, adam(model), **{"max_wait_seconds": 0, **settings})
-    return shared, tuner, plain, adam(plain)
-
-
-def assert_identical(results):
-    assert all(result == results[0] for result in results)
 
 
 def each_allocation_fails_in_turn(rank, memory, guard):

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import as_bits, logged, out_of_memory
-from test_transformers_support import (
+from transformers_support import (
     ARGUMENTS,
     SHAPE,
+    Starve,
     assert_same,
     bert,
     build,
@@ -287,22 +288,6 @@ def test_checkpoints_resume_in_either_trainer(tmp_path, caplog):
     state.write_text("{")
     trained(make(tmp_path / "ours", batchfit={}), resume=True)
     assert logged(caplog, "learned again")
-
-
-class Starve(transformers.TrainerCallback):
-    """From one step on, no forward pass fits."""
-
-    def __init__(self, trainer, steps):
-        self.steps, self.step = steps, 0
-        trainer.add_callback(self)
-        trainer.model.register_forward_hook(self.fail)
-
-    def on_step_begin(self, args, state, control, **_):
-        self.step = state.global_step
-
-    def fail(self, *_):
-        if self.step in self.steps:
-            raise out_of_memory()
 
 
 @pytest.mark.parametrize("step", [1, 3], ids=["within an epoch", "between epochs"])

@@ -8,9 +8,9 @@ import batchfit
 import pytest
 import torch.distributed as dist
 from test_manual import examples
-from test_transformers import Starve
-from test_transformers_support import (
+from transformers_support import (
     ARGUMENTS,
+    Starve,
     assert_same,
     bert,
     build,

@@ -1,4 +1,4 @@
-"""The network, the data and the record of a run that the Lightning tests share."""
+"""The modules, the data, the faults and the record of a run that the Lightning tests share."""
 
 import copy
 import logging
@@ -8,14 +8,17 @@ import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 from batchfit.lightning import BatchFit
+from lightning.pytorch.plugins import MixedPrecision
 from support import as_bits, seed_all
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 
 SAMPLES = 24
 # Stock Lightning needs about 1.5 MB more than it starts with.
 ROOM = 800_000
+WINDOWS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05}
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
@@ -30,6 +33,10 @@ def make_batches(count=3, samples=SAMPLES, seed=1):
         )
         for _ in range(count)
     ]
+
+
+def loader(batches):
+    return DataLoader(batches, batch_size=None)
 
 
 def convolutions(*middle):
@@ -131,6 +138,52 @@ class Logging(Plain):
         self.log("updates", 1.0, reduce_fx="sum", on_epoch=True, sync_dist=True)
 
 
+class Masked(Logging):
+    reduction = "mean"
+
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]), batch[1], ignore_index=0, reduction=self.reduction)
+        self.log("loss", loss, batch_size=len(batch[1]), on_epoch=True)
+        return loss
+
+    validation_step = training_step
+
+
+class Summed(Masked):
+    reduction = "sum"
+
+
+class Starving(Plain):
+    """No slice of one batch fits."""
+
+    def __init__(self, memory, at):
+        super().__init__()
+        self.double()
+        self.room, self.at = memory.room, at
+
+    def training_step(self, batch, batch_idx):
+        self.log("batches", 1.0, reduce_fx="sum", on_epoch=True)
+        is_starved = (self.current_epoch, batch_idx) == self.at
+        with self.room(0 if is_starved else 2**40):
+            return super().training_step(batch, batch_idx)
+
+
+def overriding(**members):
+    return type("Odd", (Plain,), members)()
+
+
+class FailOnce(pl.Callback):
+    """Fails the nth allocation after a hook is first called in one batch."""
+
+    def __init__(self, memory, hook, nth, batch_idx):
+        self.memory, self.nth, self.batch_idx = memory, nth, batch_idx
+        setattr(self, hook, self.arm)
+
+    def arm(self, trainer, *_):
+        if self.nth and trainer.fit_loop.epoch_loop.batch_idx == self.batch_idx:
+            self.memory.fails_at, self.nth = self.memory.allocations + self.nth, 0
+
+
 def gradients_of(module):
     return [None if p.grad is None else p.grad.tolist() for p in module.parameters()]
 
@@ -202,6 +255,11 @@ def make_trainer(*callbacks, package=pl, **settings):
     return package.Trainer(callbacks=list(callbacks), **{**usual, **settings})
 
 
+def half_precision(scale=2.0**10):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=2)
+    return {"precision": None, "plugins": MixedPrecision("16-mixed", "cpu", scaler)}
+
+
 def batch_fit(**options):
     return BatchFit(**{"max_wait_seconds": 0, **options})
 
@@ -210,13 +268,8 @@ def fit(module, batches, *callbacks, ckpt_path=None, **settings):
     """All that a run leaves behind."""
     record = Record()
     trainer = make_trainer(record, *callbacks, **settings)
-    validation = torch.utils.data.DataLoader(batches[:2], batch_size=None)
-    trainer.fit(
-        module,
-        torch.utils.data.DataLoader(batches, batch_size=None),
-        validation if isinstance(module, Logging) else None,
-        ckpt_path=ckpt_path,
-    )
+    validation = loader(batches[:2]) if isinstance(module, Logging) else None
+    trainer.fit(module, loader(batches), validation, ckpt_path=ckpt_path)
     loops = copy.deepcopy(trainer.fit_loop.state_dict())
     return {
         "order": record.order,

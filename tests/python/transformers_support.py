@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from support import out_of_memory
 
 transformers = pytest.importorskip("transformers")
 
@@ -124,3 +125,19 @@ def forward_sizes(model):
         lambda _, __, inputs: sizes.append(len(inputs["attention_mask"])), with_kwargs=True
     )
     return sizes
+
+
+class Starve(transformers.TrainerCallback):
+    """From one step on, no forward pass fits."""
+
+    def __init__(self, trainer, steps):
+        self.steps, self.step = steps, 0
+        trainer.add_callback(self)
+        trainer.model.register_forward_hook(self.fail)
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step
+
+    def fail(self, *_):
+        if self.step in self.steps:
+            raise out_of_memory()
