@@ -1,7 +1,6 @@
 """Cutting batches, joining outputs, and bad input."""
 
 import dataclasses
-import json
 import subprocess
 import sys
 import types
@@ -249,41 +248,6 @@ def test_policies_advise_and_skips_are_logged(tmp_path, caplog):
     path.write_text("\nreturn {")
     with pytest.raises(batchfit.PolicyError, match=r"règle de nuit\.lua:2:"):
         tuner_for(model, policy=path)
-
-
-STATE_VERSION_1 = """{"version": 1, "overflows": 3, "copies_slices": true, "jobs": {"train": {
-    "waited_seconds": 0.5, "room_came_back": 0, "steps_begun": 2, "skips_in_a_row": 0,
-    "last_slices": 2, "steps": 2, "samples": 8, "attempts": 3, "faults": 1, "faults_recovered": 1,
-    "skips": 0, "samples_skipped": 0, "give_ups": 0, "search_step": 2, "changed_at": 0,
-    "probe_failed_at": 0, "whole_failed_at": 1, "drops_in_a_row": 0, "patience": 0,
-    "strained_in_a_row": 0, "drop_step": 0, "drop_slice": 0, "fits": [[56, 2, 1, 0, 0]],
-    "failures": [[56, 4, 0, 1, -1]], "too_large": []}}}"""
-
-
-def test_a_stored_state_opens_whole():
-    model = mlp()
-    tuner = tuner_for(model)
-    tuner.load_state_dict(json.loads(STATE_VERSION_1))
-    assert tuner.state_dict() == json.loads(STATE_VERSION_1)
-    assert tuner.step(classifier(model), (X, Y)).slices == (2, 2)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"version": 1', '"version": 2', "later batchfit"),
-        ('"steps": 2', '"steps": -1', "'steps'"),
-        ('"patience": 0', '"patience": 99999999999999999999999', "'patience'"),
-        ("[56, 2, 1, 0, 0]", "[56, 0, 1, 0, 0]", "'fits'"),
-        ('"jobs"', '"jbos"', "'jobs'"),
-    ],
-)
-def test_a_damaged_state_changes_nothing(old, new, message):
-    tuner = tuner_for(mlp())
-    before = tuner.state_dict()
-    with pytest.raises(batchfit.OptionError, match=message):
-        tuner.load_state_dict(json.loads(STATE_VERSION_1.replace(old, new)))
-    assert tuner.state_dict() == before
 
 
 def test_importing_batchfit_does_not_import_torch():

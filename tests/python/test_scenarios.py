@@ -1,13 +1,8 @@
-"""Ways in which other tools have failed their users."""
+"""What a training run may count on while its slices change, and when nothing fits."""
 
 import copy
-import gc
-import io
 import logging
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import batchfit
 import pytest
@@ -22,7 +17,6 @@ from support import (
     logged,
     make_batch,
     mlp,
-    out_of_memory,
     plain_step,
     plain_twin,
     sgd,
@@ -81,48 +75,6 @@ def test_a_late_fault_redoes_one_step_and_logs_one_line(caplog):
     ]
 
 
-def train_from(checkpoint, steps, most):
-    torch.manual_seed(0)
-    model, batches = mlp(), [make_batch(32) for _ in range(40)]
-    tuner, done = tuner_for(model), 0
-    if checkpoint:
-        saved = torch.load(io.BytesIO(checkpoint), weights_only=True)
-        model.load_state_dict(saved["model"])
-        tuner.load_state_dict(saved["tuner"])
-        done = saved["tuner"]["jobs"]["train"]["steps"]
-    attempts = [
-        tuner.step(limited(classifier(model), most), b).attempts for b in batches[done:steps]
-    ]
-    file = io.BytesIO()
-    torch.save(
-        {"model": model.state_dict(), "tuner": tuner.state_dict(), "attempts": attempts}, file
-    )
-    return file.getvalue()
-
-
-@pytest.mark.parametrize("most_after", [12, 5])
-def test_a_new_process_resumes_where_the_last_stopped(most_after):
-    program = (
-        "import sys, test_scenarios as t;"
-        f"sys.stdout.buffer.write(t.train_from(sys.stdin.buffer.read(), 40, {most_after}))"
-    )
-    child = subprocess.run(
-        [sys.executable, "-c", program],
-        input=train_from(None, 20, 12),
-        cwd=Path(__file__).parent,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    resumed, unbroken = (
-        torch.load(io.BytesIO(data)) for data in (child.stdout, train_from(None, 40, 12))
-    )
-    assert resumed["tuner"]["jobs"]["train"]["steps"] == 40
-    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=1e-12)
-    if most_after == 12:
-        assert resumed["attempts"] == unbroken["attempts"][20:]
-        assert as_bits(resumed["model"]) == as_bits(unbroken["model"])
-
-
 @pytest.mark.parametrize("good_steps", [0, 50])
 def test_when_nothing_fits_it_gives_up_in_order(memory, good_steps):
     model, batch, saved = mlp(nn.BatchNorm1d(16)), make_batch(32), []
@@ -162,91 +114,6 @@ def test_batch_norm_warns_once_and_ages_by_step(caplog, momentum):
     assert len(logged(caplog, "BatchNorm")) == 1
     assert (norm.momentum, norm.num_batches_tracked) == (momentum, 3)
     torch.testing.assert_close(norm.running_mean, whole.running_mean)
-
-
-def test_the_search_leaves_nothing_behind(memory):
-    def held_after(**options):
-        before = memory.live_bytes
-        model, batch = mlp(width=256), make_batch(256)
-        tuner = tuner_for(model, **options)
-        with memory.room(400_000):
-            slices = [tuner.step(classifier(model), batch).slices for _ in range(6)]
-        return max(slices[-1]), memory.live_bytes - before
-
-    found, held = held_after()
-    assert found < 256
-    assert held_after(max_slice=found) == (found, held)
-
-
-@pytest.mark.parametrize(
-    ("message", "calls"),
-    [
-        ("CUDA error: out of memory", [8, 4, 4]),
-        ("CUDA driver error: device not ready", [8, 4, 4]),
-        ("x INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp:1", [8, 4, 4]),
-        ("input tensor must fit into 32-bit index math", [8, 4, 4]),
-        ("CUDA error: an illegal memory access was encountered", [8]),
-        ("size mismatch", [8]),
-    ],
-)
-def test_only_what_a_smaller_slice_can_cure_is_retried(message, calls):
-    model, seen, error = mlp(), [], RuntimeError(message)
-
-    def loss_fn(batch):
-        seen.append(len(batch[0]))
-        if seen[-1] > 4:
-            raise error
-        return classifier(model)(batch)
-
-    if len(calls) > 1:
-        tuner_for(model).step(loss_fn, make_batch(8))
-    else:
-        with pytest.raises(RuntimeError) as raised:
-            tuner_for(model).step(loss_fn, make_batch(8))
-        assert raised.value is error
-        assert raised.traceback[-1].name == "loss_fn"
-    assert seen == calls
-
-
-def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch):
-    monkeypatch.setattr(time, "sleep", pytest.fail)
-    error, calls = RuntimeError("CUDA driver error: device not ready"), []
-
-    def loss_fn(batch):
-        calls.append(batch)
-        raise error
-
-    with pytest.raises(RuntimeError) as raised:
-        tuner_for(mlp(), max_wait_seconds=300, on_exhausted="skip").step(loss_fn, make_batch(8))
-    assert raised.value is error
-    assert len(calls) == 5
-
-
-def test_a_fault_on_a_dead_device_is_not_retried(monkeypatch):
-    def synchronise(_):
-        raise RuntimeError("CUDA error: an illegal memory access was encountered")
-
-    monkeypatch.setattr(Devices, "synchronise", synchronise)
-    model = mlp()
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        tuner_for(model, on_give_up=pytest.fail).step(limited(classifier(model), 4), make_batch(8))
-
-
-def test_a_restart_begins_below_the_size_that_killed_the_device():
-    model, seen = mlp(), []
-
-    def loss_fn(batch):
-        seen.append(len(batch[0]))
-        if seen[-1] > 64:
-            raise RuntimeError("CUDA error: an illegal memory access was encountered")
-        return classifier(model)(batch)
-
-    first, restarted = tuner_for(model), tuner_for(model)
-    with pytest.raises(RuntimeError, match="illegal"):
-        first.step(loss_fn, make_batch(128))
-    restarted.load_state_dict(first.state_dict())
-    restarted.step(loss_fn, make_batch(128))
-    assert seen == [128, 64, 64]
 
 
 def test_a_size_that_thrashes_the_allocator_is_left(monkeypatch, caplog):
@@ -294,63 +161,6 @@ def test_an_outer_accumulator_sees_the_same_norm_and_loss_at_any_slice():
         torch.testing.assert_close(accumulate(max_slice), accumulate(8), rtol=0, atol=1e-13)
 
 
-class FailsInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient + torch.empty(2**60 if len(gradient) > 32 else 1).zero_()
-
-
-def test_faults_in_backward_leak_nothing_even_without_the_collector(memory, monkeypatch):
-    model, batch, held = mlp(width=256), make_batch(64), []
-
-    def loss_fn(part):
-        # The side branch is still queued when the main one fails.
-        side = model[0](part[0]).tanh()
-        return (
-            classifier(model[1:])((FailsInBackward.apply(model[0](part[0])), part[1]))
-            + (side * side).mean()
-        )
-
-    def note_held():
-        held.append(memory.live_bytes)
-        assert all(p.grad is None for p in model.parameters())
-
-    tuner = tuner_for(model, on_roll_back=note_held)
-    baseline = memory.live_bytes
-    monkeypatch.setattr(gc, "collect", lambda *_: 0)
-    gc.disable()
-    try:
-        for step in range(100):
-            assert tuner.step(loss_fn, batch, name=str(step)).attempts == 2
-    finally:
-        gc.enable()
-    assert held == [baseline] * 100
-    assert memory.live_bytes == baseline
-
-
-def test_on_roll_back_frees_what_a_wrapper_kept(memory):
-    def search(keeps):
-        model, batch, kept = mlp(width=256), make_batch(256), []
-
-        def loss_fn(part):
-            hidden = model[0](part[0])
-            if keeps:
-                kept.append(hidden)
-            loss = classifier(model[1:])((hidden.tanh(), part[1]))
-            kept.clear()
-            return loss
-
-        tuner = tuner_for(model, on_roll_back=kept.clear)
-        with memory.room(700_000):
-            return [tuner.step(loss_fn, batch).slices for _ in range(6)][-1]
-
-    assert search(True) == search(False) != (256,)
-
-
 def test_it_outwaits_a_neighbour_and_grows_back(memory, monkeypatch, caplog):
     model, batch, waits = mlp(width=256), make_batch(256), []
     tuner = tuner_for(model, max_wait_seconds=300)
@@ -377,46 +187,3 @@ def test_evaluation_that_cannot_fit_still_saves_the_weights():
     with pytest.raises(batchfit.GaveUp, match="eval step 1"):
         tuner.map(limited(lambda b: model(b[0]), 0), make_batch(8))
     assert isinstance(saved[0], batchfit.GaveUp)
-
-
-@pytest.mark.parametrize("steps_before", [0, 2])
-def test_a_fault_half_way_through_the_update_is_not_applied_twice_or_bisected(steps_before):
-    model, batch = mlp(), make_batch(8)
-    plain = copy.deepcopy(model)
-    optimizers, plain_optimizers = (
-        [torch.optim.Adam(net[i].parameters()) for i in (0, 2)] for net in (model, plain)
-    )
-    tuner = batchfit.Tuner(model, optimizers, update_guard="snapshot" if steps_before else "auto")
-    faults = [True] + [False] * steps_before
-
-    def fail_once(*_):
-        if faults and faults.pop():
-            raise out_of_memory()
-
-    optimizers[1].register_step_pre_hook(fail_once)
-    for _ in range(steps_before + 1):
-        result = tuner.step(classifier(model), batch)
-        plain.zero_grad()
-        classifier(plain)(batch).backward()
-        for optimizer in plain_optimizers:
-            optimizer.step()
-    assert (result.attempts, result.slices) == (2, (8,))
-    assert as_bits([model, optimizers]) == as_bits([plain, plain_optimizers])
-
-
-@pytest.mark.parametrize("is_cyclic", [True, False])
-def test_a_leak_is_collected_if_it_can_be_and_reported_if_not(memory, caplog, is_cyclic):
-    model, batch, kept = mlp(width=4096), make_batch(256), []
-    tuner, seen = tuner_for(model), set()
-    gc.disable()
-    try:
-        with memory.room(40 << 20):
-            for _ in range(37):
-                seen.add(tuner.step(classifier(model), batch).slices)
-                leaked = [torch.empty(1 << 20, dtype=torch.uint8)]
-                (leaked if is_cyclic else kept).append(leaked)
-    finally:
-        gc.enable()
-    assert tuner.state_dict()["jobs"]["train"]["faults"] > 0
-    assert (seen == {(256,)}) == is_cyclic
-    assert len(logged(caplog, "is rising")) == (not is_cyclic)

@@ -1,4 +1,4 @@
-"""The stock Trainer with enough memory is the reference."""
+"""Faults, checkpoints and refusals in the Trainer, against the stock one with enough memory."""
 
 import subprocess
 import sys
@@ -7,14 +7,13 @@ from functools import partial
 import batchfit
 import pytest
 import torch
-import torch.nn.functional as F
 from support import as_bits, logged, out_of_memory
 from transformers_support import (
     ARGUMENTS,
-    SHAPE,
+    SLICED,
     Starve,
     assert_same,
-    bert,
+    bert_classifier,
     build,
     classes,
     forward_sizes,
@@ -25,98 +24,6 @@ from transformers_support import (
     trained,
     transformers,
 )
-
-SLICED = {"max_slice": 3}
-classifier = partial(bert, "SequenceClassification")
-
-
-class ClassWeights(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        labels = inputs.pop("labels")
-        outputs = model(**inputs)
-        loss = F.cross_entropy(outputs.logits, labels, torch.tensor([1.0, 5.0]).double())
-        return (loss, outputs) if return_outputs else loss
-
-
-def token_losses(outputs, labels):
-    return F.cross_entropy(outputs.logits.transpose(1, 2), labels, reduction="none")
-
-
-def over_items(outputs, labels, num_items_in_batch):
-    return token_losses(outputs, labels).sum() / num_items_in_batch
-
-
-def own_token_mean(outputs, labels, num_items_in_batch):
-    return token_losses(outputs, labels).sum() / (labels != -100).sum().clamp(min=1)
-
-
-def plain_sum(outputs, labels, num_items_in_batch):
-    return token_losses(outputs, labels).sum() / 100
-
-
-def contrastive(outputs, labels, num_items_in_batch):
-    return F.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(labels)))
-
-
-def with_small_penalty(outputs, labels, num_items_in_batch):
-    return over_items(outputs, labels, num_items_in_batch) + 1e-4 * outputs.logits.square().mean()
-
-
-def with_loss(function, **more):
-    return {"trainer": {"compute_loss_func": function}, **more}
-
-
-def without_loss_kwargs():
-    model = llama()
-    model.accepts_loss_kwargs = False
-    return model
-
-
-def alike_at_first():
-    """Until the third micro-batch, a mean over tokens is also a mean over samples."""
-    rows = texts()
-    return [{**rows[1], "input_ids": row["input_ids"]} for row in rows[:16]] + rows[16:]
-
-
-def few_labels():
-    return [
-        row if i % 8 in (1, 2) else {**row, "labels": row["labels"] * 0 - 100}
-        for i, row in enumerate(texts())
-    ]
-
-
-def a_micro_batch_without_labels():
-    return [{**row, "labels": row["labels"] * 0 - 100} for row in texts(8)] + texts(24)
-
-
-IN_ORDER = {"train_sampling_strategy": "sequential"}
-LOSSES = {
-    "over num_items_in_batch": {},
-    "over shifted labels": {"make_model": without_loss_kwargs},
-    "ignores num_items_in_batch": {"make_model": partial(bert, "MaskedLM")},
-    "over samples": {"make_model": classifier, "data": classes()},
-    "class weights": {"make_model": classifier, "data": classes(), "base": ClassWeights},
-    "label smoothing": {"label_smoothing_factor": 0.1},
-    "encoder and decoder": {"make_model": t5, "base": transformers.Seq2SeqTrainer},
-    "own loss over items": with_loss(over_items),
-    "own mean, alike at first": with_loss(own_token_mean, data=alike_at_first(), **IN_ORDER),
-    "own sum, few labels": with_loss(plain_sum, data=few_labels(), **IN_ORDER),
-    "no labels": {
-        "make_model": partial(bert, "MaskedLM"),
-        "data": a_micro_batch_without_labels(),
-        **IN_ORDER,
-    },
-    "activation checkpointing": {"activation_checkpointing": True, "max_grad_norm": 0},
-}
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_slices_give_the_stock_run(tmp_path, loss):
-    make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
-    ours = make(batchfit=SLICED)
-    sizes = forward_sizes(ours.model)
-    assert_same(outcome(trained(ours)), outcome(trained(make())))
-    assert 8 not in sizes
 
 
 @pytest.mark.parametrize("settings", [{}, {"bf16": True, "optim": "adamw_torch_fused"}])
@@ -131,12 +38,6 @@ def test_without_a_fault_every_bit_is_the_stock_trainers(tmp_path, settings):
     torch.manual_seed(1)
     assert_same(outcome(trained(ours)), expected, tolerance=0)
     assert sizes[0] == sizes[1]
-
-
-def test_bfloat16_slices_are_measured_despite_rounding(tmp_path):
-    make = partial(build, tmp_path, without_loss_kwargs, bf16=True, num_train_epochs=1)
-    found, expected = outcome(trained(make(batchfit=SLICED))), outcome(trained(make()))
-    assert_same(found["log"], expected["log"], tolerance=1e-2)
 
 
 def test_a_cap_that_kills_the_stock_trainer_is_survived(tmp_path, memory):
@@ -181,20 +82,6 @@ def test_a_fault_anywhere_in_adams_first_step_is_survived(tmp_path, memory):
     for nth in places:
         run(nth)
     assert memory.refusals - refusals == len(places)
-
-
-def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path):
-    def only_one(_model, _arguments, inputs):
-        if len(inputs["input_ids"]) > 1:
-            raise out_of_memory()
-
-    make = partial(build, tmp_path, max_steps=1)
-    ours, unknown = make(batchfit={}), make(without_loss_kwargs, batchfit={})
-    for trainer in (ours, unknown):
-        trainer.model.register_forward_pre_hook(only_one, with_kwargs=True)
-    assert_same(outcome(trained(ours)), outcome(trained(make())))
-    with pytest.raises(batchfit.GaveUp):
-        unknown.train()
 
 
 class Witness(transformers.TrainerCallback):
@@ -245,8 +132,7 @@ def test_a_loss_scale_overflow_is_the_stock_trainers(tmp_path, optim):
 
 
 def test_prediction_under_a_cap_gives_the_stock_outputs(tmp_path, memory):
-    make = partial(build, tmp_path, partial(bert, "SequenceClassification"), classes())
-    make = partial(make, per_device_eval_batch_size=32)
+    make = partial(build, tmp_path, bert_classifier, classes(), per_device_eval_batch_size=32)
     stock, ours = make(), make(batchfit={})
     room = 0.4 * memory.need(lambda: stock.predict(classes()))
     with memory.room(room):
@@ -329,67 +215,6 @@ def test_a_skipped_batch_holds_the_schedule_and_an_evaluation_is_never_skipped(t
     starve.step = 1
     with pytest.raises(batchfit.GaveUp, match="every sample"):
         ours.evaluate()
-
-
-def mixture_of_experts():
-    config = transformers.MixtralConfig(
-        **SHAPE, num_key_value_heads=2, num_local_experts=3, output_router_logits=True
-    )
-    config._experts_implementation = "eager"
-    return transformers.MixtralForCausalLM(config)
-
-
-def spans():
-    """Only the fifth micro-batch has an answer beyond the text, which the model leaves out."""
-    rows = [{"input_ids": r["input_ids"], "attention_mask": r["attention_mask"]} for r in texts(40)]
-    return [
-        {**row, "start_positions": 1, "end_positions": 99 if index == 32 else 2}
-        for index, row in enumerate(rows)
-    ]
-
-
-class OwnStep(transformers.Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        return super().training_step(model, inputs, num_items_in_batch)
-
-
-UNSLICEABLE = {
-    "contrastive": (with_loss(contrastive, make_model=classifier, data=classes()), "compare"),
-    "small penalty": (with_loss(with_small_penalty), "only a part"),
-    "router loss": ({"make_model": mixture_of_experts}, "only a part"),
-    "own training_step": ({"base": OwnStep}, "overridden training_step"),
-    "rare divisor": (
-        {"make_model": partial(bert, "QuestionAnswering"), "data": spans(), **IN_ORDER},
-        "other divisors",
-    ),
-}
-
-
-@pytest.mark.parametrize("loss", UNSLICEABLE)
-def test_a_loss_of_unknown_weights_runs_whole_and_is_never_sliced(tmp_path, loss):
-    settings, words = UNSLICEABLE[loss]
-    make = partial(build, tmp_path, num_train_epochs=1, **settings)
-    assert_same(outcome(trained(make(batchfit={}))), outcome(trained(make())), tolerance=0)
-    ours = make(batchfit=SLICED)
-    with pytest.raises(batchfit.BatchError, match=words):
-        ours.train()
-    assert ours.state.global_step == (2 if loss == "rare divisor" else 0)
-
-
-def test_given_shares_are_trusted(tmp_path):
-    ours = build(tmp_path, base=OwnStep, batchfit=SLICED, max_steps=2)
-    ours.slice_share = lambda inputs, whole: 1.0
-    assert_same(outcome(trained(ours)), outcome(trained(build(tmp_path, max_steps=2))))
-
-
-def test_a_micro_batch_that_cannot_be_cut_runs_whole(tmp_path, caplog):
-    def collate(rows):
-        batch = transformers.default_data_collator(rows)
-        return transformers.BatchEncoding({**batch, "position_ids": torch.arange(24)[None]})
-
-    make = partial(build, tmp_path, trainer={"data_collator": collate}, max_steps=2)
-    assert_same(outcome(trained(make(batchfit=SLICED))), outcome(trained(make())), tolerance=0)
-    assert len(logged(caplog, "position_ids")) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The update's guard, and Ctrl-C."""
 
+import copy
 import signal
 import time
 
@@ -47,6 +48,31 @@ def test_a_guarded_error_is_undone_and_comes_back_unchanged():
         tuner.step(classifier(model), make_batch(4))
     assert raised.value is error
     assert as_bits([model, tuner.optimizer]) == before
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_fault_half_way_through_the_update_is_not_applied_twice_or_bisected(steps_before):
+    model, batch = mlp(), make_batch(8)
+    plain = copy.deepcopy(model)
+    optimizers, plain_optimizers = (
+        [torch.optim.Adam(net[i].parameters()) for i in (0, 2)] for net in (model, plain)
+    )
+    tuner = batchfit.Tuner(model, optimizers, update_guard="snapshot" if steps_before else "auto")
+    faults = [True] + [False] * steps_before
+
+    def fail_once(*_):
+        if faults and faults.pop():
+            raise out_of_memory()
+
+    optimizers[1].register_step_pre_hook(fail_once)
+    for _ in range(steps_before + 1):
+        result = tuner.step(classifier(model), batch)
+        plain.zero_grad()
+        classifier(plain)(batch).backward()
+        for optimizer in plain_optimizers:
+            optimizer.step()
+    assert (result.attempts, result.slices) == (2, (8,))
+    assert as_bits([model, optimizers]) == as_bits([plain, plain_optimizers])
 
 
 def deep_adam(foreach):

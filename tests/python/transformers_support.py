@@ -39,6 +39,7 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "report_to": "none",
 }
+SLICED = {"max_slice": 3}
 
 
 def llama(**config):
@@ -48,6 +49,16 @@ def llama(**config):
 def bert(head, **config):
     config = transformers.BertConfig(**SHAPE, **{**NO_DROPOUT, **config})
     return getattr(transformers, f"BertFor{head}")(config)
+
+
+def bert_classifier():
+    return bert("SequenceClassification")
+
+
+def without_loss_kwargs():
+    model = llama()
+    model.accepts_loss_kwargs = False
+    return model
 
 
 def t5():

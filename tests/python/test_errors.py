@@ -1,0 +1,67 @@
+"""Which errors a smaller slice can cure, and what becomes of the others."""
+
+import time
+
+import pytest
+from batchfit._memory import Devices
+from support import (
+    classifier,
+    limited,
+    make_batch,
+    mlp,
+    tuner_for,
+)
+
+
+@pytest.mark.parametrize(
+    ("message", "calls"),
+    [
+        ("CUDA error: out of memory", [8, 4, 4]),
+        ("CUDA driver error: device not ready", [8, 4, 4]),
+        ("x INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp:1", [8, 4, 4]),
+        ("input tensor must fit into 32-bit index math", [8, 4, 4]),
+        ("CUDA error: an illegal memory access was encountered", [8]),
+        ("size mismatch", [8]),
+    ],
+)
+def test_only_what_a_smaller_slice_can_cure_is_retried(message, calls):
+    model, seen, error = mlp(), [], RuntimeError(message)
+
+    def loss_fn(batch):
+        seen.append(len(batch[0]))
+        if seen[-1] > 4:
+            raise error
+        return classifier(model)(batch)
+
+    if len(calls) > 1:
+        tuner_for(model).step(loss_fn, make_batch(8))
+    else:
+        with pytest.raises(RuntimeError) as raised:
+            tuner_for(model).step(loss_fn, make_batch(8))
+        assert raised.value is error
+        assert raised.traceback[-1].name == "loss_fn"
+    assert seen == calls
+
+
+def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch):
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    error, calls = RuntimeError("CUDA driver error: device not ready"), []
+
+    def loss_fn(batch):
+        calls.append(batch)
+        raise error
+
+    with pytest.raises(RuntimeError) as raised:
+        tuner_for(mlp(), max_wait_seconds=300, on_exhausted="skip").step(loss_fn, make_batch(8))
+    assert raised.value is error
+    assert len(calls) == 5
+
+
+def test_a_fault_on_a_dead_device_is_not_retried(monkeypatch):
+    def synchronise(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(Devices, "synchronise", synchronise)
+    model = mlp()
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        tuner_for(model, on_give_up=pytest.fail).step(limited(classifier(model), 4), make_batch(8))
