@@ -8,7 +8,7 @@ from capped import build_allocator, install_allocator
 from ranks import launch
 
 # So that their failed assertions show the values, as those of a test module do.
-pytest.register_assert_rewrite("ddp_support", "lightning_support")
+pytest.register_assert_rewrite("ddp_support", "lightning_support", "transformers_support")
 
 
 @pytest.fixture(scope="session")

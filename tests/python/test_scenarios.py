@@ -78,7 +78,7 @@ def test_a_late_fault_redoes_one_step_and_logs_one_line(caplog):
 @pytest.mark.parametrize("good_steps", [0, 50])
 def test_when_nothing_fits_it_gives_up_in_order(memory, good_steps):
     model, batch, saved = mlp(nn.BatchNorm1d(16)), make_batch(32), []
-    tuner = tuner_for(model, on_give_up=lambda: saved.append(model.state_dict()))
+    tuner = tuner_for(model, on_give_up=lambda: saved.append(as_bits(model)))
     for _ in range(good_steps):
         tuner.step(classifier(model), batch)
     before, refusals = as_bits(model), memory.refusals
@@ -88,7 +88,7 @@ def test_when_nothing_fits_it_gives_up_in_order(memory, good_steps):
     assert "DefaultCPUAllocator" in str(raised.value.__cause__)
     for words in (f"step {good_steps + 1}:", "down to slice 2", "samples 0 to", "batch[0] (32, 6)"):
         assert words in str(raised.value)
-    assert as_bits(model) == as_bits(saved[0]) == before
+    assert as_bits(model) == saved[0] == before
     assert tuner.step(classifier(model), batch).slices == (32,)
 
 

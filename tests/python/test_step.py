@@ -79,11 +79,11 @@ def test_a_scripted_model_is_rolled_back():
 def test_a_lazy_model_trains():
     model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 3))
     tuner = tuner_for(model)
-    for _ in range(2):
-        assert tuner.step(limited(classifier(model), 4), make_batch(8, torch.float32)).slices == (
-            4,
-            4,
-        )
+    loss_fn, batch = limited(classifier(model), 4), make_batch(8, torch.float32)
+    first, second = (tuner.step(loss_fn, batch) for _ in range(2))
+    assert first.slices == second.slices == (4, 4)
+    assert second.loss < first.loss
+    assert all(p.grad is None for p in model.parameters())
 
 
 def test_terms_and_outputs_cover_the_whole_batch():

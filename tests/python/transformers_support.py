@@ -112,6 +112,8 @@ def trained(trainer, cap=None, resume=None):
 
 def outcome(trainer):
     """All that a run leaves, but for its timings."""
+    # `assert_same` lets NaN match NaN, which only the log has a reason to hold.
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
     timings = ("runtime", "per_second", "preparation_time")
     return {
         "weights": trainer.model.state_dict(),
