@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from capped import install_allocator
 
+_HANG_SECONDS = 180
+
 # Importing PyTorch once, and forking that, saves seconds in each test.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "batchfit._tuner"])
@@ -38,7 +40,7 @@ def _run(library, folder, rank, count, timeout, program, arguments):
     torch.save(program(rank, memory, *arguments), folder / str(rank))
 
 
-def launch(library, folder, count, program, *arguments, timeout=60, deadline=180):
+def launch(library, folder, count, program, *arguments, timeout=60):
     """`timeout` is the group's."""
     processes = [
         _CONTEXT.Process(
@@ -48,7 +50,7 @@ def launch(library, folder, count, program, *arguments, timeout=60, deadline=180
     ]
     for process in processes:
         process.start()
-    ends_at = time.monotonic() + deadline
+    ends_at = time.monotonic() + _HANG_SECONDS
     for process in processes:
         process.join(max(ends_at - time.monotonic(), 0))
     codes = [process.exitcode for process in processes]

@@ -51,7 +51,7 @@ MESSAGES = {
 @pytest.mark.parametrize(
     ("kind", "message"), [(k, m) for k, messages in MESSAGES.items() for m in messages]
 )
-def test_messages(kind, message):
+def test_a_message_tells_the_kind(kind, message):
     assert batchfit.classify(RuntimeError(message)) == kind
 
 
@@ -76,7 +76,7 @@ def test_wrapped_causes_count_but_an_error_in_a_handler_does_not():
     assert batchfit.classify(in_handler) == "other"
 
 
-def test_pytorchs_own_cpu_error():
+def test_pytorchs_own_cpu_error_is_out_of_memory():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**60)
     assert batchfit.classify(raised.value) == "out_of_memory"

@@ -161,7 +161,7 @@ def test_evaluation_is_sliced(memory, stage):
     ("kind", "options"),
     [(Masked, {"weight": lambda batch: (batch[1] != 0).sum()}), (Summed, {"reduction": "sum"})],
 )
-def test_a_loss_that_is_no_mean_over_samples(kind, options):
+def test_a_loss_that_is_no_mean_over_samples_is_right_if_told_and_caught_if_not(kind, options):
     batches = make_batches()
     batches[0][1][:5] = 0
     ours = fit(kind(), batches, batch_fit(max_slice=5, verify=True, **options))
@@ -276,7 +276,7 @@ def test_stock_callbacks_and_the_sanity_check_see_no_difference():
     assert run(BatchFit()) == run()
 
 
-def test_a_batch_that_needs_split():
+def test_a_ragged_batch_is_refused_without_split_and_sliced_with_it():
     class Ragged(Plain):
         def training_step(self, batch, batch_idx):
             return super().training_step((torch.stack(batch[0]), batch[1]), batch_idx)
@@ -331,7 +331,7 @@ def test_bad_arguments_are_refused(options):
         BatchFit(**options)
 
 
-def test_the_other_package_works(memory):
+def test_the_pytorch_lightning_package_works_too(memory):
     import pytorch_lightning
 
     class Other(pytorch_lightning.LightningModule):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import batchfit
 import numpy as np
@@ -110,7 +111,8 @@ def test_failed_attempts_leave_no_trace(memory, optimizer, steps_before):
 
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_failed_attempts_leave_no_trace_in_later_slices_or_the_scaler(memory, steps_before):
-    assert sweep(memory, "adam", steps_before, True, update_guard="snapshot", max_slice=4)[1] == 0
+    _, torn = sweep(memory, "adam", steps_before, scaled=True, update_guard="snapshot", max_slice=4)
+    assert torn == 0
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -122,12 +124,11 @@ def test_with_auto_the_first_step_is_exact_and_later_ones_exact_or_torn(memory, 
 
 def test_pending_gradients_survive_each_failure(memory):
     def run_with(nth):
-        run = Run("nesterov_foreach", 1, True, update_guard="snapshot", min_slice=8)
+        run = Run("nesterov_foreach", 1, scaled=True, update_guard="snapshot", min_slice=8)
+        backward = partial(run.tuner.backward, classifier(run.model), run.batch)
         refusals = memory.refusals
         with memory.failing(nth):
-            for call in [lambda: run.tuner.backward(classifier(run.model), run.batch)] * 2 + [
-                run.tuner.update
-            ]:
+            for call in (backward, backward, run.tuner.update):
                 try:
                     call()
                 except batchfit.GaveUp:

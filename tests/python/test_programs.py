@@ -11,7 +11,7 @@ from torch import nn
 class Plain:
     """The calls of a tuner, as the loop that people write."""
 
-    def __init__(self, model, optimizer, max_grad_norm=None, before_update=lambda: None):
+    def __init__(self, model, optimizer, max_grad_norm=None, before_update=lambda: None, **_):
         self.model, self.optimizer = model, optimizer
         self.max_grad_norm, self.before_update = max_grad_norm, before_update
 
@@ -58,12 +58,14 @@ def filter_pruning(make, images):
 
         def rank(_module, _inputs, output, ranks=ranks):
             values = output.detach()
-            output.register_hook(
-                lambda gradient: ranks.add_((gradient * values).sum((0, 2, 3))) is None or None
-            )
+
+            def add(gradient):
+                ranks.add_((gradient * values).sum((0, 2, 3)))
+
+            output.register_hook(add)
 
         hook = model[1].register_forward_hook(rank)
-        ranker = make(model, None, **({"track": [ranks]} if make is tuned else {}))
+        ranker = make(model, None, track=[ranks])
         ranker.backward(lambda b, net=model: F.cross_entropy(net(b[0]), b[1]), batch)
         hook.remove()
         kept = ranks.abs().topk(channels - 4).indices
@@ -96,21 +98,18 @@ def question_answering(make, images):
     optimizer = torch.optim.Adamax(model.parameters())
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.25, total_iters=4)
     tuner = make(model, optimizer, max_grad_norm=0.25)
+
+    def loss(batch):
+        logits = model(batch["regions"], batch["question"])
+        return 5 * F.binary_cross_entropy_with_logits(logits, batch["answer"])
+
     for _ in range(6):
         batch = {
             "regions": images[:256, 0],
             "question": torch.randint(20, (256, 6)),
             "answer": torch.rand(256, 5),
         }
-        tuner.step(
-            lambda b: (
-                5
-                * F.binary_cross_entropy_with_logits(
-                    model(b["regions"], b["question"]), b["answer"]
-                )
-            ),
-            batch,
-        )
+        tuner.step(loss, batch)
         warm_up.step()
     return model.state_dict()
 

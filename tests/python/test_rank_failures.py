@@ -44,7 +44,7 @@ def endings(rank, memory):
         with pytest.raises(own_error if rank == 1 else others_error) as raised:
             on_rank_1() if rank == 1 else tuner.step(good, batch)
         callbacks.clear()
-        if rank != 1 and words:
+        if rank != 1:
             assert "rank 1" in str(raised.value) and words in str(raised.value)
         assert as_bits(model) == before
         assert tuner.step(good, batch).updated

@@ -16,14 +16,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 
-def each_allocation_fails_in_turn(rank, memory, guard):
+def each_allocation_fails_in_turn(rank, memory):
     """Forward, backward, the exchange with the others and the update, in steps 1 and 2."""
     start, seen = mlp(), []
     batch, joined = share_out(rank)
     for failing_step in (0, 1):
         for nth in range(1, 1000):
             model, tuner, plain, optimizer = pair(
-                copy.deepcopy(start), update_guard=guard, max_grad_norm=1e9
+                copy.deepcopy(start), update_guard="snapshot", max_grad_norm=1e9
             )
             before = memory.refusals
             for step in range(2):
@@ -45,7 +45,7 @@ def each_allocation_fails_in_turn(rank, memory, guard):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_any_allocation_may_fail_on_one_rank(run_ranks, count):
-    assert_identical(run_ranks(count, each_allocation_fails_in_turn, "snapshot"))
+    assert_identical(run_ranks(count, each_allocation_fails_in_turn))
 
 
 def capped_rank(rank, memory, journal):

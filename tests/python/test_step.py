@@ -112,7 +112,7 @@ def test_a_batch_of_weight_0_changes_nothing():
     assert (result.loss, as_bits(model)) == (0, before)
 
 
-def test_sparse_gradients_and_tied_weights():
+def test_sparse_gradients_and_tied_weights_give_the_dense_result():
     def build(sparse):
         torch.manual_seed(0)
         model = nn.Sequential(
@@ -226,7 +226,7 @@ def test_16_bit_gradients_are_summed_in_float32_where_there_is_room(memory, capl
         assert len(logged(caplog, "no room to sum 16-bit gradients")) == 1
 
 
-def test_hugging_faces_batches_and_outputs():
+def test_hugging_faces_batches_are_cut_and_its_outputs_joined():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=11, n_positions=8, n_embd=8, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).double().eval()

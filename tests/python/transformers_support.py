@@ -46,8 +46,8 @@ def llama(**config):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, **config))
 
 
-def bert(head, **config):
-    config = transformers.BertConfig(**SHAPE, **{**NO_DROPOUT, **config})
+def bert(head):
+    config = transformers.BertConfig(**SHAPE, **NO_DROPOUT)
     return getattr(transformers, f"BertFor{head}")(config)
 
 
