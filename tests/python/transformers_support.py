@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from support import out_of_memory
 
 transformers = pytest.importorskip("transformers")
 
@@ -38,15 +39,26 @@ ARGUMENTS = {
     "disable_tqdm": True,
     "report_to": "none",
 }
+SLICED = {"max_slice": 3}
 
 
 def llama(**config):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, **config))
 
 
-def bert(head, **config):
-    config = transformers.BertConfig(**SHAPE, **{**NO_DROPOUT, **config})
+def bert(head):
+    config = transformers.BertConfig(**SHAPE, **NO_DROPOUT)
     return getattr(transformers, f"BertFor{head}")(config)
+
+
+def bert_classifier():
+    return bert("SequenceClassification")
+
+
+def without_loss_kwargs():
+    model = llama()
+    model.accepts_loss_kwargs = False
+    return model
 
 
 def t5():
@@ -100,6 +112,8 @@ def trained(trainer, cap=None, resume=None):
 
 def outcome(trainer):
     """All that a run leaves, but for its timings."""
+    # `assert_same` lets NaN match NaN, which only the log has a reason to hold.
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
     timings = ("runtime", "per_second", "preparation_time")
     return {
         "weights": trainer.model.state_dict(),
@@ -124,3 +138,19 @@ def forward_sizes(model):
         lambda _, __, inputs: sizes.append(len(inputs["attention_mask"])), with_kwargs=True
     )
     return sizes
+
+
+class Starve(transformers.TrainerCallback):
+    """From one step on, no forward pass fits."""
+
+    def __init__(self, trainer, steps):
+        self.steps, self.step = steps, 0
+        trainer.add_callback(self)
+        trainer.model.register_forward_hook(self.fail)
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step
+
+    def fail(self, *_):
+        if self.step in self.steps:
+            raise out_of_memory()
