@@ -234,17 +234,18 @@ class TrainerMixin(_Base):
 
     def __before_update(self) -> None:
         model = self.model_wrapped
-        self.__gradients = [(p, p.grad) for p in model.parameters() if p.grad is not None]
-        if self.args.world_size > 1 and self.__gradients:
+        parameters = list(model.parameters())
+        ranks = self.args.world_size
+        if ranks > 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
             # The tuner sums over ranks, where DistributedDataParallel takes the mean.
-            torch._foreach_div_([grad for _, grad in self.__gradients], self.args.world_size)
+            torch._foreach_div_(gradients, ranks)
         # The tuner has unscaled them.
         with replacing(self.accelerator, unscale_gradients=lambda *_: None):
             stock: Any = super()
             norm = stock._clip_grad_norm(model) if self.args.max_grad_norm > 0 else None
             self.__grad_norm = stock._get_grad_norm(model, grad_norm=norm)
         self.control = self.callback_handler.announce_update(self.args, self.state, self.control)
-        self.__gradients = [(p, p.grad) for p in model.parameters() if p.grad is not None]
+        self.__gradients = [(p, p.grad) for p in parameters if p.grad is not None]
 
     def __roll_back(self) -> None:
         self.__gradients, self.__grad_norm = [], None
