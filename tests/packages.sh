@@ -59,6 +59,22 @@ check_rock() {
   if find rocks -name 'libbatchfit*' | grep .; then fail "the rock must hold the module alone"; fi
 }
 
+# With no apt-get either, a script can only say what is missing. It must say all of it at once.
+check_advice() {
+  mkdir bare
+  ln -s "$(command -v bash)" "$(command -v dirname)" bare
+  local run=(env PATH="$work/bare")
+  refuses "apt-get install build-essential" "${run[@]}" "$source_dir/scripts/test"
+  grep -q 'liblua5.4-dev.*libcmocka-dev.*python3-venv' log || fail "the advice is partial: $(cat log)"
+  [[ $(wc -l <log) == 2 ]] || fail "the advice is buried: $(cat log)"
+  for script in demo fuzz setup test; do
+    refuses "usage: scripts/$script" "${run[@]}" "$source_dir/scripts/$script" --help
+  done
+}
+
+echo "without any tools"
+check_advice
+
 echo "release wheel"
 "$source_dir/scripts/release" dist >/dev/null
 quietly install dist/*.whl
