@@ -17,12 +17,10 @@ library=$(find prefix -name libbatchfit.so)
 export PKG_CONFIG_PATH=$work/${library%/*}/pkgconfig LD_LIBRARY_PATH=$work/${library%/*}
 for each in "${library%/*}"/*.so; do
   if nm -D --defined-only "$each" | grep -v ' bf_'; then fail "only bf_ names may be exported"; fi
-done
-if readelf --dynamic "$library" | grep -i cuda; then fail "the core must not need CUDA"; fi
-for each in "${library%/*}"/*.so; do
   [[ $(readelf --dynamic "$each") == *"soname: [${each##*/}.0]"* && -e $each.0 ]] ||
     fail "$each lacks its soname"
 done
+if readelf --dynamic "$library" | grep -i cuda; then fail "the core must not need CUDA"; fi
 
 example c README.md >fit.c
 read -ra flags < <(pkg-config --cflags --libs batchfit)
