@@ -1,6 +1,7 @@
 """What the examples share: their flags, Fashion-MNIST, and a cap on memory."""
 
 import argparse
+import atexit
 import ctypes
 import gc
 import gzip
@@ -130,6 +131,7 @@ def cap_memory(args: argparse.Namespace) -> None:
     # A fault runs the cycle collector, which need not go through the libraries each time.
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Some libraries report what is left at exit as a leak.
     if args.cap_mib:
         (_cap_gpu if args.device == "cuda" else _cap_host)(args.cap_mib << 20)
         print(f"{args.device}: memory is capped at {args.cap_mib} MiB above the present level")
