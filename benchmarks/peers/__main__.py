@@ -5,7 +5,6 @@ Fails if a target is missed.
 
 import argparse
 import importlib.metadata
-import importlib.util
 import sys
 import tempfile
 from pathlib import Path
@@ -29,16 +28,18 @@ def report(target: str, figure: str, is_met: bool) -> bool:
 
 
 def check_overhead(device: str, library: Path) -> list[bool]:
-    ratio, noise = overhead.resnet_ratios(device)
+    resnet = overhead.of_resnet(device)
+    low, high = resnet.interval
+    own = f"; batchfit's own code takes {resnet.own_share:.2%}" if device == "cpu" else ""
     added = overhead.peers_seconds(Runner(Shape(8, 4, 16, device), library))
     figures = ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in added.items())
-    alone = overhead.small_model_seconds(device)
+    alone = overhead.of_small_model(device).added_seconds
     few, many = (overhead.seconds_with_tensors(count, device) for count in (100, 10_000))
     return [
         report(
             "ResNet-18: at most 1.01 times the plain loop",
-            f"{ratio:.4f}; the loop against itself {noise:.4f}",
-            ratio <= 1.01,
+            f"{resnet.ratio:.4f} ({low:.4f} to {high:.4f}){own}",
+            high <= 1.01,
         ),
         report(
             "a small model: adds less than any peer",

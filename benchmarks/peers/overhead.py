@@ -1,19 +1,51 @@
 """What a step without a fault costs, beside the plain loop in the same process."""
 
+import math
 import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import batchfit
 import loops
 import torch
 import torch.nn.functional as F
+from batchfit._replace import replacing
 from runner import Runner
 from scenarios import Scenario
 from table import Tool, installed_peers
 from torch import nn
 from torchvision.models import resnet18
+
+_WARM_UP_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """Medians, over rounds in which the plain loop and batchfit take turns in random order."""
+
+    added_seconds: float
+    ratio: float
+    interval: tuple[float, float]
+    """In which the ratio's true median lies, with 95% confidence."""
+    own_share: float
+    """What batchfit adds outside forward, backward and the optimizer, over the plain step."""
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def timing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            began = time.perf_counter()
+            returned = function(*arguments, **keywords)
+            self.seconds += time.perf_counter() - began
+            return returned
+
+        return timed
 
 
 def _time(work: Callable[[], object], steps: int, device: str) -> float:
@@ -25,17 +57,22 @@ def _time(work: Callable[[], object], steps: int, device: str) -> float:
     return (time.perf_counter() - began) / steps
 
 
+def _interval_of_median(values: list[float]) -> tuple[float, float]:
+    """The number of values below the true median is binomial, whatever their distribution."""
+    ordered = sorted(values)
+    outside = int((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2)
+    return ordered[outside - 1], ordered[-outside]
+
+
 def _compare(
     model: nn.Module, shape: tuple[int, ...], device: str, rounds: int, steps: int
-) -> tuple[float, float, float]:
-    """Gives the added seconds, the ratio, and that of the plain loop to itself: all medians."""
+) -> Overhead:
     model.to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
     batch = torch.randn(shape, device=device), torch.randint(2, shape[:1], device=device)
     tuner = batchfit.Tuner(model, optimizer)
-
-    def loss_fn(part: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        return F.cross_entropy(model(part[0]), part[1])
+    inside = _Stopwatch()
+    loss_fn = inside.timing(lambda part: F.cross_entropy(model(part[0]), part[1]))
 
     def plain() -> None:
         loss_fn(batch).backward()
@@ -45,31 +82,40 @@ def _compare(
     def tuned() -> None:
         tuner.step(loss_fn, batch)
 
-    works = (plain, tuned, plain)
-    times: list[list[float]] = [[] for _ in works]
-    for work in works:
-        _time(work, 3, device)
+    def take_turn(work: Callable[[], None]) -> tuple[float, float]:
+        """A step's seconds in all, and outside PyTorch's three parts."""
+        inside.seconds = 0
+        seconds = _time(work, steps, device)
+        return seconds, seconds - inside.seconds / steps
+
     order = random.Random(0)
-    for _ in range(rounds):
-        for index in order.sample(range(len(works)), len(works)):
-            times[index].append(_time(works[index], steps, device))
-    rows = list(zip(*times, strict=True))
-    return (
-        statistics.median(own - base for base, own, _ in rows),
-        statistics.median(own / base for base, own, _ in rows),
-        statistics.median(again / base for base, _, again in rows),
+    with (
+        replacing(torch.autograd, backward=inside.timing(torch.autograd.backward)),
+        replacing(optimizer, step=inside.timing(optimizer.step)),
+    ):
+        turns = [
+            {work: take_turn(work) for work in order.sample([plain, tuned], 2)}
+            for _ in range(_WARM_UP_ROUNDS + rounds)
+        ][_WARM_UP_ROUNDS:]
+    ratios = [turn[tuned][0] / turn[plain][0] for turn in turns]
+    return Overhead(
+        statistics.median(turn[tuned][0] - turn[plain][0] for turn in turns),
+        statistics.median(ratios),
+        _interval_of_median(ratios),
+        statistics.median((turn[tuned][1] - turn[plain][1]) / turn[plain][0] for turn in turns),
     )
 
 
-def resnet_ratios(device: str) -> tuple[float, float]:
+def of_resnet(device: str) -> Overhead:
     if device == "cuda":
-        return _compare(resnet18(), (256, 3, 224, 224), device, rounds=20, steps=5)[1:]
-    return _compare(resnet18(), (16, 3, 64, 64), device, rounds=100, steps=1)[1:]
+        return _compare(resnet18(), (256, 3, 224, 224), device, rounds=50, steps=5)
+    # On a shared processor one step differs from the next by 5%, and the target is 1%.
+    return _compare(resnet18(), (16, 3, 64, 64), device, rounds=1000, steps=1)
 
 
-def small_model_seconds(device: str) -> float:
+def of_small_model(device: str) -> Overhead:
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
-    return _compare(model, (32, 32), device, rounds=100, steps=20)[0]
+    return _compare(model, (32, 32), device, rounds=500, steps=20)
 
 
 def seconds_with_tensors(count: int, device: str) -> float:
