@@ -77,8 +77,10 @@ class Channel:
 
     def _ask(self, patience: timedelta) -> None:
         try:
+            # gloo sends nothing until the receiver has asked, so asking first saves a round trip.
+            answer = self._group.recv([self._table], 0, 0)
             self._group.send([self._rows[self.rank]], 0, 0).wait(patience)
-            self._group.recv([self._table], 0, 0).wait(patience)
+            answer.wait(patience)
         except RuntimeError as error:
             self._mark_lost(0, error)
 
