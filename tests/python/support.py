@@ -2,13 +2,22 @@
 
 import copy
 import random
+import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import batchfit
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+ROOT = Path(__file__).parents[2]
+
+
+def examples(page):
+    """The Python snippets on one page of the manual."""
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def mlp(*middle, dtype=torch.float64, width=16):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from test_manual import examples
+from support import examples
 from transformers_support import assert_same, forward_sizes, llama, texts
 
 RANK_BATCH = 12

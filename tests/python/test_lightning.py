@@ -30,8 +30,7 @@ from lightning_support import (
     make_trainer,
     overriding,
 )
-from support import out_of_memory, random_bits
-from test_manual import examples
+from support import examples, out_of_memory, random_bits
 from torch import nn
 
 BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}

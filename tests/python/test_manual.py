@@ -10,18 +10,11 @@ import subprocess
 import sys
 import sysconfig
 import time
-from pathlib import Path
 
 import batchfit
 import torch
 import torch.nn.functional as F
-from support import as_bits, make_batch, mlp, sgd
-
-ROOT = Path(__file__).parents[2]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+from support import ROOT, as_bits, examples, make_batch, mlp, sgd
 
 
 def names_for(model, loader):

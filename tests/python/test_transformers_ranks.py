@@ -7,7 +7,7 @@ from functools import partial
 import batchfit
 import pytest
 import torch.distributed as dist
-from test_manual import examples
+from support import examples
 from transformers_support import (
     ARGUMENTS,
     Starve,
