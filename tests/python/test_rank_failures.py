@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 import time
 from contextlib import nullcontext
 
@@ -167,6 +168,25 @@ def ctrl_c_in_the_sum(rank, memory):
 def test_ctrl_c_in_the_middle_of_the_sum_waits_for_the_step(run_ranks):
     first, second = run_ranks(2, ctrl_c_in_the_sum)
     assert first == second
+
+
+def ctrl_c_in_a_meeting(rank, memory):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model = DDP(mlp())
+    tuner = tuner_for(model)
+    # The first rank takes the second one's ballot, and answers only once the third has come.
+    time.sleep((1, 0, 2)[rank])
+    if rank == 1:
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt if rank == 1 else batchfit.Error):
+        tuner.step(classifier(model), make_batch(4))
+    began = time.process_time()
+    time.sleep(3 if rank == 1 else 0)
+    return time.process_time() - began
+
+
+def test_a_rank_that_ctrl_c_takes_out_of_a_meeting_stays_idle(run_ranks):
+    assert run_ranks(3, ctrl_c_in_a_meeting)[1] < 0.3
 
 
 def many_tuners(rank, memory):

@@ -52,6 +52,7 @@ class Channel:
         self._bytes = bytearray(_FORMAT.size * self.count)
         self._table = torch.frombuffer(self._bytes, dtype=torch.uint8)
         self._rows = self._table.split(_FORMAT.size)
+        self._under_way: list[Any] = []
 
     def _write(self, rank: int, ballot: Ballot) -> None:
         _FORMAT.pack_into(self._bytes, rank * _FORMAT.size, *ballot)
@@ -60,17 +61,22 @@ class Channel:
         reason = b"it did not answer in time" if "imed out" in str(error) else b"it has exited"
         self._write(rank, Ballot(LOST, length=len(reason), payload=reason))
 
+    def _keep(self, work: Any) -> Any:
+        """gloo spins on a message whose work is gone, as it would be after Ctrl-C."""
+        self._under_way.append(work)
+        return work
+
     def _relay(self, patience: timedelta) -> None:
         for rank in range(1, self.count):
             try:
-                self._group.recv([self._rows[rank]], rank, 0).wait(patience)
+                self._keep(self._group.recv([self._rows[rank]], rank, 0)).wait(patience)
             except RuntimeError as error:
                 self._mark_lost(rank, error)
         sends = []
         for rank in range(1, self.count):
             # A rank that is gone by now is found at the next meeting, when all can be told.
             with suppress(RuntimeError):
-                sends.append(self._group.send([self._table], rank, 0))
+                sends.append(self._keep(self._group.send([self._table], rank, 0)))
         for send in sends:
             with suppress(RuntimeError):
                 send.wait(patience)
@@ -78,8 +84,8 @@ class Channel:
     def _ask(self, patience: timedelta) -> None:
         try:
             # gloo sends nothing until the receiver has asked, so asking first saves a round trip.
-            answer = self._group.recv([self._table], 0, 0)
-            self._group.send([self._rows[self.rank]], 0, 0).wait(patience)
+            answer = self._keep(self._group.recv([self._table], 0, 0))
+            self._keep(self._group.send([self._rows[self.rank]], 0, 0)).wait(patience)
             answer.wait(patience)
         except RuntimeError as error:
             self._mark_lost(0, error)
@@ -91,6 +97,7 @@ class Channel:
             self._relay(self.timeout + extra_time)
         else:
             self._ask(self.timeout + extra_time)
+        self._under_way.clear()
         return [
             Ballot._make((*row[:-1], row[-1][: row[-2]]))
             for row in _FORMAT.iter_unpack(self._bytes)
