@@ -128,6 +128,28 @@ def test_a_rank_that_falls_silent_ends_the_others_after_the_timeout(run_ranks):
     assert "rank 1" in messages[0] and "did not answer" in messages[0]
 
 
+def one_dies_in_the_update(rank, memory, guard):
+    model, batch = DDP(mlp()), make_batch(8)
+    tuner = tuner_for(model, update_guard=guard)
+    tuner.step(classifier(model), batch)
+    before = as_bits(model)
+    if rank == 1:
+        tuner.optimizer.register_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(batchfit.Error, match="rank 1") as raised:
+        tuner.step(classifier(model), batch)
+    return type(raised.value), as_bits(model) == before
+
+
+@pytest.mark.parametrize(
+    ("guard", "ending"),
+    [("snapshot", (batchfit.Error, True)), ("auto", (batchfit.TornUpdate, False))],
+)
+def test_an_update_that_a_dead_rank_leaves_unconfirmed_is_undone_or_called_torn(
+    run_ranks, guard, ending
+):
+    assert run_ranks(2, one_dies_in_the_update, guard) == [ending, None]
+
+
 def long_wait(rank, memory):
     model, batch = DDP(mlp()), make_batch(8)
     tuner, loss_fn = (

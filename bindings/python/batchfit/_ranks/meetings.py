@@ -77,7 +77,11 @@ class Meetings:
         self, meeting: Meeting, vote: Vote, payload: bytes, wishes: int = 0, layout: int = 0
     ) -> list[Ballot]:
         own = Ballot(meeting, *vote, wishes, self.program, layout, len(payload), payload)
-        ballots = self._cast(own)
+        # A verdict that was made up in place of the others' ballots must not hide this rank's.
+        ballots = [
+            own if rank == self.rank and not ballot.status else ballot
+            for rank, ballot in enumerate(self._cast(own))
+        ]
         for rank, ballot in enumerate(ballots):
             if ballot.status and ballot.payload:
                 self.reasons[rank] = ballot.payload.decode(errors="replace")
