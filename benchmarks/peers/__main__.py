@@ -29,12 +29,13 @@ def report(target: str, figure: str, is_met: bool) -> bool:
 
 def check_overhead(device: str, library: Path) -> list[bool]:
     resnet = overhead.of_resnet(device)
+    share = resnet.own_seconds / resnet.plain_seconds
     low, high = resnet.interval
-    own = f"; batchfit's own code takes {resnet.own_share:.2%}" if device == "cpu" else ""
+    own = f"; batchfit's own code takes {share:.2%}" if device == "cpu" else ""
     added = overhead.peers_seconds(Runner(Shape(8, 4, 16, device), library))
     figures = ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in added.items())
     alone = overhead.of_small_model(device).added_seconds
-    few, many = (overhead.seconds_with_tensors(count, device) for count in (100, 10_000))
+    few, many = (overhead.with_tensors(count, device).own_seconds for count in (100, 10_000))
     return [
         report(
             "ResNet-18: at most 1.01 times the plain loop",

@@ -9,8 +9,9 @@ from loops import evaluate
 from workload import Task
 
 
-def with_accelerate(task: Task) -> None:
-    """Restarts with half the batch and twice the accumulation, as accelerate's example does."""
+def with_accelerate(task: Task, resumes: bool) -> None:
+    """Goes on with half the batch and twice the accumulation: from the last update, or else from
+    the start with a new model, as accelerate's example does."""
     from accelerate import Accelerator
     from accelerate.utils import find_executable_batch_size
 
@@ -18,18 +19,29 @@ def with_accelerate(task: Task) -> None:
         sizes = (size >> halvings for halvings in range(1, 64))
         return find_executable_batch_size(None, size, lambda: next(sizes))
 
+    def start() -> Any:
+        accelerator.free_memory()
+        net = task.make_model()
+        return accelerator.prepare(net, task.make_optimizer(net))
+
     accelerator = Accelerator(cpu=task.device.type == "cpu")
+    kept = start() if resumes else None
+    updates = 0
 
     def train(size: int) -> None:
-        accelerator.free_memory()
-        accelerator.gradient_accumulation_steps = task.batch // size
-        net = task.make_model()
-        model, optimizer = accelerator.prepare(net, task.make_optimizer(net))
-        for batch in task.loader(size, accelerator.process_index):
+        nonlocal updates
+        model, optimizer = kept or start()
+        model.zero_grad()
+        accelerator.gradient_accumulation_steps, accelerator.step = task.batch // size, 0
+        loader = task.loader(size, accelerator.process_index)
+        if resumes:
+            loader = accelerator.skip_first_batches(loader, updates * task.batch // size)
+        for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(task.loss_of(model, batch))
                 optimizer.step()
                 optimizer.zero_grad()
+                updates += accelerator.sync_gradients
 
     searching(task.batch)(train)()
     if task.evaluation:

@@ -1,5 +1,6 @@
 """The tools that are a loop. Each trains task.model, and then evaluates it if the task says so."""
 
+import gc
 import math
 import time
 from contextlib import nullcontext
@@ -91,6 +92,7 @@ def with_batchfit(task: Task) -> None:
 def in_turns(task: Task, choices: list[int]) -> float:
     """batchfit's time over the best of the hand-chosen numbers of slices. Each batch is run in
     every way in turn, so that a machine whose speed drifts slows all alike."""
+    gc.unfreeze()  # batchfit pays for its collections in full, as in a program with many imports.
     model, optimizer, loader = _set_up(task)
     tuner = batchfit.Tuner(model, optimizer)
     ways: list[Any] = [partial(tuner.step, lambda b: task.loss_of(model, b))]

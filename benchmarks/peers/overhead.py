@@ -30,8 +30,9 @@ class Overhead:
     ratio: float
     interval: tuple[float, float]
     """In which the ratio's true median lies, with 95% confidence."""
-    own_share: float
-    """What batchfit adds outside forward, backward and the optimizer, over the plain step."""
+    own_seconds: float
+    """What batchfit adds outside forward, backward and the optimizer."""
+    plain_seconds: float
 
 
 class _Stopwatch:
@@ -102,7 +103,8 @@ def _compare(
         statistics.median(turn[tuned][0] - turn[plain][0] for turn in turns),
         statistics.median(ratios),
         _interval_of_median(ratios),
-        statistics.median((turn[tuned][1] - turn[plain][1]) / turn[plain][0] for turn in turns),
+        statistics.median(turn[tuned][1] - turn[plain][1] for turn in turns),
+        statistics.median(turn[plain][0] for turn in turns),
     )
 
 
@@ -118,22 +120,20 @@ def of_small_model(device: str) -> Overhead:
     return _compare(model, (32, 32), device, rounds=500, steps=20)
 
 
-def seconds_with_tensors(count: int, device: str) -> float:
-    """A step whose function uses one layer, so the rest is the cost of `count` tensors."""
-    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(count // 2)).to(device)
-    tuner = batchfit.Tuner(layers, torch.optim.SGD(layers.parameters()))
-    rows = torch.ones(2, 2, device=device)
-
-    def step() -> None:
-        tuner.step(lambda part: layers[0](part).mean(), rows)
-
-    return min(_time(step, 10, device) for _ in range(10))
+def with_tensors(count: int, device: str) -> Overhead:
+    """Of every ten, seven are parameters with a gradient and Adam's state, and three buffers."""
+    blocks = [
+        nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.PReLU())
+        for _ in range(count // 10)
+    ]
+    return _compare(nn.Sequential(*blocks), (8, 2), device, rounds=30, steps=1)
 
 
 def peers_seconds(runner: Runner) -> dict[str, float]:
     """What each adds to the time from one update to the next."""
     tools: dict[str, Tool] = {"plain": loops.plain, "batchfit": loops.with_batchfit}
     tools |= installed_peers(runner.shape.device)
+    tools.pop("accelerate, restarting", None)
     seconds: dict[str, list[float]] = {name: [] for name in tools}
     for _ in range(3):
         for name, tool in tools.items():

@@ -1,5 +1,6 @@
 """Runs one tool through one scenario, in fresh processes."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -129,6 +130,8 @@ class Runner:
         self, tool: Callable[[Task], Any], scenario: Scenario, folder: str, rank: int
     ) -> None:
         torch.set_num_threads(1)
+        # Or each tool's collections would go through every other tool's modules.
+        gc.freeze()
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         try:

@@ -16,7 +16,8 @@ from workload import Task
 Tool = Callable[[Task], Any]
 
 PEERS: dict[str, tuple[str, Tool]] = {
-    "accelerate": ("accelerate", frameworks.with_accelerate),
+    "accelerate": ("accelerate", partial(frameworks.with_accelerate, resumes=True)),
+    "accelerate, restarting": ("accelerate", partial(frameworks.with_accelerate, resumes=False)),
     "Trainer": ("transformers", frameworks.with_trainer),
     "Lightning": ("lightning", frameworks.with_lightning),
     "Composer": ("composer", frameworks.with_composer),
@@ -49,14 +50,14 @@ def _calibrate(runner: Runner, scenario: Scenario) -> tuple[Runner, Outcome]:
 
 
 def _choose_by_hand(runner: Runner, scenario: Scenario) -> list[int]:
-    """The fewest slices that get through, and the fewest that are also of even size."""
+    """The fewest slices that get through, and the next two numbers that divide the batch."""
     batch = runner.shape.batch
     fewest = next(
         slices
         for slices in range(1, batch + 1)
         if runner.run(partial(loops.by_hand, slices=slices), scenario).failure is None
     )
-    return sorted({fewest, next(k for k in range(fewest, batch + 1) if batch % k == 0)})
+    return [fewest, *[k for k in range(fewest + 1, batch + 1) if batch % k == 0][:2]]
 
 
 def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
