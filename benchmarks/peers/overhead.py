@@ -31,7 +31,8 @@ class Overhead:
     interval: tuple[float, float]
     """In which the ratio's true median lies, with 95% confidence."""
     own_seconds: float
-    """What batchfit adds outside forward, backward and the optimizer."""
+    """What batchfit adds outside forward, backward and the optimizer. This one is a mean, so that
+    rare work, such as the cycle collector's, counts."""
     plain_seconds: float
 
 
@@ -103,7 +104,7 @@ def _compare(
         statistics.median(turn[tuned][0] - turn[plain][0] for turn in turns),
         statistics.median(ratios),
         _interval_of_median(ratios),
-        statistics.median(turn[tuned][1] - turn[plain][1] for turn in turns),
+        statistics.mean(turn[tuned][1] - turn[plain][1] for turn in turns),
         statistics.median(turn[plain][0] for turn in turns),
     )
 
@@ -126,7 +127,7 @@ def with_tensors(count: int, device: str) -> Overhead:
         nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2), nn.PReLU())
         for _ in range(count // 10)
     ]
-    return _compare(nn.Sequential(*blocks), (8, 2), device, rounds=30, steps=1)
+    return _compare(nn.Sequential(*blocks), (8, 2), device, rounds=100 + 300_000 // count, steps=1)
 
 
 def peers_seconds(runner: Runner) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Kinds of models, losses and precision."""
 
 import copy
+import gc
 
 import batchfit
 import pytest
@@ -299,3 +300,22 @@ def test_checkpointed_batch_norm_ages_as_in_the_plain_loop():
     tuner_for(norm, max_slice=2).step(make_loss(norm), batch)
     assert norm.num_batches_tracked == expected.num_batches_tracked
     torch.testing.assert_close(norm.running_mean, expected.running_mean)
+
+
+def test_a_quiet_step_gives_the_cycle_collector_nothing_for_each_parameter():
+    model = nn.ModuleList(nn.Linear(2, 2) for _ in range(500))
+    tuner = tuner_for(model)
+    counts = []
+
+    def loss_fn(rows):
+        counts.append(gc.get_count()[0])
+        return model[0](rows).mean()
+
+    tuner.step(loss_fn, torch.ones(2, 2))
+    gc.collect()
+    gc.disable()
+    try:
+        tuner.step(loss_fn, torch.ones(2, 2))
+    finally:
+        gc.enable()
+    assert counts[1] < 200

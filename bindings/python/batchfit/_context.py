@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from . import _batch_norm, _core
 from ._errors import OneWarning
 from ._gradients import SavedGradients, WideSums
-from ._inventory import Inventory
+from ._inventory import Inventory, Signature
 from ._memory import Devices
 from ._state import StepState
 from ._update import Updater
@@ -38,7 +38,7 @@ class Context:
         self.wide_sums = WideSums()
         self.devices = Devices([])
         self.watches_peak = machine.settings()["watches_peak"]
-        self.signature: list[Any] | None = None
+        self.signature: Signature | None = None
         self.wrappers: list[DistributedDataParallel] = []
         self.may_meet_wrappers = dist.is_available() and dist.is_initialized()
         self.peers: Peers | None = None
@@ -49,13 +49,13 @@ class Context:
         self.warn_of_batch_norm = OneWarning(_batch_norm.WARNING)
 
     def notice_changes(self, inventory: Inventory) -> None:
-        if inventory.signature == self.signature:
+        if self.signature is not None and inventory.matches(self.signature):
             return
         if self.peers is not None:
             self.peers.adopt(inventory, self.wrappers)
         if self.signature is not None:
             self.machine.forget()
-        self.signature = inventory.signature
+        self.signature = inventory.sign()
         self.updater.forget()
         self.devices = Devices(inventory.accelerators())
         self.fingerprint = inventory.fingerprint()

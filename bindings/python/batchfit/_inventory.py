@@ -3,7 +3,7 @@
 import inspect
 import zlib
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ _COLLECTIVE_MODULES = {
 _COLLECTIVE_OPTIMIZERS = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"}
 
 _describe = attrgetter("requires_grad", "dtype", "shape", "device")
+
+Signature = tuple[list[int], list[Any] | None]
+"""Each parameter's identity and description. There are none of the latter while one is lazy."""
 
 
 def check_models(given: Any) -> list[nn.Module]:
@@ -82,10 +85,7 @@ class Inventory:
         for parameter in self.optimized:
             found[id(parameter)] = parameter
         self.parameters = list(found.values())
-        try:
-            self.signature = [*found, *map(_describe, self.parameters)]
-        except RuntimeError:  # A lazy parameter has no shape yet.
-            self.signature = [*found]
+        self._ids = list(found)
 
     def _walk(
         self,
@@ -110,6 +110,22 @@ class Inventory:
             if module._modules:
                 self._walk(module._modules.values(), seen, found)
 
+    def sign(self) -> Signature:
+        try:
+            return self._ids, list(map(_describe, self.parameters))
+        except RuntimeError:  # A lazy parameter has no shape yet.
+            return self._ids, None
+
+    def matches(self, signature: Signature) -> bool:
+        """It holds one description at a time: thousands would set off the cycle collector."""
+        ids, descriptions = signature
+        if descriptions is None:
+            return self.sign() == signature
+        try:
+            return ids == self._ids and all(map(eq, map(_describe, self.parameters), descriptions))
+        except RuntimeError:
+            return False
+
     def accelerators(self) -> list[torch.device]:
         devices = {parameter.device for parameter in self.parameters}
         for module in self.modules:
@@ -125,9 +141,6 @@ class Inventory:
         kinds = [type(optimizer).__name__ for optimizer in self.optimizers]
         layout = [(p.requires_grad, p.dtype, lazy(p) or tuple(p.shape)) for p in self.parameters]
         return zlib.crc32(repr((kinds, layout)).encode())
-
-    def live_parameters(self) -> list[torch.Tensor]:
-        return [p for p in self.optimized if p.grad is not None]
 
     def clipped_parameters(self) -> list[torch.Tensor]:
         """The optimizers' own, in the model's order, on which the norm's last bits depend."""

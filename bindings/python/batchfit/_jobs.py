@@ -96,10 +96,10 @@ class UpdateJob(Job):
 
     def apply(self, needs_snapshot: bool | None, before_step: Callable[[], None] | None) -> None:
         updater, saved = self.context.updater, self.context.saved_gradients
-        live = updater.guard_update(self.inventory, needs_snapshot)
+        updater.guard_update(self.inventory, needs_snapshot)
         if updater.edits_gradients:
             saved.save(self.inventory.parameters)
-        updater.apply(self.inventory, live, self.result, before_step)
+        updater.apply(self.inventory, self.result, before_step)
 
     def roll_back(self) -> None:
         self.context.saved_gradients.restore()
@@ -187,8 +187,8 @@ class GradientJob(Job):
 
     def update(self) -> None:
         if self.updates:
-            updater = self.context.updater
-            updater.apply(self.inventory, updater.guard_update(self.inventory), self.result)
+            self.context.updater.guard_update(self.inventory)
+            self.context.updater.apply(self.inventory, self.result)
 
     def drop_attempt(self) -> None:
         self.result = Result()

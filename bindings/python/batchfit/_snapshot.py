@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from operator import attrgetter, eq
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ._nest import is_array, is_scalar
 
 _CHECKED_FROM_BYTES = 16 << 20
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_layout_of = attrgetter("shape", "dtype", "is_cuda")
 
 
 class NoRoom(Exception):
@@ -37,13 +39,17 @@ def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class TensorSnapshot:
-    """Its storage is reused while the tensors keep their shapes."""
+    """Its storage is reused while the tensors keep their shapes.
+
+    It makes few containers for each tensor, since thousands would set off the cycle collector."""
 
     def __init__(self) -> None:
         self._layout: list[tuple[torch.Size, torch.dtype, bool]] = []
         self._copies: list[torch.Tensor] = []
+        self._is_async = False
         self._sources: list[torch.Tensor] = []
-        self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._tensors: list[torch.Tensor] = []
+        self._aliases: list[torch.Tensor] = []
         self._unusual: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def save(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -66,23 +72,29 @@ class TensorSnapshot:
             ):
                 # The alias survives a later `tensor.data = ...` or a resize.
                 alias = tensor.data
-                self._aliases.append((tensor, alias))
+                self._tensors.append(tensor)
+                self._aliases.append(alias)
                 if alias.numel() > 0 and not alias.is_meta:
                     self._sources.append(_distinct_part(alias))
             elif not torch.nn.parameter.is_lazy(tensor):
                 self._unusual.append((tensor, tensor.detach().to("cpu", copy=True)))
         if not self._sources:
             return
-        layout = [(source.shape, source.dtype, source.is_cuda) for source in self._sources]
+        has_storage = len(self._sources) == len(self._layout) and all(
+            map(eq, map(_layout_of, self._sources), self._layout)
+        )
         with torch.inference_mode():
-            if layout != self._layout:
-                self._layout, self._copies = [], []
-                self._check_room(sum(source.nbytes for source in self._sources))
-                self._copies = [_allocate_like(source) for source in self._sources]
-                self._layout = layout
-            # Only CUDA's copies go to pinned memory, and are sure to keep their order.
-            is_async = all(is_cuda for _, _, is_cuda in layout)
-            torch._foreach_copy_(self._copies, self._sources, is_async)
+            if not has_storage:
+                self._replace_storage()
+            torch._foreach_copy_(self._copies, self._sources, self._is_async)
+
+    def _replace_storage(self) -> None:
+        self._layout, self._copies = [], []
+        self._check_room(sum(source.nbytes for source in self._sources))
+        self._copies = [_allocate_like(source) for source in self._sources]
+        self._layout = list(map(_layout_of, self._sources))
+        # Only CUDA's copies go to pinned memory, and are sure to keep their order.
+        self._is_async = all(source.is_cuda for source in self._sources)
 
     @staticmethod
     def _check_room(needed_bytes: int) -> None:
@@ -93,7 +105,7 @@ class TensorSnapshot:
 
     def restore(self) -> None:
         """The devices have been synchronised since `save`."""
-        for tensor, alias in self._aliases:
+        for tensor, alias in zip(self._tensors, self._aliases, strict=True):
             if not tensor.is_set_to(alias) or tensor.dtype != alias.dtype:
                 tensor.data = alias
         with torch.no_grad():
@@ -105,7 +117,7 @@ class TensorSnapshot:
 
     def release(self) -> None:
         """Lets go of the live tensors, and keeps the storage."""
-        self._sources, self._aliases, self._unusual = [], [], []
+        self._tensors, self._aliases, self._sources, self._unusual = [], [], [], []
 
 
 class _Copy:

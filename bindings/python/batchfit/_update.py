@@ -39,7 +39,7 @@ class Updater:
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
         self._lean_for = 0
-        self._live: list[torch.Tensor] = []
+        self._newcomers: list[int] = []
         self._warn_of_no_room = OneWarning(
             "no host memory to guard the update (%s); a fault will tear it"
         )
@@ -54,51 +54,52 @@ class Updater:
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def _is_need_known(
-        self, optimizers: Sequence[torch.optim.Optimizer], live: list[torch.Tensor]
-    ) -> bool:
-        if sum([len(optimizer.state) for optimizer in optimizers]) < self._state_count:
+    def _find_newcomers(self, inventory: Inventory) -> list[int]:
+        """The parameters that get their first update, whose need is unknown."""
+        if sum([len(optimizer.state) for optimizer in inventory.optimizers]) < self._state_count:
             self.forget()
-        return self._updated.issuperset(map(id, live))
+        updated = self._updated
+        return [id(p) for p in inventory.optimized if id(p) not in updated and p.grad is not None]
 
-    def wants_snapshot(self, inventory: Inventory, live: list[torch.Tensor] | None = None) -> bool:
-        optimizers = inventory.optimizers
+    def wants_snapshot(self, inventory: Inventory) -> bool:
+        return self._wants_snapshot(inventory.optimizers, self._find_newcomers(inventory))
+
+    def _wants_snapshot(
+        self, optimizers: Sequence[torch.optim.Optimizer], newcomers: list[int]
+    ) -> bool:
         if self.guard == _core.GUARD_NONE or not optimizers:
             return False
-        live = inventory.live_parameters() if live is None else live
-        if self.guard == _core.GUARD_SNAPSHOT or not self._is_need_known(optimizers, live):
+        if self.guard == _core.GUARD_SNAPSHOT or newcomers:
             return True
         if self._needs is None:
             self._needs = estimate_need(optimizers, self._lean_for > 0)
         return not can_reserve(self._needs)
 
-    def guard_update(
-        self, inventory: Inventory, is_wanted: bool | None = None
-    ) -> list[torch.Tensor]:
-        """Gives the parameters that the update will change. Ranks settle `is_wanted` together."""
-        optimizers = inventory.optimizers
-        live = inventory.live_parameters()
+    def guard_update(self, inventory: Inventory, is_wanted: bool | None = None) -> None:
+        """Takes a snapshot if one is wanted, which ranks settle together."""
         self.undoable, self._snapshot = True, None
-        if not (self.wants_snapshot(inventory, live) if is_wanted is None else is_wanted):
-            return live
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._newcomers = self._find_newcomers(inventory)
+        if is_wanted is None:
+            is_wanted = self._wants_snapshot(inventory.optimizers, self._newcomers)
+        if is_wanted:
+            self._take_snapshot(inventory)
+
+    def _take_snapshot(self, inventory: Inventory) -> None:
+        groups = [group for optimizer in inventory.optimizers for group in optimizer.param_groups]
+        states = [optimizer.state for optimizer in inventory.optimizers]
+        if self.before_update is None:
+            changed = [p for p in inventory.optimized if p.grad is not None]
+        else:  # The callback can give any parameter a gradient.
+            changed = [p for p in inventory.optimized if p.requires_grad]
+        scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
         snapshot = self._spare if self.guard == _core.GUARD_SNAPSHOT else Snapshot()
         try:
-            states = [optimizer.state for optimizer in optimizers]
-            # The callback can give any parameter a gradient.
-            changed = (
-                live
-                if self.before_update is None
-                else [p for p in inventory.optimized if p.requires_grad]
-            )
-            scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
             snapshot.save(
                 [*changed, *states, *groups, *scales], shallow=[group["params"] for group in groups]
             )
             self._snapshot = snapshot
         except NoRoom as error:
             self._warn_of_no_room(error)
-        return live
 
     @property
     def has_snapshot(self) -> bool:
@@ -115,11 +116,7 @@ class Updater:
         return self._snapshot is not None or self.prepares_gradients
 
     def apply(
-        self,
-        inventory: Inventory,
-        live: list[torch.Tensor],
-        result: Result,
-        before_step: Callable[[], None] | None = None,
+        self, inventory: Inventory, result: Result, before_step: Callable[[], None] | None = None
     ) -> None:
         scaled = self._unscale(inventory.optimizers)
         if self.before_update is not None:
@@ -133,18 +130,16 @@ class Updater:
         with _INTERRUPTIBLE if self.undoable else self.held_interruptions:
             self._step(inventory.optimizers, scaled, overflowed)
         result.updated = not overflowed
-        self._live = live
 
     def commit(self, inventory: Inventory, result: Result) -> None:
         """Once it is sure that the update stands, which another rank may still prevent."""
-        live, self._live = self._live, []
         if not result.updated:
             self.overflows += 1
             logger.info(
                 "the loss scale overflowed, so there was no update (%d so far)", self.overflows
             )
             return
-        self._updated.update(map(id, live))
+        self._updated.update(self._newcomers)
         self._state_count = sum([len(optimizer.state) for optimizer in inventory.optimizers])
         if self._lean_for > 0:
             self._lean_for -= 1

@@ -50,8 +50,8 @@ class SharedStep(GradientJob):
         self.sharing.sum(self.result, self.sharing.sums_gradients)
         if self.updates:
             updater = self.context.updater
-            live = updater.guard_update(self.inventory, self.sharing.needs_snapshot)
-            updater.apply(self.inventory, live, self.result, self.sharing.meet_before_step)
+            updater.guard_update(self.inventory, self.sharing.needs_snapshot)
+            updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
 
     def finish(self) -> None:
         super().finish()
