@@ -8,11 +8,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import _batch_norm, _core
 from ._errors import OneWarning
-from ._gradients import SavedGradients, WideSums
+from ._gradients import SavedGradients
 from ._inventory import Inventory, Signature
 from ._memory import Devices
 from ._state import StepState
 from ._update import Updater
+from ._wide_sums import WideSums
 
 if TYPE_CHECKING:
     from ._ranks.peers import Peers
