@@ -12,8 +12,8 @@ extern const char *const bf_hook_names[BF_HOOK_COUNT];
 typedef struct bf_hook_failure {
     bf_hook hook;
     int64_t step;
-    const char
-        *reason; /* Lua's message, until the sandbox runs again; NULL if no hook has failed */
+    /* Lua's message, until the sandbox runs again; NULL if no hook has failed. */
+    const char *reason;
 } bf_hook_failure;
 
 typedef struct bf_policy {

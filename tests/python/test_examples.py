@@ -7,14 +7,14 @@ import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
+EXAMPLES = ROOT / "examples" / "pytorch"
 
 # The flags, and a score that lies well above that of the untrained model (--steps 0).
 SHORT_FORMS = {

@@ -8,17 +8,16 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import batchfit
 import jsonschema
 import pytest
 import torch
 from batchfit._memory import read_refusal
-from support import as_bits, classifier, limited, logged, make_batch, mlp, tuner_for
+from support import ROOT, as_bits, classifier, limited, logged, make_batch, mlp, tuner_for
 from torch import nn
 
-SCHEMA = json.loads((Path(__file__).parents[2] / "docs/journal.schema.json").read_text())
+SCHEMA = json.loads((ROOT / "docs/journal.schema.json").read_text())
 MIB = 1 << 20
 
 

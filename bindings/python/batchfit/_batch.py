@@ -79,9 +79,6 @@ class Batch:
         elif _is_tuple_of_tensors(value):
             for key, child in enumerate(value):
                 self._survey(child, (*path, key))
-        elif type(value) is dict:
-            for key, child in value.items():
-                self._survey(child, (*path, key))
         elif isinstance(value, Whole):
             # It may be anything, of any size, so only the tensors at its top are watched.
             for _, inner in islice(
@@ -162,8 +159,6 @@ class Batch:
             return value.clone() if self._copies else value
         if _is_tuple_of_tensors(value):
             return type(value)([self._cut(child, first, count) for child in value])
-        if type(value) is dict:
-            return {key: self._cut(child, first, count) for key, child in value.items()}
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH - 1) if self._copies else value.value
         if isinstance(value, PerSample):

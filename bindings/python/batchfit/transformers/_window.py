@@ -70,15 +70,12 @@ class Window:
         def weighted_backward(loss: torch.Tensor, **keywords: Any) -> None:
             # Without a share, its mean is 0 / 0, which a factor of 0 would not cancel.
             if share > 0:
-                backward(widen(loss) * share, **keywords)
+                backward(weigh(loss, share), **keywords)
 
         with replacing(self._accelerator, backward=weighted_backward):
             return weigh(self._train(inputs), share)
 
 
-def widen(loss: torch.Tensor) -> torch.Tensor:
-    return loss.float() if loss.element_size() < 4 else loss
-
-
 def weigh(loss: torch.Tensor, share: float) -> torch.Tensor:
-    return widen(loss) * share if share > 0 else torch.zeros_like(widen(loss))
+    wide = loss.float() if loss.element_size() < 4 else loss
+    return wide * share if share > 0 else torch.zeros_like(wide)
