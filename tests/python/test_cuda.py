@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import batchfit
 import pytest
 import torch
-from batchfit._memory import Devices
+from batchfit._devices.memory import Devices
 from support import (
     as_bits,
     classifier,

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from batchfit._memory import Devices
+from batchfit._devices.memory import Devices
 from support import (
     classifier,
     limited,

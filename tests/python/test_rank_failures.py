@@ -11,7 +11,7 @@ import batchfit
 import pytest
 import torch
 import torch.distributed as dist
-from batchfit._ranks import buckets
+from batchfit._parallel import buckets
 from support import as_bits, classifier, limited, make_batch, mlp, tuner_for
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from batchfit._ranks import buckets
+from batchfit._parallel import buckets
 from ddp_support import SAMPLES, adam, assert_identical, pair, share_out
 from support import as_bits, assert_same_weights, classifier, limited, make_batch, mlp, plain_step
 from torch import nn

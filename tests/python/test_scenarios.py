@@ -8,7 +8,7 @@ import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
-from batchfit._memory import Devices
+from batchfit._devices.memory import Devices
 from support import (
     as_bits,
     assert_same_weights,

@@ -13,7 +13,7 @@ import batchfit
 import jsonschema
 import pytest
 import torch
-from batchfit._memory import read_refusal
+from batchfit._devices.memory import read_refusal
 from support import ROOT, as_bits, classifier, limited, logged, make_batch, mlp, tuner_for
 from torch import nn
 

@@ -7,7 +7,7 @@ import time
 import batchfit
 import pytest
 import torch
-from batchfit import _snapshot
+from batchfit._rollback import snapshot
 from support import (
     as_bits,
     classifier,
@@ -112,8 +112,8 @@ def test_an_update_that_never_fits_gives_up_without_shrinking(memory):
 
 @pytest.fixture
 def _full_host(monkeypatch):
-    monkeypatch.setattr(_snapshot, "_CHECKED_FROM_BYTES", 0)
-    monkeypatch.setattr(_snapshot, "host_room_bytes", lambda: 0)
+    monkeypatch.setattr(snapshot, "_CHECKED_FROM_BYTES", 0)
+    monkeypatch.setattr(snapshot, "host_room_bytes", lambda: 0)
 
 
 @pytest.mark.usefixtures("_full_host")

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ._data.nest import as_list
 from ._errors import OptionError
-from ._nest import as_list
 
 # By name, since importing them is slow. Each talks to other ranks where a fault can strike.
 _COLLECTIVE_MODULES = {

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._batch import Batch, Split
-from ._context import Context
-from ._coupled import CoupledJob
-from ._drill import DrillJob
-from ._driver import Driver
+from ._data.batch import Batch, Split
+from ._data.loss import BatchLoss, Weight
+from ._data.outputs import Device
 from ._errors import EmptyBatch, Error, OptionError
+from ._exactness.drill import DrillJob
+from ._exactness.verify import VerifyJob
 from ._inventory import Inventory, check_models, check_optimizers, parameters_of
-from ._jobs import GradientJob, Job, MapJob, UpdateJob
-from ._loss import BatchLoss, Weight
-from ._machine import create_machine
-from ._outputs import Device
-from ._ranks.jobs import IdleStep, SharedCoupledStep, SharedStep, SharedUpdate
-from ._ranks.peers import Peers, find_group
-from ._ranks.sharing import Sharing
-from ._ranks.wrappers import find_wrappers
+from ._parallel.jobs import IdleStep, SharedCoupledStep, SharedStep, SharedUpdate
+from ._parallel.peers import Peers, find_group
+from ._parallel.sharing import Sharing
+from ._parallel.wrappers import find_wrappers
 from ._results import DrillReport, Result, Verdict
-from ._state import check_tracked
-from ._update import Updater
-from ._verify import VerifyJob
+from ._rollback.state import check_tracked
+from ._step.context import Context
+from ._step.coupled import CoupledJob
+from ._step.driver import Driver
+from ._step.jobs import GradientJob, Job, MapJob, UpdateJob
+from ._step.machine import create_machine
+from ._update.updater import Updater
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None

@@ -8,7 +8,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from .._errors import OneWarning
-from .._snapshot import NoRoom, TensorSnapshot
+from .._rollback.snapshot import NoRoom, TensorSnapshot
 
 # A larger dict is a table, such as a vocabulary, and too slow to copy in every step.
 _MAX_ENTRIES = 256

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .._batch import Split
+from .._data.batch import Split
+from .._data.loss import BatchLoss
 from .._errors import OptionError, TornUpdate
-from .._loss import BatchLoss
 from .._replace import replacing
 from .._tuner import Tuner
 from . import _refusals

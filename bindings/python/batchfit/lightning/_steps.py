@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from .._batch import Split
+from .._data.batch import Split
 from .._errors import refuse
 from .._replace import replacing
 from .._tuner import Tuner

@@ -8,7 +8,7 @@ from typing import Any
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .._errors import logger
-from .._randomness import Randomness, Restore
+from .._rollback.randomness import Randomness, Restore
 from .._tuner import Tuner
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._batch import Batch
+from .._data.batch import Batch
+from .._data.nest import rebuild
 from .._errors import BatchError
 from .._markers import PerSample
-from .._nest import rebuild
 
 
 def _mark_lists(inputs: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from .._data.outputs import Outputs
 from .._errors import GaveUp
-from .._outputs import Outputs
 from .._tuner import Tuner
 from ._weights import Weights
 from ._window import weigh

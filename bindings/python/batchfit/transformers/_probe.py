@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._randomness import Randomness
+from .._rollback.randomness import Randomness
 from ._watch import Watch
 
 # Takes inputs and `num_items_in_batch`.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ._classify import classify
-from ._errors import OneWarning
+from .._classify import classify
+from .._errors import OneWarning
 
 _NARROW_TYPES = (torch.float16, torch.bfloat16)
 _MAX_NARROW_SLICES = 16

@@ -8,9 +8,11 @@ import traceback
 
 import torch
 
-from . import _core
-from ._classify import causes, classify
-from ._errors import (
+from .. import _core
+from .._classify import causes, classify
+from .._devices.garbage import Collector
+from .._devices.memory import flush_autograd, read_refusal
+from .._errors import (
     Error,
     GaveUp,
     Interrupted,
@@ -20,12 +22,10 @@ from ._errors import (
     logger,
     summarise,
 )
-from ._garbage import Collector
-from ._jobs import Job, MapJob
-from ._machine import log_messages
-from ._memory import flush_autograd, read_refusal
-from ._ranks.wrappers import bypassing
-from ._results import Result
+from .._parallel.wrappers import bypassing
+from .._results import Result
+from .jobs import Job, MapJob
+from .machine import log_messages
 
 _FOREIGN_ERRORS = {_core.TORN_UPDATE: TornUpdate, _core.INTERRUPTED: Interrupted}
 _NAP_SECONDS = 0.05

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
+from .._data.loss import UNNAMED
 from .._errors import BatchError
 from .._inventory import Inventory
-from .._loss import UNNAMED
 from .._results import Result
-from .._update import Updater
+from .._update.updater import Updater
 from .channel import Ballot
-from .meetings import Meeting, Vote
 from .peers import Peers
+from .sync_points import Meeting, Vote
 
 # What one rank's update needs, all ranks do.
 _SNAPSHOT, _MEETING_BEFORE_STEP = 1, 2

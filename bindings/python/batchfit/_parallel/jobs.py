@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from .._coupled import CoupledJob, map_tensors
+from .._data.loss import unpack
 from .._errors import BatchError
-from .._jobs import GradientJob, UpdateJob
-from .._loss import unpack
+from .._step.coupled import CoupledJob, map_tensors
+from .._step.jobs import GradientJob, UpdateJob
 from .joining import join, pack
-from .meetings import Meeting
 from .sharing import Sharing
+from .sync_points import Meeting
 
 
 class SharedStep(GradientJob):

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ._classify import classify
-from ._core import UNKNOWN, host_room_bytes
-from ._nest import is_array, is_scalar
+from .._classify import classify
+from .._core import UNKNOWN, host_room_bytes
+from .._data.nest import is_array, is_scalar
 
 _CHECKED_FROM_BYTES = 16 << 20
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ._errors import BatchError
-from ._markers import PerSample, Whole
-from ._nest import MAX_DEPTH, Path, entries_of, is_array, rebuild, spell
+from .._errors import BatchError
+from .._markers import PerSample, Whole
+from .nest import MAX_DEPTH, Path, entries_of, is_array, rebuild, spell
 
 Device = torch.device | str | None
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ._batch import Batch
-from ._context import Context
-from ._distance import Gradient, distance, widen
-from ._gradients import gradients_set_aside
-from ._inventory import Inventory
-from ._jobs import Job
-from ._loss import BatchLoss, Weight, unpack
-from ._results import DrillReport
-from ._traces import find_changes, take_fingerprints
+from .._data.batch import Batch
+from .._data.loss import BatchLoss, Weight, unpack
+from .._inventory import Inventory
+from .._results import DrillReport
+from .._rollback.gradients import gradients_set_aside
+from .._step.context import Context
+from .._step.jobs import Job
+from .distance import Gradient, distance, widen
+from .traces import find_changes, take_fingerprints
 
 _TOLERANCE = 1e-6
 # A GPU adds in an order that varies, and may do so in 16 bits.

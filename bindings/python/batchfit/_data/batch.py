@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ._errors import BatchError, EmptyBatch
-from ._markers import PerSample, Whole
-from ._nest import (
+from .._errors import BatchError, EmptyBatch
+from .._markers import PerSample, Whole
+from .nest import (
     MAX_DEPTH,
     Path,
     entries_of,

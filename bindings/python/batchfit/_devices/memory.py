@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ._core import UNKNOWN
+from .._core import UNKNOWN
 
 Reading = tuple[int, int, int, int]
 """Free, total, peak and held bytes."""

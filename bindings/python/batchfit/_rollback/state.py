@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ._errors import OneWarning, OptionError
-from ._inventory import Inventory
-from ._nest import as_list, is_array
-from ._randomness import Randomness, Restore, is_generator
-from ._snapshot import NoRoom, Snapshot, TensorSnapshot
+from .._data.nest import as_list, is_array
+from .._errors import OneWarning, OptionError
+from .._inventory import Inventory
+from .randomness import Randomness, Restore, is_generator
+from .snapshot import NoRoom, Snapshot, TensorSnapshot
 
 
 def check_tracked(given: Any) -> list[Any]:

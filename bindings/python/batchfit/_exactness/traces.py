@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from ._nest import as_list, is_array, is_scalar
-from ._randomness import is_generator
+from .._data.nest import as_list, is_array, is_scalar
+from .._rollback.randomness import is_generator
 
 Named = Iterable[tuple[str, Any]]
 

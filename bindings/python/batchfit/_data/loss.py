@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ._errors import BatchError, OptionError
+from .._errors import BatchError, OptionError
 
 WeightFn = Callable[[Any], Any]
 Weight = WeightFn | Mapping[str, WeightFn] | None

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ._classify import classify
-from ._errors import logger
+from .._classify import classify
+from .._errors import logger
 
 Restore = Callable[[], object]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from .._data.nest import entries_of, is_array, is_plain_sequence, is_scalar, rebuild
 from .._errors import BatchError
 from .._markers import PerSample, Whole
-from .._nest import entries_of, is_array, is_plain_sequence, is_scalar, rebuild
 
 _WAY_OUT = "pass for_loss=lambda batch: ... to pick what the loss needs, such as the labels"
 

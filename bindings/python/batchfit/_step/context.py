@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _batch_norm, _core
-from ._errors import OneWarning
-from ._gradients import SavedGradients
-from ._inventory import Inventory, Signature
-from ._memory import Devices
-from ._state import StepState
-from ._update import Updater
-from ._wide_sums import WideSums
+from .. import _core
+from .._devices.memory import Devices
+from .._errors import OneWarning
+from .._inventory import Inventory, Signature
+from .._rollback.gradients import SavedGradients
+from .._rollback.state import StepState
+from .._update.updater import Updater
+from . import batch_norm
+from .float32_accumulation import WideSums
 
 if TYPE_CHECKING:
-    from ._ranks.peers import Peers
+    from .._parallel.peers import Peers
 
 
 class Context:
@@ -47,7 +48,7 @@ class Context:
         self.is_running = False
         self.is_interrupted = False
         self.copies_slices = False
-        self.warn_of_batch_norm = OneWarning(_batch_norm.WARNING)
+        self.warn_of_batch_norm = OneWarning(batch_norm.WARNING)
 
     def notice_changes(self, inventory: Inventory) -> None:
         if self.signature is not None and inventory.matches(self.signature):

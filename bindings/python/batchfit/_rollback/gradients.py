@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ._errors import logger
-from ._snapshot import NoRoom, TensorSnapshot
+from .._errors import logger
+from .snapshot import NoRoom, TensorSnapshot
 
 
 @contextmanager

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import _core
-from ._errors import OptionError, PolicyError, logger
+from .. import _core
+from .._errors import OptionError, PolicyError, logger
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 

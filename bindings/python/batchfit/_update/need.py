@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._classify import classify
+from .._classify import classify
 
 # Bytes, beside an empty tensor on their device: the quickest way to ask for them.
 Needs = list[tuple[torch.Tensor, int]]

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ._batch import Batch
-from ._context import Context
-from ._errors import BatchError
-from ._inventory import Inventory
-from ._jobs import GradientJob
-from ._loss import NO_GRAPH, BatchLoss, unpack
-from ._nest import MAX_DEPTH, entries_of, rebuild
-from ._randomness import Restore
+from .._data.batch import Batch
+from .._data.loss import NO_GRAPH, BatchLoss, unpack
+from .._data.nest import MAX_DEPTH, entries_of, rebuild
+from .._errors import BatchError
+from .._inventory import Inventory
+from .._rollback.randomness import Restore
+from .context import Context
+from .jobs import GradientJob
 
 _WAY_OUT = (
     "return only tensors with one row for each sample, one for each view, and compute the rest in "

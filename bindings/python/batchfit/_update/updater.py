@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from . import _core
-from ._errors import OneWarning, logger
-from ._gradients import clip_gradients
-from ._interruptions import HeldInterruptions
-from ._inventory import Inventory, parameters_of
-from ._results import Result
-from ._snapshot import NoRoom, Snapshot
-from ._update_need import Needs, can_reserve, estimate_need, has_many_tensor_step
+from .. import _core
+from .._errors import OneWarning, logger
+from .._inventory import Inventory, parameters_of
+from .._results import Result
+from .._rollback.gradients import clip_gradients
+from .._rollback.snapshot import NoRoom, Snapshot
+from .interruptions import HeldInterruptions
+from .need import Needs, can_reserve, estimate_need, has_many_tensor_step
 
 _LEAN_UPDATES = 256
 _INTERRUPTIBLE = nullcontext()

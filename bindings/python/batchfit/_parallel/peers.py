@@ -15,7 +15,7 @@ from .._errors import OptionError, Overruled
 from .._inventory import Inventory
 from .buckets import MIN_BUCKET_BYTES, Buckets
 from .channel import channel_for
-from .meetings import Meeting, Meetings
+from .sync_points import Meeting, Meetings
 from .wrappers import shares_buffers
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.nn.modules.dropout import _DropoutNd
 
-from ._batch import Batch
-from ._context import Context
-from ._distance import Gradient, best_factors, distance, widen
-from ._errors import BatchError
-from ._gradients import gradients_set_aside
-from ._inventory import Inventory
-from ._jobs import Job
-from ._loss import BatchLoss, Weight, unpack
-from ._results import Verdict
+from .._data.batch import Batch
+from .._data.loss import BatchLoss, Weight, unpack
+from .._errors import BatchError
+from .._inventory import Inventory
+from .._results import Verdict
+from .._rollback.gradients import gradients_set_aside
+from .._step.context import Context
+from .._step.jobs import Job
+from .distance import Gradient, best_factors, distance, widen
 
 _TOLERANCES = {2: 3e-2, 4: 1e-4, 8: 1e-9}
 # A GPU may round float32 products to 10 bits.

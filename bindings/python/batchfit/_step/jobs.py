@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import _batch_norm
-from ._batch import Batch
-from ._context import Context
-from ._errors import BatchError
-from ._inventory import Inventory
-from ._loss import UNNAMED, BatchLoss, unpack
-from ._nest import spell
-from ._outputs import Device, Outputs
-from ._results import Result
+from .._data.batch import Batch
+from .._data.loss import UNNAMED, BatchLoss, unpack
+from .._data.nest import spell
+from .._data.outputs import Device, Outputs
+from .._errors import BatchError
+from .._inventory import Inventory
+from .._results import Result
+from . import batch_norm
+from .context import Context
 
 if TYPE_CHECKING:
-    from ._ranks.sharing import Sharing
+    from .._parallel.sharing import Sharing
 
 _UNCHANGED = nullcontext()
 
@@ -31,7 +31,7 @@ class Job:
         self.inventory = inventory
         self.batch = batch
         self.result = Result()
-        self.min_slice = _batch_norm.MIN_SLICE if inventory.batch_norms else 1
+        self.min_slice = batch_norm.MIN_SLICE if inventory.batch_norms else 1
 
     def prepare(self) -> None:
         self.context.state.save(self.inventory, self.context.devices.accelerators)
@@ -56,7 +56,7 @@ class Job:
         if slices == 1 or not self.inventory.batch_norms:
             return _UNCHANGED
         self.context.warn_of_batch_norm()
-        return _batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices)
+        return batch_norm.aging_by_slice(self.inventory.batch_norms, index, slices)
 
 
 class MapJob(Job):

@@ -1,0 +1,1 @@
+"""Cutting batches, and putting the slices' losses and outputs together again."""

@@ -1,0 +1,1 @@
+"""Reading and freeing memory. No other package names torch.cuda."""

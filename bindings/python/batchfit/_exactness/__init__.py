@@ -1,0 +1,1 @@
+"""Checks that slices and rollbacks leave the result as it is."""

@@ -1,0 +1,1 @@
+"""Saving what an attempt may change, and restoring it."""
