@@ -192,7 +192,7 @@ def test_ctrl_c_in_the_middle_of_the_sum_waits_for_the_step(run_ranks):
     assert first == second
 
 
-def ctrl_c_in_a_meeting(rank, memory):
+def ctrl_c_at_a_sync_point(rank, memory):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model = DDP(mlp())
     tuner = tuner_for(model)
@@ -207,8 +207,8 @@ def ctrl_c_in_a_meeting(rank, memory):
     return time.process_time() - began
 
 
-def test_a_rank_that_ctrl_c_takes_out_of_a_meeting_stays_idle(run_ranks):
-    assert run_ranks(3, ctrl_c_in_a_meeting)[1] < 0.3
+def test_a_rank_that_ctrl_c_takes_out_of_a_sync_point_stays_idle(run_ranks):
+    assert run_ranks(3, ctrl_c_at_a_sync_point)[1] < 0.3
 
 
 def many_tuners(rank, memory):

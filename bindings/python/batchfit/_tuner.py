@@ -160,13 +160,13 @@ class Tuner:
         if peers is None:
             return _ALONE
         self._check_idle()
-        return peers.meetings.attending()
+        return peers.sync_points.attending()
 
     def _train(self, job: Job, call: str, name: str) -> Result:
         context = self._context
         if context.peers is not None:
             context.peers.make_equal(context.fingerprint)
-            context.peers.meetings.program = zlib.crc32(call.encode(), context.fingerprint)
+            context.peers.sync_points.program = zlib.crc32(call.encode(), context.fingerprint)
             job.sharing = Sharing(context.peers, job.inventory, context.updater, call != "backward")
         return Driver(job).run(name)
 

@@ -17,7 +17,7 @@ LOST = 255
 
 
 class Ballot(NamedTuple):
-    meeting: int
+    sync_point: int
     status: int = _core.OK
     suspect: bool = False
     undoable: bool = True
@@ -74,7 +74,7 @@ class Channel:
                 self._mark_lost(rank, error)
         sends = []
         for rank in range(1, self.count):
-            # A rank that is gone by now is found at the next meeting, when all can be told.
+            # A rank that is gone by now is found at the next sync point, when all can be told.
             with suppress(RuntimeError):
                 sends.append(self._keep(self._group.send([self._table], rank, 0)))
         for send in sends:

@@ -11,7 +11,7 @@ from .._step.coupled import CoupledJob, map_tensors
 from .._step.jobs import GradientJob, UpdateJob
 from .joining import join, pack
 from .sharing import Sharing
-from .sync_points import Meeting
+from .sync_points import SyncPoint
 
 
 class SharedStep(GradientJob):
@@ -19,7 +19,7 @@ class SharedStep(GradientJob):
     _is_weighed = False
 
     def weigh_together(self, samples: int, totals: dict[str, float]) -> None:
-        payloads = self.sharing.meetings.meet(Meeting.WEIGHTS, pickle.dumps((samples, totals)))
+        payloads = self.sharing.sync_points.meet(SyncPoint.WEIGHTS, pickle.dumps((samples, totals)))
         counts, weights = zip(*map(pickle.loads, payloads), strict=True)
         self._is_weighed = True
         if any(each.keys() != totals.keys() for each in weights):
@@ -31,7 +31,7 @@ class SharedStep(GradientJob):
 
     def keep_one_sum(self) -> None:
         """What has been summed already must count once in the next sum."""
-        if self.sharing.peers.are_gradients_summed and self.sharing.meetings.rank > 0:
+        if self.sharing.peers.are_gradients_summed and self.sharing.sync_points.rank > 0:
             for parameter in self.inventory.parameters:
                 if parameter.grad is not None:
                     parameter.grad.zero_()
@@ -98,23 +98,23 @@ class SharedCoupledStep(SharedStep, CoupledJob):
     _is_weighed = True
 
     def weigh(self, embeddings: Any) -> torch.Tensor | None:
-        meetings = self.sharing.meetings
+        sync_points = self.sharing.sync_points
 
         # Every rank's loss counts for a part, but a row's gradient comes from its own rank alone.
         def count_fully(rows: torch.Tensor) -> torch.Tensor:
             rows = rows.view_as(rows)
             if rows.requires_grad:
-                rows.register_hook(lambda grad: None if grad is None else grad * meetings.count)
+                rows.register_hook(lambda grad: None if grad is None else grad * sync_points.count)
             return rows
 
         data = self.batch.data if self.for_loss is None else self.for_loss(self.batch.data)
         payload = pickle.dumps((self.batch.samples, pack(embeddings), pack(data)))
-        payloads = meetings.meet(Meeting.EMBEDDINGS, payload)
+        payloads = sync_points.meet(SyncPoint.EMBEDDINGS, payload)
         counts, all_embeddings, all_data = zip(*map(pickle.loads, payloads), strict=True)
         returned = self.loss_fn(
-            join(map_tensors(embeddings, count_fully), all_embeddings, meetings.rank),
-            join(data, all_data, meetings.rank),
+            join(map_tensors(embeddings, count_fully), all_embeddings, sync_points.rank),
+            join(data, all_data, sync_points.rank),
         )
         terms, outputs = unpack(returned)
         self.keep_outputs(outputs, sum(counts), 0, 1)
-        return self.loss.add(terms, {}, 1 / meetings.count)
+        return self.loss.add(terms, {}, 1 / sync_points.count)

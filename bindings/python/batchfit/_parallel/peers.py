@@ -15,7 +15,7 @@ from .._errors import OptionError, Overruled
 from .._inventory import Inventory
 from .buckets import MIN_BUCKET_BYTES, Buckets
 from .channel import channel_for
-from .sync_points import Meeting, Meetings
+from .sync_points import SyncPoint, SyncPoints
 from .wrappers import shares_buffers
 
 
@@ -71,19 +71,19 @@ class Peers:
         self._has_met = False
 
     @cached_property
-    def meetings(self) -> Meetings:
+    def sync_points(self) -> SyncPoints:
         """The first use is collective."""
-        return Meetings(channel_for(self._group), self._max_wait_seconds)
+        return SyncPoints(channel_for(self._group), self._max_wait_seconds)
 
     def make_equal(self, fingerprint: int) -> None:
         """Gives the first rank's values to whatever is new and no wrapper has made equal."""
         if self._has_met and not self._strangers:
             return
-        self.meetings.program = fingerprint
+        self.sync_points.program = fingerprint
         try:
-            self.meetings.meet(Meeting.START)
+            self.sync_points.meet(SyncPoint.START)
         except Overruled:
-            rank, reason = min(self.meetings.reasons.items())
+            rank, reason = min(self.sync_points.reasons.items())
             raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
         if not self._has_met:
             self.buckets.warm_up()

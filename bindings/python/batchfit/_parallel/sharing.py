@@ -13,10 +13,10 @@ from .._results import Result
 from .._update.updater import Updater
 from .channel import Ballot
 from .peers import Peers
-from .sync_points import Meeting, Vote
+from .sync_points import SyncPoint, Vote
 
 # What one rank's update needs, all ranks do.
-_SNAPSHOT, _MEETING_BEFORE_STEP = 1, 2
+_SNAPSHOT, _SYNC_BEFORE_STEP = 1, 2
 
 
 class Sharing:
@@ -24,7 +24,7 @@ class Sharing:
     optimizer: then the caller's own update comes next."""
 
     def __init__(self, peers: Peers, inventory: Inventory, updater: Updater, updates: bool) -> None:
-        self.meetings = peers.meetings
+        self.sync_points = peers.sync_points
         self.peers = peers
         self._updates = updates
         self.sums_gradients = updates or not inventory.optimizers
@@ -42,9 +42,9 @@ class Sharing:
             self._buffers = self.peers.shared_buffers(self._inventory)
             self._has_gradient = bytes(map(self._lay_out, self._inventory.parameters))
         if self._updates:
-            self._wishes = _MEETING_BEFORE_STEP * self._updater.prepares_gradients
+            self._wishes = _SYNC_BEFORE_STEP * self._updater.prepares_gradients
             if self._updater.wants_snapshot(self._inventory):
-                self._wishes = _SNAPSHOT | _MEETING_BEFORE_STEP
+                self._wishes = _SNAPSHOT | _SYNC_BEFORE_STEP
         shapes = [(tuple(buffer.shape), buffer.element_size()) for buffer in self._buffers]
         self._description = (self._names, self._has_gradient, shapes)
         self._layout = zlib.crc32(repr(self._description).encode())
@@ -72,16 +72,16 @@ class Sharing:
 
     def vote(self, vote: Vote, reason: bytes) -> tuple[list[Vote], bool]:
         """Gives all ranks' votes, and whether this rank's slices must be run again."""
-        ballots = self.meetings.vote(vote, reason, self._wishes, self._layout)
+        ballots = self.sync_points.vote(vote, reason, self._wishes, self._layout)
         self._is_aligned = all(ballot.layout == self._layout for ballot in ballots)
         for ballot in ballots:
             self._wishes |= ballot.wishes
-        redo = any(ballot.meeting == Meeting.EMBEDDINGS for ballot in ballots)
+        redo = any(ballot.sync_point == SyncPoint.EMBEDDINGS for ballot in ballots)
         return list(map(_vote_in, ballots)), redo
 
     def _align(self) -> None:
         """Some rank lacks a gradient or a term that another has, or has other buffers."""
-        payloads = self.meetings.meet(Meeting.LAYOUT, pickle.dumps(self._description))
+        payloads = self.sync_points.meet(SyncPoint.LAYOUT, pickle.dumps(self._description))
         names, gradients, shapes = zip(*map(pickle.loads, payloads), strict=True)
         self._place_losses(sorted(set().union(*names)))
         for parameter, *has in zip(self._inventory.parameters, *gradients, strict=False):
@@ -91,7 +91,7 @@ class Sharing:
             self._buffers = []
         each_buffer = zip(self._buffers, *shapes, strict=False)
         self._buffers = [buffer for buffer, *seen in each_buffer if len(set(seen)) == 1]
-        self.meetings.meet(Meeting.ALIGNED)
+        self.sync_points.meet(SyncPoint.ALIGNED)
 
     def sum(self, result: Result, with_gradients: bool) -> None:
         if not self._is_aligned:
@@ -113,8 +113,8 @@ class Sharing:
 
     def meet_before_step(self) -> None:
         """So that no rank changes its weights after another has failed to get this far."""
-        if self._wishes & _MEETING_BEFORE_STEP:
-            self.meetings.meet(Meeting.READY)
+        if self._wishes & _SYNC_BEFORE_STEP:
+            self.sync_points.meet(SyncPoint.READY)
 
 
 def _vote_in(ballot: Ballot) -> Vote:

@@ -1,5 +1,5 @@
-"""Keeps the ranks in step. Each casts one ballot in every meeting. A rank that has failed casts its
-vote in whichever meeting the others have come to, and that ends their part too."""
+"""Keeps the ranks in step. Each casts one ballot at every sync point. A rank that has failed casts
+its vote at whichever point the others have come to, and that ends their part too."""
 
 import enum
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ Vote = tuple[int, bool, bool]
 _YES: Vote = (_core.OK, False, True)
 
 
-class Meeting(enum.IntEnum):
+class SyncPoint(enum.IntEnum):
     START = enum.auto()
     WEIGHTS = enum.auto()
     EMBEDDINGS = enum.auto()
@@ -26,7 +26,7 @@ class Meeting(enum.IntEnum):
     VOTE = enum.auto()
 
 
-class Meetings:
+class SyncPoints:
     def __init__(self, channel: Channel, max_wait_seconds: float) -> None:
         self._channel = channel
         # The attempts between waits take time too.
@@ -39,18 +39,18 @@ class Meetings:
         self._verdict: list[Ballot] | None = None
 
     def _blame(self, rank: int, reason: bytes) -> list[Ballot]:
-        ballots = [Ballot(Meeting.VOTE)] * self.count
-        ballots[rank] = Ballot(Meeting.VOTE, _core.FAILED, payload=reason)
+        ballots = [Ballot(SyncPoint.VOTE)] * self.count
+        ballots[rank] = Ballot(SyncPoint.VOTE, _core.FAILED, payload=reason)
         return ballots
 
     def _find_stray(self, ballots: list[Ballot]) -> int | None:
         """New embeddings may meet votes, whose ranks then compute theirs again."""
-        own, mixable = ballots[self.rank], {Meeting.EMBEDDINGS, Meeting.VOTE}
+        own, mixable = ballots[self.rank], {SyncPoint.EMBEDDINGS, SyncPoint.VOTE}
         for rank, other in enumerate(ballots):
-            is_same_meeting = (
-                other.meeting == own.meeting or {other.meeting, own.meeting} == mixable
+            is_same_point = (
+                other.sync_point == own.sync_point or {other.sync_point, own.sync_point} == mixable
             )
-            if other.program != own.program or not is_same_meeting:
+            if other.program != own.program or not is_same_point:
                 return rank
         return None
 
@@ -63,7 +63,7 @@ class Meetings:
         )
         ballots = self._channel.exchange(ballot, self._extra_time)
         for rank, other in enumerate(ballots):
-            if other.meeting == LOST:
+            if other.sync_point == LOST:
                 self._channel.lasting_verdict = self._blame(
                     rank, b"contact is lost: " + other.payload
                 )
@@ -74,9 +74,9 @@ class Meetings:
         return self._blame(stray, b"it has another model, or has come to another call of the tuner")
 
     def _hold(
-        self, meeting: Meeting, vote: Vote, payload: bytes, wishes: int = 0, layout: int = 0
+        self, sync_point: SyncPoint, vote: Vote, payload: bytes, wishes: int = 0, layout: int = 0
     ) -> list[Ballot]:
-        own = Ballot(meeting, *vote, wishes, self.program, layout, len(payload), payload)
+        own = Ballot(sync_point, *vote, wishes, self.program, layout, len(payload), payload)
         # A verdict that was made up in place of the others' ballots must not hide this rank's.
         ballots = [
             own if rank == self.rank and not ballot.status else ballot
@@ -87,20 +87,20 @@ class Meetings:
                 self.reasons[rank] = ballot.payload.decode(errors="replace")
         return ballots
 
-    def meet(self, meeting: Meeting, payload: bytes = b"") -> list[bytes]:
+    def meet(self, sync_point: SyncPoint, payload: bytes = b"") -> list[bytes]:
         """Inside an action. Gives each rank's payload, or raises Overruled."""
         while True:
-            ballots = self._hold(meeting, _YES, payload)
+            ballots = self._hold(sync_point, _YES, payload)
             if any(ballot.status for ballot in ballots):
                 self._verdict = ballots
                 raise Overruled(self.reasons)
-            if all(ballot.meeting == meeting for ballot in ballots):
+            if all(ballot.sync_point == sync_point for ballot in ballots):
                 return self._channel.complete(ballots, payload)
 
     def vote(self, vote: Vote, reason: bytes, wishes: int, layout: int) -> list[Ballot]:
-        """After Overruled, this rank has already been to the meeting that counts."""
+        """After Overruled, this rank has already been to the sync point that counts."""
         verdict, self._verdict = self._verdict, None
-        return verdict or self._hold(Meeting.VOTE, vote, reason, wishes, layout)
+        return verdict or self._hold(SyncPoint.VOTE, vote, reason, wishes, layout)
 
     @contextmanager
     def attending(self) -> Iterator[None]:

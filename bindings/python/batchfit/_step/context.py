@@ -14,7 +14,7 @@ from .._rollback.gradients import SavedGradients
 from .._rollback.state import StepState
 from .._update.updater import Updater
 from . import batch_norm
-from .float32_accumulation import WideSums
+from .float32_accumulation import Float32Accumulation
 
 if TYPE_CHECKING:
     from .._parallel.peers import Peers
@@ -37,7 +37,7 @@ class Context:
         self.on_give_up = on_give_up
         self.state = StepState(tracked)
         self.saved_gradients = SavedGradients()
-        self.wide_sums = WideSums()
+        self.float32_accumulation = Float32Accumulation()
         self.devices = Devices([])
         self.watches_peak = machine.settings()["watches_peak"]
         self.signature: Signature | None = None

@@ -106,7 +106,7 @@ class Driver:
             raise
         finally:
             if self._job.sharing is not None:
-                self._job.sharing.meetings.owes_vote = owes_vote
+                self._job.sharing.sync_points.owes_vote = owes_vote
 
     def _clean_up(self) -> None:
         context = self._context
@@ -148,7 +148,7 @@ class Driver:
         rank, sharing = self._machine.blamed_rank(), self._job.sharing
         if rank is None or sharing is None:
             return None
-        return self._machine.explain(sharing.meetings.reasons.get(rank))
+        return self._machine.explain(sharing.sync_points.reasons.get(rank))
 
     def _explain(self) -> str:
         if (blamed := self._explain_blame()) is not None:
@@ -215,7 +215,7 @@ class Driver:
         assert sharing is not None
         error = None if vote[0] == _core.OK or isinstance(self._error, Overruled) else self._error
         votes, redo = sharing.vote(vote, b"" if error is None else summarise(error))
-        for other in sharing.meetings.reasons.values():
+        for other in sharing.sync_points.reasons.values():
             self._machine.set_detail(other.encode())
         return self._machine.report_votes(votes, redo)
 
@@ -254,11 +254,11 @@ class Driver:
         self._update_faults += in_update
         if in_update:
             # The first fault may have been a passing one, and another update gives other bits.
-            freed_own = self._update_faults > 1 and context.updater.turn_lean(
+            freed_own = self._update_faults > 1 and context.updater.use_single_tensor(
                 self._job.inventory.optimizers
             )
         else:
-            freed_own = is_smallest and context.wide_sums.give_up()
+            freed_own = is_smallest and context.float32_accumulation.give_up()
         collected = self._collector.collect(was_probe, had_fit or in_update or is_smallest)
         emptied = context.devices.empty_caches()
         context.devices.have_flushed()

@@ -12,7 +12,7 @@ _MAX_NARROW_SLICES = 16
 _STEPS_WITHOUT_ROOM = 256
 
 
-class WideSums:
+class Float32Accumulation:
     """Adds many slices' 16-bit gradients in float32, where late ones are not rounded away."""
 
     def __init__(self) -> None:

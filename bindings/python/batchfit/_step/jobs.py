@@ -150,10 +150,10 @@ class GradientJob(Job):
         if index > 0:
             self.batch.refuse_edited(shared_only=True)
         else:
-            self.context.wide_sums.begin(self.inventory.parameters, slices)
+            self.context.float32_accumulation.begin(self.inventory.parameters, slices)
         self.differentiate(first, count, index, slices)
         if slices > 1:
-            self.context.wide_sums.add_slice(is_last=index == slices - 1)
+            self.context.float32_accumulation.add_slice(is_last=index == slices - 1)
         if index < slices - 1:
             return
         self.result.loss = self.loss.finish()
@@ -194,7 +194,7 @@ class GradientJob(Job):
         self.result = Result()
         self._outputs = None
         self.loss.restart()
-        self.context.wide_sums.release()
+        self.context.float32_accumulation.release()
         if self.updates:
             self.inventory.clear_gradients()
 

@@ -23,7 +23,7 @@ def has_many_tensor_step(group: dict[str, Any]) -> bool:
     )
 
 
-def estimate_need(optimizers: Sequence[torch.optim.Optimizer], is_lean: bool) -> Needs:
+def estimate_need(optimizers: Sequence[torch.optim.Optimizer], single_tensor: bool) -> Needs:
     """The temporaries of an update. Too high an estimate only costs a snapshot."""
     needs: dict[torch.device, int] = {}
     for optimizer in optimizers:
@@ -37,7 +37,7 @@ def estimate_need(optimizers: Sequence[torch.optim.Optimizer], is_lean: bool) ->
             copies = copies_gradient + (
                 1 if is_sgd or isinstance(optimizer, torch.optim.Adam) else 2
             )
-            at_once = "foreach" not in group or (has_many_tensor_step(group) and not is_lean)
+            at_once = "foreach" not in group or (has_many_tensor_step(group) and not single_tensor)
             sizes: dict[torch.device, list[int]] = {}
             for parameter in group["params"]:
                 if parameter.requires_grad:

@@ -15,7 +15,7 @@ from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
 from .need import Needs, can_reserve, estimate_need, has_many_tensor_step
 
-_LEAN_UPDATES = 256
+_SINGLE_TENSOR_UPDATES = 256
 _INTERRUPTIBLE = nullcontext()
 
 
@@ -38,7 +38,7 @@ class Updater:
         self.held_interruptions = HeldInterruptions()
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
-        self._lean_for = 0
+        self._single_tensor_for = 0
         self._newcomers: list[int] = []
         self._warn_of_no_room = OneWarning(
             "no host memory to guard the update (%s); a fault will tear it"
@@ -72,7 +72,7 @@ class Updater:
         if self.guard == _core.GUARD_SNAPSHOT or newcomers:
             return True
         if self._needs is None:
-            self._needs = estimate_need(optimizers, self._lean_for > 0)
+            self._needs = estimate_need(optimizers, self._single_tensor_for > 0)
         return not can_reserve(self._needs)
 
     def guard_update(self, inventory: Inventory, is_wanted: bool | None = None) -> None:
@@ -141,9 +141,9 @@ class Updater:
             return
         self._updated.update(self._newcomers)
         self._state_count = sum([len(optimizer.state) for optimizer in inventory.optimizers])
-        if self._lean_for > 0:
-            self._lean_for -= 1
-            self._needs = self._needs if self._lean_for else None
+        if self._single_tensor_for > 0:
+            self._single_tensor_for -= 1
+            self._needs = self._needs if self._single_tensor_for else None
 
     def _unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
         if self.scaler is None or not self.scaler.is_enabled():
@@ -165,7 +165,9 @@ class Updater:
         overflowed: bool,
     ) -> None:
         """An overflow in one optimizer holds all back, so that no update is partial."""
-        groups = [g for o in optimizers for g in o.param_groups] if self._lean_for > 0 else []
+        groups = (
+            [g for o in optimizers for g in o.param_groups] if self._single_tensor_for > 0 else []
+        )
         choices = [(group, group["foreach"]) for group in groups if has_many_tensor_step(group)]
         try:
             for group, _ in choices:
@@ -188,13 +190,13 @@ class Updater:
             if self.scaler._growth_tracker is None:
                 self.scaler._scale = None
 
-    def turn_lean(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
+    def use_single_tensor(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
         """Updates one tensor at a time for a while. Tells whether that needs less memory."""
-        if self._lean_for > 0 or not any(
+        if self._single_tensor_for > 0 or not any(
             has_many_tensor_step(g) for o in optimizers for g in o.param_groups
         ):
             return False
-        self._lean_for, self._needs = _LEAN_UPDATES, None
+        self._single_tensor_for, self._needs = _SINGLE_TENSOR_UPDATES, None
         return True
 
     def release(self) -> None:
