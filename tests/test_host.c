@@ -1,10 +1,10 @@
 /* The reading of /proc and of cgroups, on files that the test writes. */
 #include "support/files.h"
-#include "system/host.h"
+#include "system/system.h"
 
 static void assert_host(int64_t free_bytes, int64_t total_bytes, int64_t other_bytes) {
     bf_reading reading;
-    bf_host_read_room(".", &reading);
+    bf_system_read_room(".", &reading);
     assert_int_equal(reading.free_bytes, free_bytes);
     assert_int_equal(reading.total_bytes, total_bytes);
     assert_int_equal(reading.other_bytes, other_bytes);

@@ -1,7 +1,7 @@
 /* Ten million steps of uneven length, under a limit that keeps moving. */
 #include "support/files.h"
 #include "support/wrapped.h"
-#include "system/host.h"
+#include "system/system.h"
 
 #ifdef __SANITIZE_ADDRESS__
 enum { STEPS = 1000000, STEPS_WITH_PROFILE = 5000 };
@@ -52,7 +52,7 @@ TEST(no_sample_is_lost_and_memory_stays_flat) {
     for (int i = 0; i < STEPS; i++) {
         if (i == STEPS_WITH_PROFILE)
             assert_ok(bf_tuner_set_option(owner->tuner, "profile", "", NULL));
-        if (i == STEPS / 10) early_bytes = bf_host_read_heap().held_bytes;
+        if (i == STEPS / 10) early_bytes = bf_system_read_heap().held_bytes;
         if (i % 500 == 0) room = random_between(&random, 4000, 50000);
         bf_pool_set_limit(owner->pool, (size_t)room);
         job.samples = random_between(&random, 250, 256);
@@ -66,7 +66,7 @@ TEST(no_sample_is_lost_and_memory_stays_flat) {
     assert_int_equal(tuner_stats(owner->tuner, NULL).faults_recovered, run.faults);
     assert_int_equal(run.samples_applied, samples);
     assert_int_equal(wrapped_heap.allocations, allocations);
-    assert_true(bf_host_read_heap().held_bytes - early_bytes < 1 << 20);
+    assert_true(bf_system_read_heap().held_bytes - early_bytes < 1 << 20);
     assert_int_equal(owner->warnings, 0);
 }
 

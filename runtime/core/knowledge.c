@@ -24,7 +24,7 @@ const bf_field bf_deciding_counts[] = {
     {NULL, 0},
 };
 
-const bf_field bf_mark_lists[] = {
+const bf_field bf_observation_lists[] = {
     FIELD("fits", search.fits),
     FIELD("failures", search.failures),
     FIELD("too_large", search.too_large),
@@ -46,28 +46,32 @@ bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
     return true;
 }
 
-void bf_mark_split(const bf_mark *mark, int64_t parts[BF_MARK_PARTS]) {
-    const int64_t values[] = {mark->load.size, mark->load.slice, mark->load.accumulating,
-                              mark->since, mark->free_bytes};
+void bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]) {
+    const int64_t values[] = {observation->load.size, observation->load.slice,
+                              observation->load.accumulating, observation->since,
+                              observation->free_bytes};
     memcpy(parts, values, sizeof values);
 }
 
-bool bf_marks_add_parts(bf_marks *marks, const int64_t parts[BF_MARK_PARTS]) {
+bool bf_observations_add_parts(bf_observations *observations,
+                               const int64_t parts[BF_OBSERVATION_PARTS]) {
     static const int64_t lowest[] = {0, 1, 0, 0, BF_UNKNOWN};
     static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, MAX_COUNT, MAX_COUNT, INT64_MAX};
-    for (int i = 0; i < BF_MARK_PARTS; i++)
+    for (int i = 0; i < BF_OBSERVATION_PARTS; i++)
         if (parts[i] < lowest[i] || parts[i] > highest[i]) return false;
-    bf_marks_add(marks, (bf_mark){{parts[0], parts[1], parts[2] != 0}, parts[3], parts[4]});
+    bf_observations_add(observations,
+                        (bf_observation){{parts[0], parts[1], parts[2] != 0}, parts[3], parts[4]});
     return true;
 }
 
 void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source) {
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
         *bf_count_in(target, field) = *bf_count_in(source, field);
-    for (const bf_field *field = bf_mark_lists; field->name; field++) {
-        const bf_marks *marks = bf_marks_in(source, field);
-        memcpy(bf_marks_in(target, field), marks,
-               offsetof(bf_marks, items) + (size_t)marks->count * sizeof(bf_mark));
+    for (const bf_field *field = bf_observation_lists; field->name; field++) {
+        const bf_observations *observations = bf_observations_in(source, field);
+        memcpy(bf_observations_in(target, field), observations,
+               offsetof(bf_observations, items) +
+                   (size_t)observations->count * sizeof(bf_observation));
     }
 }
 
@@ -75,13 +79,14 @@ uint64_t bf_knowledge_hash(const bf_job_record *job) {
     uint64_t hash = 0;
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
         hash = bf_hash(hash, *bf_count_in(job, field));
-    for (const bf_field *field = bf_mark_lists; field->name; field++) {
-        const bf_marks *marks = bf_marks_in(job, field);
-        hash = bf_hash(hash, marks->count);
-        for (int i = 0; i < marks->count; i++) {
-            int64_t parts[BF_MARK_PARTS];
-            bf_mark_split(&marks->items[i], parts);
-            for (int part = 0; part < BF_MARK_PARTS; part++) hash = bf_hash(hash, parts[part]);
+    for (const bf_field *field = bf_observation_lists; field->name; field++) {
+        const bf_observations *observations = bf_observations_in(job, field);
+        hash = bf_hash(hash, observations->count);
+        for (int i = 0; i < observations->count; i++) {
+            int64_t parts[BF_OBSERVATION_PARTS];
+            bf_observation_split(&observations->items[i], parts);
+            for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
+                hash = bf_hash(hash, parts[part]);
         }
     }
     return hash | 1;

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "diagnosis.h"
+#include "diagnosis/diagnosis.h"
 #include "drill.h"
 #include "error.h"
 #include "ladder.h"

@@ -13,7 +13,7 @@
 #define BF_CORE_MACHINE_H
 
 #include "causes.h"
-#include "history.h"
+#include "diagnosis/history.h"
 #include "jobs.h"
 #include "options.h"
 

@@ -35,9 +35,9 @@ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return bf_min(bf_max(value, low), high);
 }
 
-static int64_t smallest_slice(const bf_marks *marks, int64_t size) {
-    const bf_mark *mark = bf_marks_smallest(marks, size);
-    return mark ? mark->load.slice : INT64_MAX;
+static int64_t smallest_slice(const bf_observations *observations, int64_t size) {
+    const bf_observation *observation = bf_observations_smallest(observations, size);
+    return observation ? observation->load.slice : INT64_MAX;
 }
 
 bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_t slice) {
@@ -47,14 +47,14 @@ bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_
 }
 
 bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    return bf_marks_find_heavier(&search->fits, load_of(batch, plan)) != NULL;
+    return bf_observations_find_heavier(&search->fits, load_of(batch, plan)) != NULL;
 }
 
 /* Halve, or take a size that is known to fit if that costs less than one more failure would. */
 static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_t failed_slice) {
     bf_plan half = bf_search_allowed(search, batch, (failed_slice + 1) / 2);
     bf_load failed = {batch->size, failed_slice, batch->accumulates};
-    int64_t fit_slice = bf_marks_largest_below(&search->fits, failed);
+    int64_t fit_slice = bf_observations_largest_below(&search->fits, failed);
     if (fit_slice == 0) return half;
     bf_plan fit = bf_search_allowed(search, batch, fit_slice);
     bool is_adjacent = bf_plan_next_larger(batch->rules, &fit).slice >= half.slice;
@@ -77,7 +77,7 @@ bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, cons
 
 /* One failure that no longer holds discredits all that were met in the same shortage or later. */
 static void end_shortage(bf_search *search, int64_t since) {
-    bf_marks_remove_heavier(&search->failures, NO_LOAD, since);
+    bf_observations_remove_heavier(&search->failures, NO_LOAD, since);
     search->changed_at = search->step;
     search->drops_in_a_row = 0;
     search->room_came_back = true;
@@ -87,7 +87,7 @@ static void heed_reading(bf_search *search, int64_t free_bytes) {
     for (int i = search->failures.count - 1; i >= 0; i--) {
         int64_t then = search->failures.items[i].free_bytes;
         if (then == BF_UNKNOWN || free_bytes - then <= then / READING_NOISE) continue;
-        bf_marks_remove(&search->failures, i);
+        bf_observations_remove(&search->failures, i);
         search->drops_in_a_row = 0;
         search->room_came_back = true;
     }
@@ -105,8 +105,9 @@ static bool is_creeping(const bf_search *search) {
     return search->drops_in_a_row > CREEPING_DROPS;
 }
 
-static bool is_probe_due(const bf_search *search, const bf_mark *failure, const bf_plan *safe,
-                         const bf_plan *probe, const bf_plan *top, bool has_reading) {
+static bool is_probe_due(const bf_search *search, const bf_observation *failure,
+                         const bf_plan *safe, const bf_plan *probe, const bf_plan *top,
+                         bool has_reading) {
     int64_t longest = MAX_INTERVAL;
     if (!has_reading)
         longest = clamp(failure_cost(probe) * PROBE_SHARE / step_cost(safe), MIN_BLIND_INTERVAL,
@@ -126,7 +127,7 @@ static bf_plan test_for_blip(const bf_search *search, const bf_batch *batch, con
 
 /* The whole batch holds no earlier gradients, so it may fit where slices do not. That is likely
  * when the first slice passed and a later one failed. */
-static bool is_whole_due(const bf_search *search, const bf_mark *failure) {
+static bool is_whole_due(const bf_search *search, const bf_observation *failure) {
     int64_t shortest = failure->load.accumulating ? MIN_INTERVAL : MIN_WHOLE_INTERVAL;
     return is_due(search, failure->since, search->whole_failed_at, shortest, MAX_INTERVAL);
 }
@@ -134,7 +135,7 @@ static bool is_whole_due(const bf_search *search, const bf_mark *failure) {
 /* Gives a size that failed another chance, if its time has come. */
 static bool retry_failure(const bf_search *search, const bf_batch *batch, const bf_plan *safe,
                           const bf_plan *top, bool has_reading, bf_plan *probe) {
-    const bf_mark *failure = bf_marks_smallest(&search->failures, batch->size);
+    const bf_observation *failure = bf_observations_smallest(&search->failures, batch->size);
     if (!failure || failure->load.slice > top->slice) return false;
     bf_plan below = bf_search_allowed(search, batch, failure->load.slice - 1);
     *probe = bf_plan_next_larger(batch->rules, &below);
@@ -191,10 +192,10 @@ static void weigh_drop(bf_search *search, const bf_plan *landed) {
 void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
     bf_load load = load_of(batch, plan);
     if (search->drop.step == search->step) weigh_drop(search, plan);
-    if (!bf_marks_keep_heaviest(&search->fits, load)) return;
-    /* Only the smallest slices can run against such a mark: it came from an odd sample. */
-    bf_marks_remove_lighter(&search->too_large, load);
-    const bf_mark *disproved = bf_marks_find_lighter(&search->failures, load);
+    if (!bf_observations_keep_heaviest(&search->fits, load)) return;
+    /* Only the smallest slices can run against such an observation: it came from an odd sample. */
+    bf_observations_remove_lighter(&search->too_large, load);
+    const bf_observation *disproved = bf_observations_find_lighter(&search->failures, load);
     if (disproved) end_shortage(search, disproved->since);
 }
 
@@ -210,17 +211,17 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
     bool dropped = search->drop.step == search->step;
     if (dropped) search->drop.wasted += failure_cost(plan);
     if (plan->slices == 1) search->whole_failed_at = search->step;
-    bf_marks_remove_heavier(&search->fits, load, 0);
+    bf_observations_remove_heavier(&search->fits, load, 0);
 
-    bf_marks *failures = &search->failures;
-    if (bf_marks_find_lighter(failures, load)) {
+    bf_observations *failures = &search->failures;
+    if (bf_observations_find_lighter(failures, load)) {
         search->probe_failed_at = search->step;
         return;
     }
     bool is_new_shortage = dropped || failures->count == 0;
     int64_t since = is_new_shortage ? search->step : failures->items[failures->count - 1].since;
-    bf_marks_remove_heavier(failures, load, since);
-    bf_marks_add(failures, (bf_mark){load, since, free_bytes});
+    bf_observations_remove_heavier(failures, load, since);
+    bf_observations_add(failures, (bf_observation){load, since, free_bytes});
 }
 
 bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_plan *plan,
@@ -228,19 +229,20 @@ bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_pl
     search->strained_in_a_row = strained ? search->strained_in_a_row + 1 : 0;
     if (!strained) return false;
     bf_load load = load_of(batch, plan);
-    bool was_probe = bf_marks_find_lighter(&search->failures, load) != NULL;
+    bool was_probe = bf_observations_find_lighter(&search->failures, load) != NULL;
     if (!was_probe && search->strained_in_a_row < MAX_STRAINED_STEPS) return false;
     search->strained_in_a_row = 0;
     /* Without its fit it is no drop, and so is not tested for a blip. */
-    bf_marks_remove_heavier(&search->fits, load, 0);
+    bf_observations_remove_heavier(&search->fits, load, 0);
     bf_search_note_failure(search, batch, plan, plan->slices - 1, BF_UNKNOWN);
     return true;
 }
 
 void bf_search_bar(bf_search *search, bf_load load, bf_origin origin) {
-    bf_marks_remove_heavier(&search->fits, load, 0);
-    bf_marks *marks = &search->too_large;
-    if (bf_marks_keep_lightest(marks, load)) marks->items[marks->count - 1].since = origin;
+    bf_observations_remove_heavier(&search->fits, load, 0);
+    bf_observations *observations = &search->too_large;
+    if (bf_observations_keep_lightest(observations, load))
+        observations->items[observations->count - 1].since = origin;
 }
 
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan) {

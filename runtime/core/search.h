@@ -6,7 +6,7 @@
 
 #include <batchfit/status.h>
 
-#include "marks.h"
+#include "observations.h"
 #include "plan.h"
 
 typedef struct bf_batch {
@@ -35,12 +35,12 @@ typedef struct bf_search {
     int64_t strained_in_a_row;
     int64_t room_came_back; /* not 0, so the next probe aims high */
     bf_drop drop;
-    bf_marks fits, failures, too_large;
+    bf_observations fits, failures, too_large;
 } bf_search;
 
 /* Whether a memory reading could change the next choice. */
 static inline bool bf_search_wants_reading(const bf_search *search, int64_t size) {
-    return search->failures.count > 0 && bf_marks_smallest(&search->failures, size);
+    return search->failures.count > 0 && bf_observations_smallest(&search->failures, size);
 }
 
 /* Starts a step, and gives its first plan. `free_bytes` may be BF_UNKNOWN. */

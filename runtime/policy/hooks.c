@@ -4,7 +4,7 @@
 #include <lauxlib.h>
 
 #include "core/error.h"
-#include "core/findings.h"
+#include "diagnosis/findings.h"
 #include "policy.h"
 #include "system/system.h"
 #include "values.h"

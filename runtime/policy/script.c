@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "system/files.h"
+#include "system/system.h"
 
 enum { MAX_SCRIPT_BYTES = 1 << 20 };
 

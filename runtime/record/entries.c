@@ -65,13 +65,13 @@ static bool take_name(span *line, char name[BF_MAX_NAME_BYTES + 1]) {
     return true;
 }
 
-static bool take_marks(span *line, bf_marks *marks) {
-    marks->count = 0;
-    int64_t parts[BF_MARK_PARTS] = {0};
+static bool take_observations(span *line, bf_observations *observations) {
+    observations->count = 0;
+    int64_t parts[BF_OBSERVATION_PARTS] = {0};
     while (take_number(line, " ", &parts[0]))
         if (!take_number(line, ",", &parts[1]) || !take_number(line, ",", &parts[2]) ||
-            !take_number(line, ",", &parts[4]) || marks->count == BF_MAX_MARKS ||
-            !bf_marks_add_parts(marks, parts))
+            !take_number(line, ",", &parts[4]) || observations->count == BF_MAX_OBSERVATIONS ||
+            !bf_observations_add_parts(observations, parts))
             return false;
     return true;
 }
@@ -104,7 +104,8 @@ static bool parse_entry(span line, bf_entry *entry) {
         !take_name(&line, entry->name) || (entry->is_note && !take_note(&line, entry)))
         return false;
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
-        if (!take_text(&line, list_names[i]) || !take_marks(&line, &entry->lists[i])) return false;
+        if (!take_text(&line, list_names[i]) || !take_observations(&line, &entry->lists[i]))
+            return false;
     if (!entry->is_note && !take_proofs(&line, &entry->proven)) return false;
     int64_t expected = checksum(first, line.at);
     int64_t sum;
@@ -154,10 +155,12 @@ void bf_entries_begin(bf_buffer *buffer) {
     bf_buffer_print(buffer, "%s%d\n", HEADER, BF_PROFILE_VERSION);
 }
 
-static void write_marks(bf_buffer *buffer, const bf_marks *marks) {
-    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
-        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64 ",%d,%" PRId64, mark->load.size,
-                        mark->load.slice, mark->load.accumulating, mark->free_bytes);
+static void write_observations(bf_buffer *buffer, const bf_observations *observations) {
+    for (const bf_observation *observation = observations->items;
+         observation < observations->items + observations->count; observation++)
+        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64 ",%d,%" PRId64, observation->load.size,
+                        observation->load.slice, observation->load.accumulating,
+                        observation->free_bytes);
 }
 
 static void write_proofs(bf_buffer *buffer, const bf_proven *proven) {
@@ -179,7 +182,7 @@ void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
                         entry->load.slice);
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++) {
         bf_buffer_print(buffer, "%s", list_names[i]);
-        write_marks(buffer, &entry->lists[i]);
+        write_observations(buffer, &entry->lists[i]);
     }
     if (!entry->is_note) write_proofs(buffer, &entry->proven);
     bf_buffer_print(buffer, " #%" PRId64 "\n",

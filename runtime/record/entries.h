@@ -1,11 +1,10 @@
 /* The profile's text: a header, one entry a line with its checksum, and a footer.
  *
  *     batchfit profile 1
- *     job <owner> fits <marks> failures <marks> too_large <marks> proven <proofs> #<sum>
- *     note <owner> <lock> <size> <slice> #<sum>
- *     end
+ *     job <owner> fits <observations> failures <observations> too_large <observations> proven
+ * <proofs> #<sum> note <owner> <lock> <size> <slice> #<sum> end
  *
- * An owner is <model> <capacity> :<name>, with the name percent-encoded. A mark is
+ * An owner is <model> <capacity> :<name>, with the name percent-encoded. An observation is
  * size,slice,accumulating,free_bytes, and a proof size,slice. */
 #ifndef BF_RECORD_ENTRIES_H
 #define BF_RECORD_ENTRIES_H
@@ -16,7 +15,7 @@
 
 enum { BF_PROFILE_VERSION = 1 };
 
-typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_MARKS, BF_ENTRY_LISTS } bf_entry_list;
+typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_OBSERVATIONS, BF_ENTRY_LISTS } bf_entry_list;
 
 typedef struct bf_identity {
     int64_t model;    /* a hash, of 62 bits at most */
@@ -29,7 +28,7 @@ typedef struct bf_entry {
     char name[BF_MAX_NAME_BYTES + 1];
     int32_t lock; /* of a note: held for as long as its writer lives */
     bf_load load; /* of a note */
-    bf_marks lists[BF_ENTRY_LISTS];
+    bf_observations lists[BF_ENTRY_LISTS];
     bf_proven proven;
 } bf_entry;
 

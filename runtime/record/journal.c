@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/findings.h"
 #include "core/knowledge.h"
 #include "core/status.h"
+#include "diagnosis/findings.h"
 #include "lines.h"
-#include "log/messages.h"
+#include "messages.h"
 #include "system/system.h"
 
 enum { SUMMARY_SHARE = 32, MIN_SUMMARY_STEPS = 10, MAX_SUMMARY_STEPS = 1000 };
@@ -86,13 +86,15 @@ static void add_options(bf_lines *lines, const bf_options *options) {
     bf_lines_leave(lines, '}');
 }
 
-static void add_marks(bf_lines *lines, const char *key, const bf_marks *marks) {
+static void add_observations(bf_lines *lines, const char *key,
+                             const bf_observations *observations) {
     bf_lines_enter(lines, key, '[');
-    for (int i = 0; i < marks->count; i++) {
-        int64_t parts[BF_MARK_PARTS];
-        bf_mark_split(&marks->items[i], parts);
+    for (int i = 0; i < observations->count; i++) {
+        int64_t parts[BF_OBSERVATION_PARTS];
+        bf_observation_split(&observations->items[i], parts);
         bf_lines_enter(lines, NULL, '[');
-        for (int part = 0; part < BF_MARK_PARTS; part++) bf_lines_integer(lines, NULL, parts[part]);
+        for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
+            bf_lines_integer(lines, NULL, parts[part]);
         bf_lines_leave(lines, ']');
     }
     bf_lines_leave(lines, ']');
@@ -103,8 +105,8 @@ static void add_knowledge(bf_lines *lines, const bf_job_record *job) {
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
         if (*bf_count_in(job, field) != 0)
             bf_lines_integer(lines, field->name, *bf_count_in(job, field));
-    for (const bf_field *field = bf_mark_lists; field->name; field++)
-        add_marks(lines, field->name, bf_marks_in(job, field));
+    for (const bf_field *field = bf_observation_lists; field->name; field++)
+        add_observations(lines, field->name, bf_observations_in(job, field));
     bf_lines_leave(lines, '}');
 }
 

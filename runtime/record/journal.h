@@ -3,7 +3,7 @@
 #define BF_RECORD_JOURNAL_H
 
 #include "core/machine.h"
-#include "log/log.h"
+#include "log.h"
 
 enum { BF_JOURNAL_VERSION = 1 };
 

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "system/files.h"
+#include "system/system.h"
 
 /* Appending to a data set or a script that was named by mistake would damage it. Kills may have
  * torn any number of first lines within their opening. */

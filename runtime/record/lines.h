@@ -3,7 +3,7 @@
 #define BF_RECORD_LINES_H
 
 #include "buffer.h"
-#include "log/log.h"
+#include "log.h"
 
 /* More than the longest line, which is three paths with every byte escaped. */
 enum { BF_LINE_BYTES = 96 << 10 };

@@ -15,8 +15,8 @@ static const double RETRY_SECONDS = 1;
 
 typedef struct {
     bf_proven proven;
-    uint64_t saved_hash; /* of the marks in the file */
-    bool overwrites;     /* the file's marks have been forgotten */
+    uint64_t saved_hash; /* of the observations in the file */
+    bool overwrites;     /* the file's observations have been forgotten */
 } job_notes;
 
 struct bf_profile {
@@ -49,16 +49,18 @@ static bool is_for_job(const bf_profile *profile, const bf_entry *entry) {
            strcmp(entry->name, profile->job->name) == 0;
 }
 
-static uint64_t hash_marks(uint64_t hash, const bf_marks *marks) {
-    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
-        hash =
-            bf_hash(bf_hash(hash, mark->load.size), mark->load.slice * 2 + mark->load.accumulating);
-    return bf_hash(hash, marks->count);
+static uint64_t hash_observations(uint64_t hash, const bf_observations *observations) {
+    for (const bf_observation *observation = observations->items;
+         observation < observations->items + observations->count; observation++)
+        hash = bf_hash(bf_hash(hash, observation->load.size),
+                       observation->load.slice * 2 + observation->load.accumulating);
+    return bf_hash(hash, observations->count);
 }
 
 static uint64_t hash_job(const bf_search *search) {
-    return hash_marks(hash_marks(hash_marks(0, &search->fits), &search->failures),
-                      &search->too_large);
+    return hash_observations(
+        hash_observations(hash_observations(0, &search->fits), &search->failures),
+        &search->too_large);
 }
 
 static void label(const bf_profile *profile, bf_entry *entry) {
@@ -67,10 +69,13 @@ static void label(const bf_profile *profile, bf_entry *entry) {
 }
 
 /* Another process may have paid for these with its life. */
-static void adopt_too_large(bf_marks *too_large, const bf_marks *fits, const bf_entry *entry) {
-    const bf_marks *marks = &entry->lists[BF_TOO_LARGE_MARKS];
-    for (const bf_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
-        if (!bf_marks_find_heavier(fits, mark->load)) bf_marks_keep_lightest(too_large, mark->load);
+static void adopt_too_large(bf_observations *too_large, const bf_observations *fits,
+                            const bf_entry *entry) {
+    const bf_observations *observations = &entry->lists[BF_TOO_LARGE_OBSERVATIONS];
+    for (const bf_observation *observation = observations->items;
+         observation < observations->items + observations->count; observation++)
+        if (!bf_observations_find_heavier(fits, observation->load))
+            bf_observations_keep_lightest(too_large, observation->load);
 }
 
 static void write_own_entry(bf_profile *profile) {
@@ -79,12 +84,12 @@ static void write_own_entry(bf_profile *profile) {
     label(profile, own);
     own->lists[BF_FITS] = search->fits;
     own->lists[BF_FAILURES] = search->failures;
-    own->lists[BF_TOO_LARGE_MARKS] = search->too_large;
+    own->lists[BF_TOO_LARGE_OBSERVATIONS] = search->too_large;
     own->proven = notes_of(profile)->proven;
     bf_entry_reader reader = bf_store_entries(&profile->store);
     while (!notes_of(profile)->overwrites && bf_entries_read(&reader, &profile->other))
         if (!profile->other.is_note && is_for_job(profile, &profile->other))
-            adopt_too_large(&own->lists[BF_TOO_LARGE_MARKS], &search->fits, &profile->other);
+            adopt_too_large(&own->lists[BF_TOO_LARGE_OBSERVATIONS], &search->fits, &profile->other);
     bf_entries_write(&profile->store.new_text, own);
 }
 
@@ -93,7 +98,7 @@ static bool is_outdated(const bf_profile *profile, const bf_entry *entry) {
     if (!entry->is_note) return is_for_job(profile, entry);
     return entry->lock == profile->store.own_lock ||
            (is_for_job(profile, entry) && !bf_store_is_alive(&profile->store, entry) &&
-            bf_marks_find_lighter(&profile->job->search.too_large, entry->load));
+            bf_observations_find_lighter(&profile->job->search.too_large, entry->load));
 }
 
 /* The newest entries come first, so that a full file loses the oldest. */
@@ -121,7 +126,7 @@ static void save(bf_profile *profile) {
 }
 
 /* A search that knows something, as from a checkpoint, only gains what is too large. */
-static void take_marks(bf_profile *profile, const bf_entry *entry) {
+static void take_observations(bf_profile *profile, const bf_entry *entry) {
     bf_search *search = &profile->job->search;
     notes_of(profile)->proven = entry->proven;
     if (search->fits.count == 0 && search->failures.count == 0) {
@@ -130,9 +135,9 @@ static void take_marks(bf_profile *profile, const bf_entry *entry) {
         for (int i = 0; i < search->failures.count; i++)
             search->failures.items[i].since = search->step + 1;
     }
-    const bf_marks *marks = &entry->lists[BF_TOO_LARGE_MARKS];
-    for (int i = 0; i < marks->count; i++)
-        bf_search_bar(search, marks->items[i].load, BF_FROM_PROFILE);
+    const bf_observations *observations = &entry->lists[BF_TOO_LARGE_OBSERVATIONS];
+    for (int i = 0; i < observations->count; i++)
+        bf_search_bar(search, observations->items[i].load, BF_FROM_PROFILE);
 }
 
 static void take_kill(bf_profile *profile, const bf_entry *note, bf_journal *journal) {
@@ -152,7 +157,7 @@ static bool read_own_entry(bf_profile *profile) {
     for (bf_entry_reader reader = bf_store_entries(&profile->store);
          bf_entries_read(&reader, entry);) {
         *(is_same(entry->identity, profile->identity) ? &has_own : &has_others) = true;
-        if (!entry->is_note && is_for_job(profile, entry)) take_marks(profile, entry);
+        if (!entry->is_note && is_for_job(profile, entry)) take_observations(profile, entry);
     }
     return has_others && !has_own;
 }

@@ -6,8 +6,8 @@
 #define BF_RECORD_STORE_H
 
 #include "entries.h"
-#include "log/log.h"
-#include "system/files.h"
+#include "log.h"
+#include "system/system.h"
 
 enum { BF_PROFILE_BYTES = 1 << 20 };
 

@@ -1,8 +1,15 @@
-/* Clocks and the process. This folder has every call to the operating system, for a port's sake. */
+/* Every call to the operating system. Each platform implements this header in one file, and nothing
+ * in it allocates. */
 #ifndef BF_SYSTEM_SYSTEM_H
 #define BF_SYSTEM_SYSTEM_H
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
+
+#include "core/reading.h"
+
+/* ---- Clocks and the process. */
 
 /* From an arbitrary start. */
 double bf_system_seconds(void);
@@ -26,5 +33,65 @@ uint64_t bf_system_unique(const void *owner);
 
 /* To standard error, after the library's name. */
 void bf_system_write_line(const char *line);
+
+/* ---- Files. An int result is 0 or an errno value. */
+
+enum { BF_NO_FILE = -1, BF_RESOLVED_BYTES = 4096 };
+
+typedef struct bf_file_facts {
+    bool is_regular, is_pipe;
+    int64_t bytes;
+    uint64_t device, number; /* the same for every path to one file */
+} bf_file_facts;
+
+/* In each, a NULL path is standard input. */
+int bf_file_examine(const char *path, bf_file_facts *facts);
+int bf_file_open_to_read(const char *path, int *file);
+
+/* Waits for at least one byte, and gives none only at the end. */
+int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length);
+
+/* Reads up to `capacity` bytes. */
+int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length);
+
+/* The absolute path, past any links, of a regular file or of where one would be made. */
+int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]);
+
+/* Makes the file if need be. */
+int bf_file_open_to_append(const char *path, int *file);
+
+/* Up to `capacity` bytes from `offset`, or from the end if that is negative. Gives their number,
+ * which is 0 for anything but a regular file. */
+size_t bf_file_peek(int file, int64_t offset, char *bytes, size_t capacity);
+
+/* Fails where the write would pass the limit on a file's size, which would end the process. */
+int bf_file_append(int file, const char *bytes, size_t length);
+
+/* Sets *file to BF_NO_FILE, which is itself ignored. */
+void bf_file_close(int *file);
+
+/* Makes or overwrites the file. A failure leaves none. */
+int bf_file_write(const char *path, const char *bytes, size_t length);
+bool bf_file_exists(const char *path);
+int bf_file_rename(const char *from, const char *to);
+int bf_file_remove(const char *path);
+
+/* Takes one numbered lock of an open file, until that is closed or its process dies. EAGAIN if it
+ * is held, even by this process; other errors mean that the file system has no locks. */
+int bf_file_try_lock(int file, int32_t number);
+bool bf_file_is_locked(int file, int32_t number);
+
+/* ---- The machine's memory. A figure that cannot be read is BF_UNKNOWN. */
+
+typedef struct bf_heap {
+    int64_t held_bytes;  /* taken from malloc and not freed; failing that, all that is resident */
+    int64_t spare_bytes; /* freed, but not handed back to the system; 0 if unknown */
+} bf_heap;
+
+bf_heap bf_system_read_heap(void);
+
+/* Sets free, total and other bytes by the tightest of the machine, each enclosing cgroup and the
+ * process's own limits. `root` is "", or a folder that stands in for the file system. */
+void bf_system_read_room(const char *root, bf_reading *reading);
 
 #endif

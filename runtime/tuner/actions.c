@@ -1,7 +1,7 @@
 #include "actions.h"
 
-#include "course.h"
-#include "log/messages.h"
+#include "host/host.h"
+#include "record/messages.h"
 #include "system/system.h"
 
 /* How soon a wait notices an interruption from another thread. */
@@ -200,6 +200,6 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        action = bf_course_report(run->tuner, &outcome);
+        action = bf_host_report(run->tuner, &outcome);
     }
 }

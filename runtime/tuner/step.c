@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "actions.h"
-#include "course.h"
+#include "host/host.h"
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {
@@ -105,10 +105,10 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     bf_run run = {
         .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
     tuner->in_step = true;
-    bf_run_to_finish(&run, bf_course_begin(tuner, &request));
+    bf_run_to_finish(&run, bf_host_begin(tuner, &request));
     if (result) fill_result(&run, result);
     if (run.step->status != BF_OK)
-        bf_course_report_failure(tuner, result ? result->message : error.message);
+        bf_host_report_failure(tuner, result ? result->message : error.message);
     tuner->in_step = false;
     return run.step->status;
 }

@@ -3,17 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "course.h"
+#include "host/host.h"
+#include "host/records.h"
+#include "host/settings.h"
 #include "memory/backend.h"
 #include "memory/pool.h"
-#include "records.h"
-#include "settings.h"
 
 static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *error) {
     atomic_init(&tuner->interrupted, false);
     tuner->pool = config->pool;
     tuner->machine.options = &tuner->options;
-    tuner->machine.observe = bf_course_observe;
+    tuner->machine.observe = bf_host_observe;
     tuner->machine.observer = tuner;
     const bf_backend *backend = config->backend;
     if (!backend && config->pool) backend = bf_pool_backend(config->pool);

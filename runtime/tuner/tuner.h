@@ -5,10 +5,10 @@
 #include <stdatomic.h>
 
 #include "agreement.h"
-#include "log/log.h"
 #include "memory/caches.h"
 #include "memory/registry.h"
 #include "policy/policy.h"
+#include "record/log.h"
 #include "record/profile.h"
 
 struct bf_tuner {

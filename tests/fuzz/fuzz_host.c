@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "system/host.h"
+#include "system/system.h"
 
 /* In the order of making. Folders end with a slash. */
 static const char *const entries[] = {"proc/",
@@ -29,7 +29,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         REQUIRE((path[length - 1] == '/' ? mkdir(path, 0700) : symlink(input, path)) == 0);
     }
     bf_reading reading;
-    bf_host_read_room(root, &reading);
+    bf_system_read_room(root, &reading);
     REQUIRE(reading.free_bytes >= BF_UNKNOWN && reading.free_bytes <= reading.total_bytes);
     for (size_t i = count; i-- > 0;) {
         snprintf(path, sizeof path, "%s/%s", root, entries[i]);

@@ -1,8 +1,8 @@
 #include "actions.h"
 
-#include "log/messages.h"
+#include "host/host.h"
+#include "record/messages.h"
 #include "services.h"
-#include "tuner/course.h"
 #include "values.h"
 
 typedef struct {
@@ -121,6 +121,6 @@ void bf_carry_out_step(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        action = bf_course_report(run->tuner, &outcome);
+        action = bf_host_report(run->tuner, &outcome);
     }
 }

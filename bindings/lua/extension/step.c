@@ -2,7 +2,7 @@
 
 #include "actions.h"
 #include "core/status.h"
-#include "tuner/course.h"
+#include "host/host.h"
 #include "values.h"
 
 static int64_t read_integer(lua_State *lua, const char *field) {
@@ -70,8 +70,8 @@ static int run_job(lua_State *lua, bool evaluates) {
     run.tuner = object->tuner;
     run.step = &run.tuner->machine.step;
     bf_call_begin(&run.call, lua, object);
-    bf_carry_out_step(&run, bf_course_begin(run.tuner, &request));
-    if (run.step->status != BF_OK) bf_course_report_failure(run.tuner, run.message);
+    bf_carry_out_step(&run, bf_host_begin(run.tuner, &request));
+    if (run.step->status != BF_OK) bf_host_report_failure(run.tuner, run.message);
     bf_step_state ended = *run.step; /* for the same reason */
     bf_call_end(&run.call);
 

@@ -11,12 +11,12 @@ static bool put(PyObject *dict, const char *key, PyObject *value) {
     return is_put;
 }
 
-static PyObject *export_marks(const bf_marks *marks, bool have_origins) {
+static PyObject *export_observations(const bf_observations *observations, bool have_origins) {
     PyObject *list = PyList_New(0);
-    for (int i = 0; list && i < marks->count; i++) {
-        if (have_origins && marks->items[i].since == BF_FROM_PROFILE) continue;
-        int64_t parts[BF_MARK_PARTS];
-        bf_mark_split(&marks->items[i], parts);
+    for (int i = 0; list && i < observations->count; i++) {
+        if (have_origins && observations->items[i].since == BF_FROM_PROFILE) continue;
+        int64_t parts[BF_OBSERVATION_PARTS];
+        bf_observation_split(&observations->items[i], parts);
         PyObject *item =
             Py_BuildValue("[LLLLL]", (long long)parts[0], (long long)parts[1], (long long)parts[2],
                           (long long)parts[3], (long long)parts[4]);
@@ -32,9 +32,10 @@ static PyObject *export_job(const bf_job_record *job) {
         for (const bf_field *field = *list; dict && field->name; field++)
             if (!put(dict, field->name, PyLong_FromLongLong(*bf_count_in(job, field))))
                 Py_CLEAR(dict);
-    for (const bf_field *field = bf_mark_lists; dict && field->name; field++) {
-        const bf_marks *marks = bf_marks_in(job, field);
-        if (!put(dict, field->name, export_marks(marks, marks == &job->search.too_large)))
+    for (const bf_field *field = bf_observation_lists; dict && field->name; field++) {
+        const bf_observations *observations = bf_observations_in(job, field);
+        if (!put(dict, field->name,
+                 export_observations(observations, observations == &job->search.too_large)))
             Py_CLEAR(dict);
     }
     return dict;
@@ -59,15 +60,15 @@ static bool read_integer(PyObject *value, int64_t *integer) {
     return !overflow;
 }
 
-static bool import_marks(PyObject *list, bf_marks *marks) {
+static bool import_observations(PyObject *list, bf_observations *observations) {
     if (!list || !PyList_Check(list)) return false;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         PyObject *item = PyList_GetItem(list, i);
-        int64_t parts[BF_MARK_PARTS];
-        if (!PyList_Check(item) || PyList_Size(item) != BF_MARK_PARTS) return false;
-        for (int part = 0; part < BF_MARK_PARTS; part++)
+        int64_t parts[BF_OBSERVATION_PARTS];
+        if (!PyList_Check(item) || PyList_Size(item) != BF_OBSERVATION_PARTS) return false;
+        for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
             if (!read_integer(PyList_GetItem(item, part), &parts[part])) return false;
-        if (!bf_marks_add_parts(marks, parts)) return false;
+        if (!bf_observations_add_parts(observations, parts)) return false;
     }
     return true;
 }
@@ -80,8 +81,9 @@ static bool import_job(PyObject *dict, bf_job_record *job) {
                 !bf_count_set(job, field, count))
                 return refuse(field->name);
         }
-    for (const bf_field *field = bf_mark_lists; field->name; field++)
-        if (!import_marks(PyDict_GetItemString(dict, field->name), bf_marks_in(job, field)))
+    for (const bf_field *field = bf_observation_lists; field->name; field++)
+        if (!import_observations(PyDict_GetItemString(dict, field->name),
+                                 bf_observations_in(job, field)))
             return refuse(field->name);
     PyObject *waited = PyDict_GetItemString(dict, "waited_seconds");
     if (!waited || !(PyFloat_Check(waited) || PyLong_Check(waited)))

@@ -4,10 +4,10 @@
 #include "core/status.h"
 #include "core/votes.h"
 #include "cuda/codes.h"
-#include "log/messages.h"
-#include "system/host.h"
-#include "tuner/course.h"
-#include "tuner/records.h"
+#include "host/host.h"
+#include "host/records.h"
+#include "record/messages.h"
+#include "system/system.h"
 
 typedef struct {
     PyObject_HEAD bf_tuner *tuner;
@@ -92,7 +92,7 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
         return PyErr_Format(PyExc_ValueError, "%s", error.message);
-    return PyLong_FromLong(bf_course_begin(tuner_of(self), &request));
+    return PyLong_FromLong(bf_host_begin(tuner_of(self), &request));
 }
 
 static bool has_begun(PyObject *self) {
@@ -101,7 +101,7 @@ static bool has_begun(PyObject *self) {
 }
 
 static PyObject *report(PyObject *self, bf_outcome *outcome) {
-    return has_begun(self) ? PyLong_FromLong(bf_course_report(tuner_of(self), outcome)) : NULL;
+    return has_begun(self) ? PyLong_FromLong(bf_host_report(tuner_of(self), outcome)) : NULL;
 }
 
 /* Every step calls it several times, so it parses no format. */
@@ -238,7 +238,7 @@ static PyObject *set_detail(PyObject *self, PyObject *text) {
 static PyObject *abandon(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     bool owes_vote = bf_machine_owes_vote(machine_of(self));
-    bf_course_abandon(tuner_of(self));
+    bf_host_abandon(tuner_of(self));
     return PyBool_FromLong(owes_vote);
 }
 
@@ -249,7 +249,7 @@ static PyObject *close_records(PyObject *self, PyObject *unused) {
 
 static PyObject *host_room_bytes(PyObject *module, PyObject *unused) {
     bf_reading reading;
-    bf_host_read_room("", &reading);
+    bf_system_read_room("", &reading);
     return PyLong_FromLongLong(reading.free_bytes);
 }
 

@@ -23,13 +23,13 @@ static int64_t integer_of(const json_t *value) {
                                              : INT64_MIN;
 }
 
-static bool restore_marks(const json_t *list, bf_marks *marks) {
-    marks->count = 0;
+static bool restore_observations(const json_t *list, bf_observations *observations) {
+    observations->count = 0;
     for (size_t i = 0; i < json_array_size(list); i++) {
-        int64_t parts[BF_MARK_PARTS];
-        for (size_t part = 0; part < BF_MARK_PARTS; part++)
+        int64_t parts[BF_OBSERVATION_PARTS];
+        for (size_t part = 0; part < BF_OBSERVATION_PARTS; part++)
             parts[part] = integer_of(json_array_get(json_array_get(list, i), part));
-        if (!bf_marks_add_parts(marks, parts)) return false;
+        if (!bf_observations_add_parts(observations, parts)) return false;
     }
     return json_is_array(list);
 }
@@ -38,8 +38,9 @@ bool restore_knowledge(const json_t *line, bf_job_record *job) {
     const json_t *knowledge = json_object_get(line, "knowledge");
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
         if (!bf_count_set(job, field, field_count(knowledge, field->name))) return false;
-    for (const bf_field *field = bf_mark_lists; field->name; field++)
-        if (!restore_marks(json_object_get(knowledge, field->name), bf_marks_in(job, field)))
+    for (const bf_field *field = bf_observation_lists; field->name; field++)
+        if (!restore_observations(json_object_get(knowledge, field->name),
+                                  bf_observations_in(job, field)))
             return false;
     return true;
 }

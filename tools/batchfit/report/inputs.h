@@ -3,7 +3,7 @@
 #define CLI_REPORT_INPUTS_H
 
 #include "arguments.h"
-#include "system/files.h"
+#include "system/system.h"
 
 typedef struct input {
     const char *path;

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "system/files.h"
+#include "system/system.h"
 
 static bool is_one_file(const char *left, const char *right) {
     char resolved[2][BF_RESOLVED_BYTES];

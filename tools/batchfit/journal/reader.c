@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "record/journal.h"
-#include "system/files.h"
+#include "system/system.h"
 
 enum {
     MAX_LINE_BYTES = 1 << 20,

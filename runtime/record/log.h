@@ -1,6 +1,6 @@
 /* Where messages go. */
-#ifndef BF_LOG_LOG_H
-#define BF_LOG_LOG_H
+#ifndef BF_RECORD_LOG_H
+#define BF_RECORD_LOG_H
 
 #include <batchfit/tuner.h>
 

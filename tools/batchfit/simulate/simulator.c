@@ -5,7 +5,7 @@
 
 #include "cost.h"
 #include "output.h"
-#include "system/files.h"
+#include "system/system.h"
 
 static const int64_t CARD_BYTES = INT64_C(16) << 30;
 static const int64_t MODEL_BYTES = INT64_C(4) << 30;

@@ -1,9 +1,9 @@
 /* Gathers the options from the policy, the code and the environment. */
-#ifndef BF_TUNER_SETTINGS_H
-#define BF_TUNER_SETTINGS_H
+#ifndef BF_HOST_SETTINGS_H
+#define BF_HOST_SETTINGS_H
 
-#include "log/log.h"
 #include "policy/policy.h"
+#include "record/log.h"
 
 /* `log` reads `options`, and must outlive the policy, which the caller owns and may be NULL. */
 bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log *log,

@@ -1,8 +1,8 @@
 /* Names the likely cause of a fault, and sees a leak coming. No decision depends on it. */
-#ifndef BF_CORE_DIAGNOSIS_H
-#define BF_CORE_DIAGNOSIS_H
+#ifndef BF_DIAGNOSIS_DIAGNOSIS_H
+#define BF_DIAGNOSIS_DIAGNOSIS_H
 
-#include "machine.h"
+#include "core/machine.h"
 
 /* Whether the next survey should tell what is free, where that costs more than what is held. */
 bool bf_diagnosis_wants_room(const bf_history *history);

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "error.h"
+#include "core/error.h"
 
 static void add_amount(char *words, const char *before, int64_t bytes, const char *after) {
     if (bytes == BF_UNKNOWN) return;

@@ -1,8 +1,7 @@
-#include "course.h"
+#include "host.h"
 
-#include "core/diagnosis.h"
-#include "log/messages.h"
-#include "system/host.h"
+#include "diagnosis/diagnosis.h"
+#include "record/messages.h"
 #include "system/system.h"
 
 /* Asking malloc walks its free lists. Where that is slow, or nothing has risen for a long while, it
@@ -18,7 +17,7 @@ static bf_heap read_heap(bf_tuner *tuner, bool is_survey) {
     if (may_skip && began_at < tuner->heap_read_at + tuner->heap_reading_seconds * HEAP_SHARE)
         return (bf_heap){BF_UNKNOWN, 0};
     double work_began_at = bf_system_work_seconds();
-    bf_heap heap = bf_host_read_heap();
+    bf_heap heap = bf_system_read_heap();
     tuner->heap_reading_seconds = bf_system_work_seconds() - work_began_at;
     tuner->heap_read_at = began_at;
     return heap;
@@ -35,7 +34,7 @@ static void complete(bf_tuner *tuner, bf_reading *reading, bool is_survey) {
     if (heap.held_bytes == BF_UNKNOWN) heap = read_heap(tuner, is_survey);
     reading->held_bytes = heap.held_bytes;
     if (is_survey && !bf_diagnosis_wants_room(&tuner->machine.history)) return;
-    bf_host_read_room("", reading);
+    bf_system_read_room("", reading);
     if (reading->free_bytes != BF_UNKNOWN)
         reading->free_bytes = bf_min(reading->free_bytes + heap.spare_bytes, reading->total_bytes);
 }
@@ -49,13 +48,13 @@ static void identify(bf_tuner *tuner) {
         backend->measure(backend->context, &free_bytes, &identity.capacity);
     }
     bf_reading host = BF_NO_READING;
-    if (identity.capacity == BF_UNKNOWN) bf_host_read_room("", &host);
+    if (identity.capacity == BF_UNKNOWN) bf_system_read_room("", &host);
     identity.capacity = bf_max(bf_max(identity.capacity, host.total_bytes), 0);
     bf_profile_identify(tuner->profile, identity);
     tuner->is_identified = true;
 }
 
-bf_action bf_course_begin(bf_tuner *tuner, const bf_request *request) {
+bf_action bf_host_begin(bf_tuner *tuner, const bf_request *request) {
     tuner->detail = NULL;
     if (tuner->profile || tuner->journal) {
         if (tuner->profile && !tuner->is_identified) identify(tuner);
@@ -82,7 +81,7 @@ static bf_action report_and_record(bf_tuner *tuner, const bf_outcome *outcome) {
     return action;
 }
 
-bf_action bf_course_report(bf_tuner *tuner, bf_outcome *outcome) {
+bf_action bf_host_report(bf_tuner *tuner, bf_outcome *outcome) {
     bf_action done = tuner->machine.action;
     if (done == BF_SURVEY || done == BF_RECLAIM)
         complete(tuner, &outcome->reading, done == BF_SURVEY);
@@ -90,7 +89,7 @@ bf_action bf_course_report(bf_tuner *tuner, bf_outcome *outcome) {
     return bf_machine_report(&tuner->machine, outcome);
 }
 
-void bf_course_abandon(bf_tuner *tuner) {
+void bf_host_abandon(bf_tuner *tuner) {
     bf_action action = tuner->machine.action;
     if (action == BF_FINISH || action == BF_GIVE_UP) return;
     bf_machine_abandon(&tuner->machine);
@@ -99,7 +98,7 @@ void bf_course_abandon(bf_tuner *tuner) {
 }
 
 /* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
-void bf_course_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]) {
+void bf_host_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]) {
     const bf_step_state *step = &tuner->machine.step;
     bf_messages_explain(&tuner->log, step, tuner->detail, message);
     bool is_grave = step->exhausted || tuner->detail || step->status == BF_TORN_UPDATE ||
@@ -107,7 +106,7 @@ void bf_course_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYT
     bf_log_write(&tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }
 
-void bf_course_observe(void *observer, bf_event event, const bf_step_state *step) {
+void bf_host_observe(void *observer, bf_event event, const bf_step_state *step) {
     bf_tuner *tuner = observer;
     if (tuner->journal) bf_journal_note_event(tuner->journal, event);
     bf_messages_observe(&tuner->log, event, step);

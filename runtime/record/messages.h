@@ -1,6 +1,6 @@
 /* Puts the state machine's decisions into words. */
-#ifndef BF_LOG_MESSAGES_H
-#define BF_LOG_MESSAGES_H
+#ifndef BF_RECORD_MESSAGES_H
+#define BF_RECORD_MESSAGES_H
 
 #include "core/machine.h"
 #include "log.h"

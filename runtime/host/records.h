@@ -1,8 +1,8 @@
 /* Opens and closes a tuner's journal and profile as its options say. */
-#ifndef BF_TUNER_RECORDS_H
-#define BF_TUNER_RECORDS_H
+#ifndef BF_HOST_RECORDS_H
+#define BF_HOST_RECORDS_H
 
-#include "tuner.h"
+#include "tuner/tuner.h"
 
 /* Replaces those whose path differs from the one in `previous`, which is NULL for a new tuner.
  * Returns BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. A failure leaves the old ones. */

@@ -1,6 +1,6 @@
 #include "trend.h"
 
-#include "plan.h"
+#include "core/plan.h"
 
 enum {
     MAX_INTERVAL = 64,

@@ -1,5 +1,5 @@
 add_library(batchfit_traces STATIC EXCLUDE_FROM_ALL simulate/traces.c)
-target_include_directories(batchfit_traces PUBLIC . PRIVATE ..)
+target_include_directories(batchfit_traces PUBLIC . PRIVATE ../../runtime)
 target_link_libraries(batchfit_traces PRIVATE m)
 
 if(PKG_CONFIG_FOUND)

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "core/findings.h"
+#include "diagnosis/findings.h"
 
 static void begin(char *message, const bf_step_state *step) {
     message[0] = '\0';

@@ -2,10 +2,10 @@
  *
  * A milestone is set when two surveys in a row lie above all that was held up to the last one. A
  * streak is a run of milestones at an even pace. */
-#ifndef BF_CORE_TREND_H
-#define BF_CORE_TREND_H
+#ifndef BF_DIAGNOSIS_TREND_H
+#define BF_DIAGNOSIS_TREND_H
 
-#include "reading.h"
+#include "core/reading.h"
 
 typedef struct bf_point {
     int64_t step, bytes;

@@ -1,6 +1,6 @@
 /* What surveys have shown of memory over a tuner's life, for all its jobs. */
-#ifndef BF_CORE_HISTORY_H
-#define BF_CORE_HISTORY_H
+#ifndef BF_DIAGNOSIS_HISTORY_H
+#define BF_DIAGNOSIS_HISTORY_H
 
 #include "trend.h"
 

@@ -1,0 +1,62 @@
+/* A bounded list of slices that were seen to fit, or to fail. */
+#ifndef BF_CORE_OBSERVATIONS_H
+#define BF_CORE_OBSERVATIONS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { BF_MAX_OBSERVATIONS = 128 };
+
+/* What one slice asks of memory. */
+typedef struct bf_load {
+    int64_t size;
+    int64_t slice;
+    bool accumulating; /* earlier slices' gradients are held as well */
+} bf_load;
+
+typedef struct bf_observation {
+    bf_load load;
+    int64_t since; /* failures: the step at which this shortage began; too large: a bf_origin */
+    int64_t free_bytes; /* failures: the reading after rollback, or BF_UNKNOWN */
+} bf_observation;
+
+typedef struct bf_observations {
+    int count;
+    bf_observation items[BF_MAX_OBSERVATIONS]; /* oldest first */
+} bf_observations;
+
+/* Whether `light` is sure to need no more memory than `heavy`. */
+static inline bool bf_load_within(bf_load light, bf_load heavy) {
+    return light.size <= heavy.size && light.slice <= heavy.slice &&
+           light.accumulating <= heavy.accumulating;
+}
+
+/* A full list loses its oldest observation. */
+void bf_observations_add(bf_observations *observations, bf_observation observation);
+void bf_observations_remove(bf_observations *observations, int index);
+
+/* The oldest observation that is at least as heavy as `load`, or at most as heavy; NULL if none is.
+ */
+const bf_observation *bf_observations_find_heavier(const bf_observations *observations,
+                                                   bf_load load);
+const bf_observation *bf_observations_find_lighter(const bf_observations *observations,
+                                                   bf_load load);
+
+/* Removes the observations from step `since` on that are at least as heavy as `load`. */
+void bf_observations_remove_heavier(bf_observations *observations, bf_load load, int64_t since);
+void bf_observations_remove_lighter(bf_observations *observations, bf_load load);
+
+/* Each adds `load` in place of the observations that it covers, unless one covers it, and tells if
+ * so. */
+bool bf_observations_keep_heaviest(bf_observations *observations, bf_load load);
+bool bf_observations_keep_lightest(bf_observations *observations, bf_load load);
+
+/* Of the observations at `size` or below, the one with the smallest slice; NULL if there is none.
+ */
+const bf_observation *bf_observations_smallest(const bf_observations *observations, int64_t size);
+
+/* The largest slice under `load.slice` that an observation covers, for that kind of load; 0 if
+ * none. */
+int64_t bf_observations_largest_below(const bf_observations *observations, bf_load load);
+
+#endif

@@ -1,0 +1,327 @@
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): for locks that belong to an open file. */
+#define _GNU_SOURCE
+#include "system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "core/hash.h"
+#include "core/plan.h"
+
+/* ---- Clocks and the process. */
+
+static double read_clock(clockid_t clock) {
+    struct timespec now = {0, 0};
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+double bf_system_seconds(void) {
+    return read_clock(CLOCK_MONOTONIC);
+}
+
+double bf_system_calendar_seconds(void) {
+    return read_clock(CLOCK_REALTIME);
+}
+
+double bf_system_work_seconds(void) {
+    return read_clock(CLOCK_THREAD_CPUTIME_ID);
+}
+
+void bf_system_sleep(double seconds) {
+    struct timespec span = {.tv_sec = (time_t)seconds};
+    span.tv_nsec = (long)((seconds - (double)span.tv_sec) * 1e9);
+    nanosleep(&span, NULL);
+}
+
+char *const *bf_system_environment(void) {
+    static char *const empty[] = {NULL};
+    return environ ? environ : empty;
+}
+
+int64_t bf_system_process(void) {
+    return getpid();
+}
+
+uint64_t bf_system_unique(const void *owner) {
+    struct timespec now = {0, 0};
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t moment = bf_hash(bf_hash(0, now.tv_sec), now.tv_nsec);
+    return bf_hash(bf_hash(moment, getpid()), (int64_t)(intptr_t)owner);
+}
+
+void bf_system_write_line(const char *line) {
+    fprintf(stderr, "batchfit: %s\n", line);
+}
+
+/* ---- Files. */
+
+_Static_assert(BF_RESOLVED_BYTES >= PATH_MAX, "realpath needs PATH_MAX bytes");
+
+static const mode_t NEW_FILE_MODE = 0666;
+
+static int error_of(int result) {
+    return result < 0 ? errno : 0;
+}
+
+int bf_file_examine(const char *path, bf_file_facts *facts) {
+    struct stat status;
+    *facts = (bf_file_facts){0};
+    if ((path ? stat(path, &status) : fstat(STDIN_FILENO, &status)) != 0) return errno;
+    *facts = (bf_file_facts){S_ISREG(status.st_mode), S_ISFIFO(status.st_mode), status.st_size,
+                             status.st_dev, status.st_ino};
+    return 0;
+}
+
+int bf_file_open_to_read(const char *path, int *file) {
+    *file = path ? open(path, O_RDONLY | O_CLOEXEC) : dup(STDIN_FILENO);
+    return error_of(*file);
+}
+
+int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length) {
+    ssize_t count;
+    while ((count = read(file, bytes, capacity)) < 0 && errno == EINTR) continue;
+    *length = count < 0 ? 0 : (size_t)count;
+    return count < 0 ? errno : 0;
+}
+
+int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length) {
+    int file;
+    int cause = bf_file_open_to_read(path, &file);
+    *length = 0;
+    for (size_t count = 1; cause == 0 && count != 0 && *length < capacity; *length += count)
+        cause = bf_file_read_some(file, bytes + *length, capacity - *length, &count);
+    bf_file_close(&file);
+    return cause;
+}
+
+static int resolve_missing(const char *path, char resolved[BF_RESOLVED_BYTES]) {
+    const char *slash = strrchr(path, '/');
+    const char *name = slash ? slash + 1 : path;
+    char folder[BF_RESOLVED_BYTES];
+    snprintf(folder, sizeof folder, "%.*s.", (int)(name - path), path);
+    if (!realpath(folder, resolved)) return errno;
+    size_t length = strlen(resolved);
+    size_t room = BF_RESOLVED_BYTES - length;
+    return (size_t)snprintf(resolved + length, room, "/%s", name) < room ? 0 : ENAMETOOLONG;
+}
+
+int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]) {
+    struct stat status;
+    if (stat(path, &status) != 0) return errno == ENOENT ? resolve_missing(path, resolved) : errno;
+    if (!S_ISREG(status.st_mode)) return S_ISDIR(status.st_mode) ? EISDIR : EINVAL;
+    return realpath(path, resolved) ? 0 : errno;
+}
+
+/* A pipe neither blocks nor, being open for reading too, raises SIGPIPE. */
+int bf_file_open_to_append(const char *path, int *file) {
+    *file =
+        open(path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, NEW_FILE_MODE);
+    return error_of(*file);
+}
+
+static int64_t regular_size(int file) {
+    struct stat status;
+    return fstat(file, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
+}
+
+size_t bf_file_peek(int file, int64_t offset, char *bytes, size_t capacity) {
+    int64_t size = regular_size(file);
+    ssize_t count =
+        size > 0 ? pread(file, bytes, capacity, offset < 0 ? size + offset : offset) : 0;
+    return count > 0 ? (size_t)count : 0;
+}
+
+static bool passes_size_limit(int file, size_t length) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return false;
+    int64_t size = regular_size(file);
+    return size >= 0 && (uint64_t)size + length > limit.rlim_cur;
+}
+
+int bf_file_append(int file, const char *bytes, size_t length) {
+    if (passes_size_limit(file, length)) return EFBIG;
+    while (length > 0) {
+        ssize_t count = write(file, bytes, length);
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) return count < 0 ? errno : EIO;
+        bytes += count;
+        length -= (size_t)count;
+    }
+    return 0;
+}
+
+void bf_file_close(int *file) {
+    if (*file != BF_NO_FILE) close(*file);
+    *file = BF_NO_FILE;
+}
+
+int bf_file_write(const char *path, const char *bytes, size_t length) {
+    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, NEW_FILE_MODE);
+    if (file < 0) return errno;
+    int cause = bf_file_append(file, bytes, length);
+    /* A network file system may report a full disk only now. */
+    if (close(file) != 0 && cause == 0) cause = errno;
+    if (cause != 0) unlink(path);
+    return cause;
+}
+
+bool bf_file_exists(const char *path) {
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
+int bf_file_rename(const char *from, const char *to) {
+    return error_of(rename(from, to));
+}
+
+int bf_file_remove(const char *path) {
+    return error_of(unlink(path));
+}
+
+static struct flock lock_numbered(int32_t number) {
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
+}
+
+int bf_file_try_lock(int file, int32_t number) {
+    struct flock lock = lock_numbered(number);
+    int cause = error_of(fcntl(file, F_OFD_SETLK, &lock));
+    return cause == EACCES ? EAGAIN : cause;
+}
+
+bool bf_file_is_locked(int file, int32_t number) {
+    struct flock lock = lock_numbered(number);
+    return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+/* ---- The machine's memory. */
+
+enum { TEXT_BYTES = 8192, KIB = 1024 };
+
+/* Version 1 spells "no limit" as a huge number. */
+static const int64_t MAX_BYTES = INT64_C(1) << 52;
+
+typedef struct {
+    const char *controller, *limit, *usage, *droppable;
+} cgroup_layout;
+
+static const cgroup_layout layouts[] = {
+    {"", "memory.max", "memory.current", "inactive_file "},
+    {"memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "},
+};
+
+/* A file that cannot be read is empty. */
+static void read_text(const char *folder, const char *name, char text[TEXT_BYTES]) {
+    char path[BF_RESOLVED_BYTES];
+    size_t length = 0;
+    if ((size_t)snprintf(path, sizeof path, "%s/%s", folder, name) < sizeof path)
+        bf_file_read(path, text, TEXT_BYTES - 1, &length);
+    text[length] = '\0';
+}
+
+/* The number after `label`, which starts a line. */
+static int64_t find_figure(const char *text, const char *label, int64_t unit) {
+    const char *at = strstr(text, label);
+    while (at && at != text && at[-1] != '\n') at = strstr(at + 1, label);
+    if (!at) return BF_UNKNOWN;
+    char *end;
+    long long figure = strtoll(at + strlen(label), &end, 10);
+    return end > at + strlen(label) && figure >= 0 && figure < MAX_BYTES / unit ? figure * unit
+                                                                                : BF_UNKNOWN;
+}
+
+static int64_t read_figure(const char *folder, const char *name, const char *label) {
+    char text[TEXT_BYTES];
+    read_text(folder, name, text);
+    return find_figure(text, label, 1);
+}
+
+bf_heap bf_system_read_heap(void) {
+#if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 33)
+    /* Where another allocator has replaced glibc's, next to nothing shows here. */
+    struct mallinfo2 heap = mallinfo2();
+    int64_t held_bytes = (int64_t)(heap.uordblks + heap.hblkhd);
+    if (held_bytes > KIB * KIB) return (bf_heap){held_bytes, (int64_t)heap.fordblks};
+#endif
+    char status[TEXT_BYTES];
+    read_text("/proc/self", "status", status);
+    return (bf_heap){find_figure(status, "VmRSS:", KIB), 0};
+}
+
+/* `own_bytes` is this process's part of what is used. */
+static void tighten(bf_reading *reading, int64_t total, int64_t used, int64_t own_bytes) {
+    if (total == BF_UNKNOWN || used < 0) return;
+    reading->total_bytes =
+        reading->total_bytes == BF_UNKNOWN ? total : bf_min(reading->total_bytes, total);
+    int64_t free_bytes = bf_max(total - used, 0);
+    if (reading->free_bytes != BF_UNKNOWN && reading->free_bytes <= free_bytes) return;
+    reading->free_bytes = free_bytes;
+    reading->other_bytes = own_bytes == BF_UNKNOWN ? BF_UNKNOWN : bf_max(used - own_bytes, 0);
+}
+
+/* A level may be hidden from a container, or have no limit. */
+static void read_cgroup(const char *root, const cgroup_layout *layout, const char *group,
+                        int64_t own_bytes, bf_reading *reading) {
+    char folder[BF_RESOLVED_BYTES];
+    int top = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s", root, layout->controller);
+    if ((size_t)top + strlen(group) >= sizeof folder) return;
+    memcpy(folder + top, group, strlen(group) + 1);
+    for (;;) {
+        int64_t limit = read_figure(folder, layout->limit, "");
+        int64_t usage = limit == BF_UNKNOWN ? BF_UNKNOWN : read_figure(folder, layout->usage, "");
+        if (usage != BF_UNKNOWN) {
+            int64_t droppable = bf_max(read_figure(folder, "memory.stat", layout->droppable), 0);
+            tighten(reading, limit, bf_max(usage - droppable, 0), own_bytes);
+        }
+        char *slash = strrchr(folder + top, '/');
+        if (!slash) return;
+        *slash = '\0';
+    }
+}
+
+/* Each line is number:controller:path. */
+static void read_cgroups(const char *root, int64_t own_bytes, bf_reading *reading) {
+    char text[TEXT_BYTES];
+    read_text(root, "proc/self/cgroup", text);
+    char *rest;
+    for (char *line = strtok_r(text, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        char *controller = strchr(line, ':');
+        char *group = controller ? strchr(++controller, ':') : NULL;
+        if (!group) continue;
+        *group++ = '\0';
+        for (size_t i = 0; i < sizeof layouts / sizeof layouts[0]; i++)
+            if (strcmp(controller, layouts[i].controller) == 0)
+                read_cgroup(root, &layouts[i], group, own_bytes, reading);
+    }
+}
+
+static void read_own_limit(int resource, int64_t used, bf_reading *reading) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) == 0 && limit.rlim_cur < (rlim_t)MAX_BYTES)
+        tighten(reading, (int64_t)limit.rlim_cur, used, used);
+}
+
+void bf_system_read_room(const char *root, bf_reading *reading) {
+    reading->free_bytes = reading->total_bytes = reading->other_bytes = BF_UNKNOWN;
+    reading->of_host = true;
+    char text[TEXT_BYTES];
+    read_text(root, "proc/self/status", text);
+    int64_t own_bytes = find_figure(text, "VmRSS:", KIB);
+    read_own_limit(RLIMIT_AS, find_figure(text, "VmSize:", KIB), reading);
+    read_own_limit(RLIMIT_DATA, find_figure(text, "VmData:", KIB), reading);
+
+    read_text(root, "proc/meminfo", text);
+    int64_t total = find_figure(text, "MemTotal:", KIB);
+    int64_t available = find_figure(text, "MemAvailable:", KIB);
+    if (available != BF_UNKNOWN) tighten(reading, total, total - available, own_bytes);
+    read_cgroups(root, own_bytes, reading);
+}
