@@ -1,4 +1,4 @@
-set(sources device.c errors.c launches.c memory.c visit.c)
+set(sources backend.c errors.c launches.c memory.c visit.c)
 set(headers ../include/batchfit/cuda.h)
 set(include_dirs ${CUDAToolkit_INCLUDE_DIRS})
 if(CUDNN_FOUND)

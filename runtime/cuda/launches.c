@@ -1,9 +1,10 @@
-/* The back end's five operations: packs lists of tensors into launches. */
+#include "launches.h"
+
 #include <math.h>
 
-#include "device.h"
 #include "kernels/launch.h"
 #include "kernels/tensor.h"
+#include "visit.h"
 
 enum { MAX_BLOCKS = 1 << 30 };
 

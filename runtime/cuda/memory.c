@@ -1,5 +1,7 @@
-/* The back end's memory: device blocks, pinned snapshots and readings. */
-#include "device.h"
+#include "memory.h"
+
+#include "errors.h"
+#include "visit.h"
 
 static void release(void *context, void *block, size_t bytes) {
     const bf_cuda *cuda = context;

@@ -1,4 +1,6 @@
-#include "device.h"
+#include "visit.h"
+
+#include "errors.h"
 
 bf_visit bf_visit_begin(const bf_cuda *cuda, bool is_ordered) {
     bf_visit visit = {cuda, cuda->device, is_ordered && cuda->stream_count > 1, cudaSuccess};

@@ -1,9 +1,12 @@
-#include "device.h"
-
+/* Makes the back end of <batchfit/cuda.h> from its parts. */
 #include <stdlib.h>
 
 #include "core/error.h"
+#include "errors.h"
 #include "kernels/launch.h"
+#include "launches.h"
+#include "memory.h"
+#include "visit.h"
 
 static cudaError_t check_for_capture(const bf_cuda *cuda) {
     for (size_t i = 0; i < cuda->stream_count; i++) {
