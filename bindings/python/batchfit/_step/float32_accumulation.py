@@ -1,15 +1,39 @@
 """Summing 16-bit gradients over many slices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from .._classify import classify
 from .._errors import OneWarning
+from .._remedies.host_memory import Arena, failing_as, padded_bytes
+from .._remedies.remedies import NARROW_TYPES
 
-_NARROW_TYPES = (torch.float16, torch.bfloat16)
 _MAX_NARROW_SLICES = 16
 _STEPS_WITHOUT_ROOM = 256
+# Adding across types or devices makes a temporary, so it is done this many values at a time.
+_CPU_CHUNK = 1 << 16
+_ACCELERATOR_CHUNK = 1 << 22
+
+
+def _chunks(total: torch.Tensor, grad: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    most = _CPU_CHUNK if grad.is_cpu else _ACCELERATOR_CHUNK
+    if grad.numel() <= most:
+        yield total, grad
+        return
+    side = max(range(grad.dim()), key=lambda each: (grad.shape[each] > 1, grad.stride(each)))
+    rows = max(most * grad.shape[side] // grad.numel(), 1)
+    for parts in zip(total.split(rows, side), grad.split(rows, side), strict=True):
+        yield from _chunks(*parts)
+
+
+def _zeros_off_device(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    arenas = {p.device: Arena(p.device) for p in parameters}
+    with failing_as("offload_accumulation"):
+        for device, arena in arenas.items():
+            sizes = [p.numel() * torch.float32.itemsize for p in parameters if p.device == device]
+            arena.reserve(sum(map(padded_bytes, sizes)))
+        return [arenas[p.device].zeros_like(p, torch.float32) for p in parameters]
 
 
 class Float32Accumulation:
@@ -32,7 +56,7 @@ class Float32Accumulation:
         if self._paused_for > 0:
             self._paused_for -= 1
             return
-        narrow = [p for p in parameters if p.requires_grad and p.dtype in _NARROW_TYPES]
+        narrow = [p for p in parameters if p.requires_grad and p.dtype in NARROW_TYPES]
         self._was_used = bool(narrow)
         try:
             self._sums = [(p, torch.zeros_like(p, dtype=torch.float32)) for p in narrow]
@@ -41,19 +65,44 @@ class Float32Accumulation:
                 raise
             self.give_up()
 
+    def start(self, parameters: Sequence[torch.Tensor], slices: int, is_offloaded: bool) -> None:
+        """`is_offloaded` is the remedy offload_accumulation. Without it, no room is a fault."""
+        self.release()
+        if slices <= _MAX_NARROW_SLICES:
+            return
+        narrow = [
+            p for p in parameters if p.requires_grad and p.dtype in NARROW_TYPES and p.numel()
+        ]
+        if is_offloaded:
+            totals = _zeros_off_device(narrow)
+        else:
+            totals = [torch.zeros_like(p, dtype=torch.float32) for p in narrow]
+        self._sums = list(zip(narrow, totals, strict=True))
+
     def add_slice(self, is_last: bool) -> None:
         for parameter, total in self._sums:
             grad = parameter.grad
             if grad is not None and not grad.is_sparse:
-                total.add_(grad)
+                for total_part, part in _chunks(total, grad.detach()):
+                    total_part.add_(part.to(total.device))
                 self._reached.add(id(parameter))
-                parameter.grad = None
+                if not is_last:
+                    parameter.grad = None
         while is_last and self._sums:
             parameter, total = self._sums.pop()
             if id(parameter) in self._reached:
-                parameter.grad = total.to(parameter.dtype)
+                self._round_into_gradient(parameter, total)
         if is_last:
             self.release()
+
+    @staticmethod
+    def _round_into_gradient(parameter: torch.Tensor, total: torch.Tensor) -> None:
+        """The last slice's gradient is written over, so that no second one is needed."""
+        last = parameter.grad
+        grad = torch.empty_like(parameter) if last is None or last.is_sparse else last.detach()
+        for total_part, part in _chunks(total, grad):
+            part.copy_(total_part)
+        parameter.grad = grad.add_(last) if last is not None and last.is_sparse else grad
 
     def give_up(self) -> bool:
         """Does without for a while. Tells whether that leaves the next attempt more room."""
