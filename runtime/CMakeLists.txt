@@ -21,7 +21,7 @@ set(sources
   core/observations.c core/options.c core/plan.c core/search.c core/status.c core/text.c
   core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
-  host/host.c host/records.c host/settings.c
+  host/host.c host/readings.c host/records.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
   policy/sandbox.c policy/script.c policy/values.c

@@ -1,4 +1,5 @@
 /* The parts of the state machine that the C interface does not reach: ranks and suspect faults. */
+#include "core/machine.h"
 #include "core/votes.h"
 #include "support/testing.h"
 

@@ -2,10 +2,12 @@
 #ifndef BF_CORE_LADDER_H
 #define BF_CORE_LADDER_H
 
-#include "machine.h"
+#include "options.h"
+#include "step.h"
 
 /* Learns from step.fault, and sets step.move; for a wait, step.wait_seconds too.
  * Whatever the adviser says, a step takes a bounded number of moves. */
-void bf_ladder_climb(bf_machine *machine, const bf_outcome *reclaimed);
+void bf_ladder_climb(bf_step_state *step, const bf_options *options, const bf_adviser *adviser,
+                     const bf_outcome *reclaimed);
 
 #endif

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "diagnosis/diagnosis.h"
 #include "drill.h"
 #include "error.h"
 #include "ladder.h"
@@ -12,6 +11,10 @@ const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
                                      [BF_MOVE_WAIT] = "wait",
                                      [BF_MOVE_SKIP] = "skip",
                                      [BF_MOVE_GIVE_UP] = "give_up"};
+
+static void emit(const bf_machine *machine, bf_event event) {
+    if (machine->observe) machine->observe(machine->observer, event, &machine->step);
+}
 
 static bf_action run_next_slice(bf_step_state *step) {
     step->count = bf_plan_count(&step->plan, step->slice_index);
@@ -70,8 +73,6 @@ static bf_action conclude(bf_machine *machine, bf_status status) {
     step->status = status;
     step->phase = BF_PHASE_END;
     count_step(step);
-    machine->history.steps_committed += status == BF_OK;
-    machine->history.updates += status == BF_OK && !step->request.evaluates;
     if (status == BF_GAVE_UP && step->exhausted) return BF_GIVE_UP;
     return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
 }
@@ -116,15 +117,14 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
 static void note_fit(bf_machine *machine, bool strained) {
     bf_step_state *step = &machine->step;
     bf_job_record *job = step->job;
-    bf_diagnosis_note_fit(step);
     if (bf_search_note_strain(&job->search, &step->batch, &step->plan, strained)) {
-        bf_machine_emit(machine, BF_EVENT_STRAINED);
+        emit(machine, BF_EVENT_STRAINED);
         return;
     }
     if (step->plan.slices != job->last_slices && job->last_slices > 0) {
         bool grew = step->plan.slices < job->last_slices && step->faults == 0 && !step->advised &&
                     !bf_search_has_fit(&job->search, &step->batch, &step->plan);
-        bf_machine_emit(machine, grew ? BF_EVENT_GREW : BF_EVENT_RESIZED);
+        emit(machine, grew ? BF_EVENT_GREW : BF_EVENT_RESIZED);
     }
     job->last_slices = step->plan.slices;
     bf_search_note_fit(&job->search, &step->batch, &step->plan);
@@ -141,7 +141,8 @@ static bf_action start_drill(bf_step_state *step) {
 static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     if (outcome->status != BF_OK) return roll_back(step, outcome);
-    if (machine->options->drill > 0 && bf_drill_strikes(machine)) return start_drill(step);
+    if (machine->options->drill > 0 && bf_drill_strikes(step, machine->options))
+        return start_drill(step);
     step->first += step->count;
     step->slices_done++;
     step->largest_done = bf_max(step->largest_done, step->count);
@@ -195,12 +196,11 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     step->reading = outcome->reading;
     if (step->reading.of_host) step->reading.free_bytes = step->reading.total_bytes = BF_UNKNOWN;
-    bf_diagnose_fault(machine, &outcome->reading);
     if (bf_step_is_torn(step))
         step->move = (bf_move){BF_MOVE_GIVE_UP, 0};
     else
-        bf_ladder_climb(machine, outcome);
-    bf_machine_emit(machine, BF_EVENT_FAULT);
+        bf_ladder_climb(step, machine->options, &machine->adviser, outcome);
+    emit(machine, BF_EVENT_FAULT);
     if (bf_step_is_torn(step)) return conclude(machine, BF_TORN_UPDATE);
     if (step->move.kind == BF_MOVE_TRY) return retry(step);
     if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;
@@ -227,7 +227,7 @@ static bf_action start_planning(bf_machine *machine) {
 static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     switch (machine->action) {
-    case BF_SURVEY: bf_diagnose_survey(machine, &outcome->reading); return start_planning(machine);
+    case BF_SURVEY: return start_planning(machine);
     case BF_MEASURE: return after_measuring(machine, &outcome->reading);
     case BF_PREPARE:
         if (outcome->status == BF_OK) return run_next_slice(step);
@@ -293,9 +293,6 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
     step->batch = (bf_batch){&step->rules, request->samples, request->size, !request->evaluates};
     step->ladder.ceiling = request->samples;
-    bf_history *history = &machine->history;
-    bool surveys = (!request->evaluates || history->updates == 0) &&
-                   ++history->steps_begun >= history->trend.next_survey;
-    machine->action = surveys ? BF_SURVEY : start_planning(machine);
+    machine->action = request->surveys ? BF_SURVEY : start_planning(machine);
     return machine->action;
 }

@@ -2,7 +2,7 @@
 #ifndef BF_CORE_VOTES_H
 #define BF_CORE_VOTES_H
 
-#include "machine.h"
+#include "step.h"
 
 /* Takes the votes in the order of their ranks, into an `agreed` that starts as BF_NO_VOTES. The
  * gravest status wins, and an update can be undone only if every rank can undo it. */

@@ -38,11 +38,12 @@ static int64_t leaked_bytes(const bf_history *history, const bf_reading *reading
     return rise > (trend->last.bytes - trend->first.bytes) / 2 ? rise : 0;
 }
 
-static void name_leak(bf_machine *machine, const bf_reading *reading, int64_t bytes) {
-    bf_history *history = &machine->history;
+/* Tells whether a warning is due. */
+static bool name_leak(bf_history *history, bf_step_state *step, const bf_reading *reading,
+                      int64_t bytes) {
     int64_t bytes_per_step = bf_max((int64_t)bf_trend_bytes_per_step(&history->trend), 1);
     int64_t free_bytes = reading->free_bytes;
-    machine->step.diagnosis = (bf_diagnosis){
+    step->diagnosis = (bf_diagnosis){
         .cause = BF_CAUSE_LEAK,
         .reading = *reading,
         .bytes = bytes,
@@ -50,10 +51,10 @@ static void name_leak(bf_machine *machine, const bf_reading *reading, int64_t by
         .steps_left = free_bytes == BF_UNKNOWN ? BF_UNKNOWN : free_bytes / bytes_per_step};
     bool is_due =
         free_bytes != BF_UNKNOWN && free_bytes < history->told_free_bytes / REMINDER_SHARE;
-    if (history->told_of_leak && !is_due) return;
+    if (history->told_of_leak && !is_due) return false;
     history->told_of_leak = true;
     history->told_free_bytes = free_bytes;
-    bf_machine_emit(machine, BF_EVENT_LEAKING);
+    return true;
 }
 
 static bool has_usual_others(const bf_history *history, const bf_reading *reading) {
@@ -74,8 +75,7 @@ bool bf_diagnosis_wants_room(const bf_history *history) {
            bf_trend_streak(&history->trend, history->steps_begun) >= MILESTONES_AT_A_FAULT;
 }
 
-void bf_diagnose_survey(bf_machine *machine, const bf_reading *reading) {
-    bf_history *history = &machine->history;
+static bool survey(bf_history *history, bf_step_state *step, const bf_reading *reading) {
     if (history->updates == 0) history->first_held_bytes = bf_max(reading->held_bytes, 0);
     if (history->updates == 1 && history->first_held_bytes > 0)
         history->first_update_took_room =
@@ -83,14 +83,14 @@ void bf_diagnose_survey(bf_machine *machine, const bf_reading *reading) {
     note_surroundings(history, reading);
     bf_trend_note(&history->trend, history->steps_begun, reading);
     int64_t leaked = leaked_bytes(history, reading, MILESTONES_TO_WARN);
-    if (takes_room(leaked, reading)) name_leak(machine, reading, leaked);
+    return takes_room(leaked, reading) && name_leak(history, step, reading, leaked);
 }
 
 static double load_of(const bf_step_state *step) {
     return (double)step->plan.slice * (double)bf_max(step->request.size, 1);
 }
 
-void bf_diagnosis_note_fit(bf_step_state *step) {
+static void note_fit(const bf_step_state *step) {
     bf_job_record *job = step->job;
     double size = (double)step->request.size;
     job->usual_size += job->heaviest_fit > 0 ? (size - job->usual_size) / SIZE_MEMORY : size;
@@ -132,8 +132,7 @@ static bool is_fragmented(const bf_reading *reading) {
            reading->stranded_bytes >= bf_max(reading->total_bytes, 0) / 8;
 }
 
-static void find_cause(const bf_machine *machine, bf_diagnosis *found) {
-    const bf_step_state *step = &machine->step;
+static void find_cause(const bf_history *history, const bf_step_state *step, bf_diagnosis *found) {
     const bf_fault *fault = &step->fault;
     const bf_job_record *job = step->job;
     const bf_reading *reading = &found->reading;
@@ -144,7 +143,7 @@ static void find_cause(const bf_machine *machine, bf_diagnosis *found) {
     bool is_about_memory = fault->status != BF_TOO_LARGE;
     bool is_smallest = step->smallest_failed <= bf_step_smallest_slice(step);
 
-    if (is_about_memory && !(is_outlier && is_heaviest)) find_change(&machine->history, found);
+    if (is_about_memory && !(is_outlier && is_heaviest)) find_change(history, found);
     if (found->cause != BF_CAUSE_UNKNOWN) return;
     if (is_outlier)
         found->cause = BF_CAUSE_OUTLIER_INPUT;
@@ -161,12 +160,31 @@ static void find_cause(const bf_machine *machine, bf_diagnosis *found) {
         found->cause = BF_CAUSE_LARGE_SLICE;
 }
 
-void bf_diagnose_fault(bf_machine *machine, const bf_reading *reading) {
+static bool diagnose_fault(bf_history *history, bf_step_state *step, const bf_reading *reading) {
     bf_diagnosis found = {.reading = *reading};
-    if (machine->step.fault.is_drill)
+    if (step->fault.is_drill)
         found.cause = BF_CAUSE_DRILL;
-    else if (!machine->step.fault.blame.is_another_ranks)
-        find_cause(machine, &found);
-    machine->step.diagnosis = found;
-    if (found.cause == BF_CAUSE_LEAK) name_leak(machine, reading, found.bytes);
+    else if (!step->fault.blame.is_another_ranks)
+        find_cause(history, step, &found);
+    step->diagnosis = found;
+    return found.cause == BF_CAUSE_LEAK && name_leak(history, step, reading, found.bytes);
+}
+
+bool bf_diagnosis_begin_step(bf_history *history, const bf_request *request) {
+    return (!request->evaluates || history->updates == 0) &&
+           ++history->steps_begun >= history->trend.next_survey;
+}
+
+bool bf_diagnosis_see(bf_history *history, bf_step_state *step, bf_action done,
+                      bf_outcome *outcome) {
+    if (done == BF_SURVEY) return survey(history, step, &outcome->reading);
+    if (done == BF_RECLAIM) return diagnose_fault(history, step, &outcome->reading);
+    bool is_last_slice = done == BF_RUN_SLICE && step->slice_index == step->plan.slices - 1;
+    if (is_last_slice && outcome->status == BF_OK) note_fit(step);
+    return false;
+}
+
+void bf_diagnosis_end_step(bf_history *history, const bf_step_state *step) {
+    history->steps_committed += step->status == BF_OK;
+    history->updates += step->status == BF_OK && !step->request.evaluates;
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/error.h"
+#include "core/text.h"
 
 static void add_amount(char *words, const char *before, int64_t bytes, const char *after) {
     if (bytes == BF_UNKNOWN) return;

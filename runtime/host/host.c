@@ -1,113 +1,100 @@
 #include "host.h"
 
+#include <stdlib.h>
+
 #include "diagnosis/diagnosis.h"
 #include "record/messages.h"
-#include "system/system.h"
+#include "settings.h"
 
-/* Asking malloc walks its free lists. Where that is slow, or nothing has risen for a long while, it
- * gets one part in this of the time. */
-enum { HEAP_SHARE = 200 };
-static const double SLOW_HEAP_SECONDS = 0.002;
-
-static bf_heap read_heap(bf_tuner *tuner, bool is_survey) {
-    double began_at = bf_system_seconds();
-    const bf_history *history = &tuner->machine.history;
-    bool may_skip = is_survey && (tuner->heap_reading_seconds > SLOW_HEAP_SECONDS ||
-                                  bf_trend_is_calm(&history->trend, history->steps_begun));
-    if (may_skip && began_at < tuner->heap_read_at + tuner->heap_reading_seconds * HEAP_SHARE)
-        return (bf_heap){BF_UNKNOWN, 0};
-    double work_began_at = bf_system_work_seconds();
-    bf_heap heap = bf_system_read_heap();
-    tuner->heap_reading_seconds = bf_system_work_seconds() - work_began_at;
-    tuner->heap_read_at = began_at;
-    return heap;
+static void observe(void *observer, bf_event event, const bf_step_state *step) {
+    bf_host *host = observer;
+    if (host->records.journal) bf_journal_note_event(host->records.journal, event);
+    bf_messages_observe(&host->log, event, step);
 }
 
-static void complete(bf_tuner *tuner, bf_reading *reading, bool is_survey) {
-    if (reading->free_bytes != BF_UNKNOWN) {
-        if (reading->total_bytes != BF_UNKNOWN && reading->held_bytes != BF_UNKNOWN)
-            reading->other_bytes =
-                bf_max(reading->total_bytes - reading->free_bytes - reading->held_bytes, 0);
-        return;
-    }
-    bf_heap heap = {reading->held_bytes, 0};
-    if (heap.held_bytes == BF_UNKNOWN) heap = read_heap(tuner, is_survey);
-    reading->held_bytes = heap.held_bytes;
-    if (is_survey && !bf_diagnosis_wants_room(&tuner->machine.history)) return;
-    bf_system_read_room("", reading);
-    if (reading->free_bytes != BF_UNKNOWN)
-        reading->free_bytes = bf_min(reading->free_bytes + heap.spare_bytes, reading->total_bytes);
+static bf_status set_up(bf_host *host, const bf_config *config, bf_error *error) {
+    host->machine.options = &host->options;
+    host->machine.observe = observe;
+    host->machine.observer = host;
+    host->records = bf_records_make(&host->machine, &host->history, &host->log);
+    bf_status status = bf_settings_load(config, &host->options, &host->log, &host->policy, error);
+    if (host->policy) host->machine.adviser = bf_policy_adviser(host->policy);
+    return status == BF_OK ? bf_records_open(&host->records, NULL, error) : status;
 }
 
-static void identify(bf_tuner *tuner) {
-    bf_identity identity = tuner->stated;
-    if (identity.capacity == 0) {
-        const bf_backend *backend = &tuner->registry.backend;
-        identity = (bf_identity){bf_registry_hash_model(&tuner->registry), BF_UNKNOWN};
-        int64_t free_bytes;
-        backend->measure(backend->context, &free_bytes, &identity.capacity);
-    }
-    bf_reading host = BF_NO_READING;
-    if (identity.capacity == BF_UNKNOWN) bf_system_read_room("", &host);
-    identity.capacity = bf_max(bf_max(identity.capacity, host.total_bytes), 0);
-    bf_profile_identify(tuner->profile, identity);
-    tuner->is_identified = true;
+bf_status bf_host_create(const char *name, const bf_config *config, bf_host **created,
+                         bf_error *error) {
+    bf_host *host = *created = calloc(1, sizeof *host);
+    if (!host) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
+    if (config->ranks) host->ranks = *config->ranks;
+    host->log = (bf_log){&host->options, config->log, config->log_user, &host->ranks, name};
+    bf_status status = set_up(host, config, error);
+    if (status == BF_OK) return BF_OK;
+    *created = NULL;
+    bf_host_destroy(host);
+    return status;
 }
 
-bf_action bf_host_begin(bf_tuner *tuner, const bf_request *request) {
-    tuner->detail = NULL;
-    if (tuner->profile || tuner->journal) {
-        if (tuner->profile && !tuner->is_identified) identify(tuner);
-        bf_job_record *job = bf_jobs_use(&tuner->machine.jobs, request->name);
-        if (tuner->profile) bf_profile_recall(tuner->profile, job, tuner->journal);
-        if (tuner->journal) bf_journal_begin_step(tuner->journal, job);
-    }
-    if (tuner->policy) bf_policy_begin_step(tuner->policy);
-    return bf_machine_begin(&tuner->machine, request);
+void bf_host_destroy(bf_host *host) {
+    if (!host) return;
+    bf_records_close(&host->records);
+    bf_policy_destroy(host->policy);
+    free(host);
+}
+
+bf_status bf_host_set_option(bf_host *host, const char *name, const char *value, bf_error *error) {
+    bf_options previous = host->options;
+    bf_status status = bf_settings_change(&host->options, &host->log, name, value, error);
+    if (status == BF_OK) status = bf_records_open(&host->records, &previous, error);
+    if (status != BF_OK) host->options = previous;
+    return status;
+}
+
+void bf_host_forget_sizes(bf_host *host) {
+    bf_jobs_forget_sizes(&host->machine.jobs);
+    host->records.is_identified = false;
+}
+
+bf_action bf_host_begin(bf_host *host, bf_request *request) {
+    host->detail = NULL;
+    bf_records_begin_step(&host->records, request->name);
+    if (host->policy) bf_policy_begin_step(host->policy);
+    request->surveys = bf_diagnosis_begin_step(&host->history, request);
+    return bf_machine_begin(&host->machine, request);
+}
+
+static void end_step(bf_host *host) {
+    bf_diagnosis_end_step(&host->history, &host->machine.step);
+    bf_records_end_step(&host->records, host->detail);
 }
 
 /* The records are complete before the give-up callback, which may never return. */
-static bf_action report_and_record(bf_tuner *tuner, const bf_outcome *outcome) {
-    const bf_step_state *step = &tuner->machine.step;
-    bool had_ended = tuner->machine.action == BF_GIVE_UP;
-    if (tuner->journal) bf_journal_note_outcome(tuner->journal, outcome);
-    bf_action action = bf_machine_report(&tuner->machine, outcome);
-    bool ends = !had_ended && (action == BF_FINISH || action == BF_GIVE_UP);
-    if (tuner->journal && ends) bf_journal_end_step(tuner->journal, tuner->detail);
-    if (!tuner->profile) return action;
-    if (action == BF_RUN_SLICE && step->slice_index == 0) bf_profile_write_ahead(tuner->profile);
-    if (ends || action == BF_UPDATE || action == BF_WAIT || action == BF_AGREE)
-        bf_profile_settle(tuner->profile);
+bf_action bf_host_report(bf_host *host, bf_outcome *outcome) {
+    bf_machine *machine = &host->machine;
+    bf_action done = machine->action;
+    if (done == BF_SURVEY || done == BF_RECLAIM)
+        bf_reading_complete(&host->heap_pace, &host->history, &outcome->reading, done == BF_SURVEY);
+    if (bf_diagnosis_see(&host->history, &machine->step, done, outcome))
+        observe(host, BF_EVENT_LEAKING, &machine->step);
+    if (host->records.journal) bf_journal_note_outcome(host->records.journal, outcome);
+    bf_action action = bf_machine_report(machine, outcome);
+    if (done != BF_GIVE_UP && (action == BF_FINISH || action == BF_GIVE_UP)) end_step(host);
+    bf_records_before(&host->records, action);
     return action;
 }
 
-bf_action bf_host_report(bf_tuner *tuner, bf_outcome *outcome) {
-    bf_action done = tuner->machine.action;
-    if (done == BF_SURVEY || done == BF_RECLAIM)
-        complete(tuner, &outcome->reading, done == BF_SURVEY);
-    if (tuner->profile || tuner->journal) return report_and_record(tuner, outcome);
-    return bf_machine_report(&tuner->machine, outcome);
-}
-
-void bf_host_abandon(bf_tuner *tuner) {
-    bf_action action = tuner->machine.action;
+void bf_host_abandon(bf_host *host) {
+    bf_action action = host->machine.action;
     if (action == BF_FINISH || action == BF_GIVE_UP) return;
-    bf_machine_abandon(&tuner->machine);
-    if (tuner->journal) bf_journal_end_step(tuner->journal, tuner->detail);
-    if (tuner->profile) bf_profile_settle(tuner->profile);
+    bf_machine_abandon(&host->machine);
+    end_step(host);
 }
 
 /* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
-void bf_host_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]) {
-    const bf_step_state *step = &tuner->machine.step;
-    bf_messages_explain(&tuner->log, step, tuner->detail, message);
-    bool is_grave = step->exhausted || tuner->detail || step->status == BF_TORN_UPDATE ||
+void bf_host_report_failure(const bf_host *host, char message[BF_MESSAGE_BYTES]) {
+    const bf_step_state *step = &host->machine.step;
+    bf_messages_explain(&host->log, step, host->detail, message);
+    bool is_grave = step->exhausted || host->detail || step->status == BF_TORN_UPDATE ||
                     step->status == BF_DEVICE_LOST;
-    bf_log_write(&tuner->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
-}
-
-void bf_host_observe(void *observer, bf_event event, const bf_step_state *step) {
-    bf_tuner *tuner = observer;
-    if (tuner->journal) bf_journal_note_event(tuner->journal, event);
-    bf_messages_observe(&tuner->log, event, step);
+    bf_log_write(&host->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }

@@ -1,23 +1,47 @@
-/* One step's course through the state machine, the journal and the profile. Every host calls these
- * in place of the machine's own functions. */
+/* What C, PyTorch and Lua share around the state machine: options, policy, diagnosis, log, journal
+ * and profile. Each of them calls these functions in place of the machine's own. */
 #ifndef BF_HOST_HOST_H
 #define BF_HOST_HOST_H
 
-#include "tuner/tuner.h"
+#include "policy/policy.h"
+#include "readings.h"
+#include "records.h"
+
+typedef struct bf_host {
+    bool warned_of_no_rollback;
+    const char *detail; /* the host's own account of why this step fails, or NULL */
+    bf_ranks ranks;
+    bf_log log;
+    bf_records records;
+    bf_policy *policy; /* NULL without hooks */
+    bf_heap_pace heap_pace;
+    bf_history history;
+    bf_machine machine;
+    bf_options options;
+} bf_host;
+
+/* As bf_tuner_create, from a config of full size. `name` is as in bf_log. Of the ranks it reads
+ * only the rank and the count. */
+bf_status bf_host_create(const char *name, const bf_config *config, bf_host **host,
+                         bf_error *error);
+
+/* NULL is ignored. */
+void bf_host_destroy(bf_host *host);
+
+/* As bf_tuner_set_option. */
+bf_status bf_host_set_option(bf_host *host, const char *name, const char *value, bf_error *error);
+
+void bf_host_forget_sizes(bf_host *host);
 
 /* The request has passed bf_request_check. */
-bf_action bf_host_begin(bf_tuner *tuner, const bf_request *request);
+bf_action bf_host_begin(bf_host *host, bf_request *request);
 
-/* A reading that tells nothing of the device is completed from the operating system. */
-bf_action bf_host_report(bf_tuner *tuner, bf_outcome *outcome);
+bf_action bf_host_report(bf_host *host, bf_outcome *outcome);
 
 /* For a host that leaves a step before BF_FINISH, as Ctrl-C can make it. */
-void bf_host_abandon(bf_tuner *tuner);
+void bf_host_abandon(bf_host *host);
 
 /* For a step that did not commit: logs why, and gives those words. */
-void bf_host_report_failure(const bf_tuner *tuner, char message[BF_MESSAGE_BYTES]);
-
-/* The machine's observer. */
-void bf_host_observe(void *tuner, bf_event event, const bf_step_state *step);
+void bf_host_report_failure(const bf_host *host, char message[BF_MESSAGE_BYTES]);
 
 #endif

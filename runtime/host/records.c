@@ -17,8 +17,8 @@ typedef struct {
 } file_name;
 
 /* run.jsonl becomes run.rank1.jsonl. A device, such as /dev/stdout, is shared. */
-static file_name name_for_rank(const bf_tuner *tuner, const char *path) {
-    const bf_ranks *ranks = &tuner->agreement.ranks;
+static file_name name_for_rank(const bf_records *records, const char *path) {
+    const bf_ranks *ranks = records->log->ranks;
     file_name name;
     int problem = ranks->count > 1 && path[0] ? bf_file_resolve(path, name.text) : EINVAL;
     const char *slash = strrchr(path, '/');
@@ -33,48 +33,80 @@ static file_name name_for_rank(const bf_tuner *tuner, const char *path) {
     return name;
 }
 
-static bf_status replace_profile(bf_tuner *tuner, const char *path, bf_error *error) {
+static bf_status replace_profile(bf_records *records, const char *path, bf_error *error) {
     bf_profile *opened = NULL;
-    file_name name = name_for_rank(tuner, path);
-    bf_status status =
-        path[0] ? bf_profile_open(name.text, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
+    file_name name = name_for_rank(records, path);
+    bf_status status = path[0] ? bf_profile_open(name.text, records->machine, records->history,
+                                                 records->log, &opened, error)
+                               : BF_OK;
     if (status != BF_OK) return status;
-    bf_profile_close(tuner->profile);
-    tuner->profile = opened;
-    tuner->is_identified = false;
+    bf_profile_close(records->profile);
+    records->profile = opened;
+    records->is_identified = false;
     return BF_OK;
 }
 
-static bf_status replace_journal(bf_tuner *tuner, const char *path, bf_error *error) {
+static bf_status replace_journal(bf_records *records, const char *path, bf_error *error) {
     bf_journal *opened = NULL;
-    file_name name = name_for_rank(tuner, path);
+    file_name name = name_for_rank(records, path);
     bf_status status =
-        path[0] ? bf_journal_open(name.text, &tuner->machine, &tuner->log, &opened, error) : BF_OK;
+        path[0] ? bf_journal_open(name.text, records->machine, records->log, &opened, error)
+                : BF_OK;
     if (status != BF_OK) return status;
-    bf_journal_close(tuner->journal);
-    tuner->journal = opened;
+    bf_journal_close(records->journal);
+    records->journal = opened;
     return BF_OK;
 }
 
-bf_status bf_records_open(bf_tuner *tuner, const bf_options *previous, bf_error *error) {
-    const bf_options *options = &tuner->options;
+bf_status bf_records_open(bf_records *records, const bf_options *previous, bf_error *error) {
+    const bf_options *options = records->machine->options;
     if (is_one_file(options->journal, options->profile))
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
                        "journal and profile are both '%.300s'; give each a file of its own",
                        options->journal);
     bf_status status = BF_OK;
     if (!previous || strcmp(options->profile, previous->profile) != 0)
-        status = replace_profile(tuner, options->profile, error);
+        status = replace_profile(records, options->profile, error);
     if (status != BF_OK) return status;
     if (!previous || strcmp(options->journal, previous->journal) != 0)
-        return replace_journal(tuner, options->journal, error);
-    if (tuner->journal) bf_journal_note_options(tuner->journal);
+        return replace_journal(records, options->journal, error);
+    if (records->journal) bf_journal_note_options(records->journal);
     return BF_OK;
 }
 
-void bf_records_close(bf_tuner *tuner) {
-    bf_profile_close(tuner->profile);
-    bf_journal_close(tuner->journal);
-    tuner->profile = NULL;
-    tuner->journal = NULL;
+void bf_records_close(bf_records *records) {
+    bf_profile_close(records->profile);
+    bf_journal_close(records->journal);
+    records->profile = NULL;
+    records->journal = NULL;
+}
+
+static void identify(bf_records *records) {
+    bf_identity identity = records->identity;
+    bf_reading host = BF_NO_READING;
+    if (identity.capacity == BF_UNKNOWN) bf_system_read_room("", &host);
+    identity.capacity = bf_max(bf_max(identity.capacity, host.total_bytes), 0);
+    bf_profile_identify(records->profile, identity);
+    records->is_identified = true;
+}
+
+void bf_records_begin_step(bf_records *records, const char *name) {
+    if (!records->profile && !records->journal) return;
+    if (bf_records_want_identity(records)) identify(records);
+    bf_job_record *job = bf_jobs_use(&records->machine->jobs, name);
+    if (records->profile) bf_profile_recall(records->profile, job, records->journal);
+    if (records->journal) bf_journal_begin_step(records->journal, job);
+}
+
+void bf_records_before(bf_records *records, bf_action action) {
+    if (!records->profile) return;
+    if (action == BF_RUN_SLICE && records->machine->step.slice_index == 0)
+        bf_profile_write_ahead(records->profile);
+    if (action == BF_UPDATE || action == BF_WAIT || action == BF_AGREE)
+        bf_profile_settle(records->profile);
+}
+
+void bf_records_end_step(bf_records *records, const char *detail) {
+    if (records->journal) bf_journal_end_step(records->journal, detail);
+    if (records->profile) bf_profile_settle(records->profile);
 }

@@ -4,7 +4,8 @@
 
 #include <batchfit/pool.h>
 
-#include "core/machine.h"
+#include "core/plan.h"
+#include "core/reading.h"
 
 /* The pool as it was when an attempt began. */
 typedef struct bf_pool_mark {

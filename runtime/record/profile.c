@@ -21,6 +21,7 @@ typedef struct {
 
 struct bf_profile {
     bf_machine *machine;
+    const bf_history *history;
     bf_identity identity;
     bool is_identified, has_looked;
     bool has_note;    /* the file should hold `note` */
@@ -202,7 +203,7 @@ static bf_load attempted_load(const bf_profile *profile) {
 
 /* The first step ran without optimizer state. If that is large, the step proves nothing. */
 static void doubt_first_step(bf_profile *profile) {
-    const bf_history *history = &profile->machine->history;
+    const bf_history *history = profile->history;
     if (!profile->may_doubt || history->updates == 0) return;
     profile->may_doubt = false;
     if (history->first_update_took_room && strcmp(profile->note.name, profile->job->name) == 0)
@@ -226,7 +227,7 @@ void bf_profile_settle(bf_profile *profile) {
     bool had_note = profile->has_note;
     if (had_note && profile->is_new_load && step->slice_index == step->plan.slices) {
         bf_proven_add(proven, profile->note.load);
-        profile->may_doubt = profile->machine->history.updates == 0;
+        profile->may_doubt = profile->history->updates == 0;
     }
     /* A device that died is as good as a kill, and may show it only after the slices. */
     profile->has_note = profile->is_new_load && step->fault.status == BF_DEVICE_LOST &&
@@ -238,8 +239,8 @@ void bf_profile_settle(bf_profile *profile) {
     if (had_note || profile->has_note || has_news) save(profile);
 }
 
-bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_log *log,
-                          bf_profile **opened, bf_error *error) {
+bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_history *history,
+                          const bf_log *log, bf_profile **opened, bf_error *error) {
     bf_profile *profile = calloc(1, sizeof *profile);
     if (!profile) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for the profile");
     if (bf_store_open(&profile->store, path, log, error) != BF_OK) {
@@ -247,6 +248,7 @@ bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_log *l
         return BF_INVALID_ARGUMENT;
     }
     profile->machine = machine;
+    profile->history = history;
     profile->pid = bf_system_process();
     profile->note.is_note = true;
     profile->note.lock = profile->store.own_lock;

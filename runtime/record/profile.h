@@ -3,14 +3,15 @@
 #ifndef BF_RECORD_PROFILE_H
 #define BF_RECORD_PROFILE_H
 
+#include "diagnosis/history.h"
 #include "entries.h"
 #include "journal.h"
 
 typedef struct bf_profile bf_profile;
 
-/* `machine` and `log` must outlive it. BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */
-bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_log *log,
-                          bf_profile **profile, bf_error *error);
+/* The machine, history and log must outlive it. BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */
+bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_history *history,
+                          const bf_log *log, bf_profile **profile, bf_error *error);
 
 /* NULL is ignored. */
 void bf_profile_close(bf_profile *profile);

@@ -1,6 +1,5 @@
 #include "actions.h"
 
-#include "host/host.h"
 #include "record/messages.h"
 #include "system/system.h"
 
@@ -30,7 +29,7 @@ static bf_status prepare(bf_run *run) {
     if (status == BF_OK && !run->step->request.evaluates)
         status = bf_registry_zero_gradients(registry);
     if (status != BF_OK)
-        run->tuner->detail = "the back end could not save state and clear gradients";
+        run->tuner->host->detail = "the back end could not save state and clear gradients";
     return status;
 }
 
@@ -80,7 +79,7 @@ static bf_status vet_gradients(bf_run *run) {
     bf_status status = bf_registry_vet_gradients(&run->tuner->registry, run->job.max_grad_norm,
                                                  &finite, &run->grad_norm);
     if (status != BF_OK || finite) return status;
-    run->tuner->detail = "a gradient is infinite or NaN, so there was no update";
+    run->tuner->host->detail = "a gradient is infinite or NaN, so there was no update";
     return BF_FAILED;
 }
 
@@ -93,7 +92,7 @@ static bf_status sum_gradients(const bf_tuner *tuner) {
 
 static void agree(const bf_run *run, bf_outcome *outcome) {
     *outcome = bf_agreement_reach(&run->tuner->agreement, &run->step->vote, NULL);
-    if (run->tuner->agreement.is_cut_off) run->tuner->detail = BF_CUT_OFF;
+    if (run->tuner->agreement.is_cut_off) run->tuner->host->detail = BF_CUT_OFF;
 }
 
 static void update(bf_run *run, bf_outcome *outcome) {
@@ -107,7 +106,7 @@ static void update(bf_run *run, bf_outcome *outcome) {
     if (outcome->status == BF_OK) outcome->status = vet_gradients(run);
     if (outcome->status != BF_OK || !run->job.update) return;
     if (tuner->registry.roles[BF_PARAMETER].count > 0 &&
-        tuner->options.update_guard != BF_GUARD_NONE) {
+        tuner->host->options.update_guard != BF_GUARD_NONE) {
         outcome->status = bf_registry_save(&tuner->registry, BF_PARAMETER);
         if (outcome->status != BF_OK) return;
         run->parameters_saved = true;
@@ -138,18 +137,18 @@ static bf_status roll_back(bf_run *run) {
     if (status == BF_OK) status = restore(run);
     if (status == BF_OK) status = backend->recover(backend->context);
     if (status != BF_OK)
-        run->tuner->detail =
+        run->tuner->host->detail =
             "the device is lost or a stream is being captured, so state was not restored";
     return status;
 }
 
 static void warn_if_nothing_rolls_back(const bf_run *run) {
     bf_tuner *tuner = run->tuner;
-    if (tuner->warned_of_no_rollback || run->step->request.evaluates || run->job.roll_back ||
+    if (tuner->host->warned_of_no_rollback || run->step->request.evaluates || run->job.roll_back ||
         tuner->registry.roles[BF_GRADIENT].count > 0)
         return;
-    tuner->warned_of_no_rollback = true;
-    bf_log_write(&tuner->log, BF_LOG_WARNING,
+    tuner->host->warned_of_no_rollback = true;
+    bf_log_write(&tuner->host->log, BF_LOG_WARNING,
                  "no gradient is registered and the job has no roll_back, so a retry adds to what "
                  "the failed attempt left, unless the first slice clears it");
 }
@@ -176,7 +175,7 @@ static bf_status wait_for_memory(const bf_run *run) {
 static void give_up(const bf_run *run) {
     if (!run->job.give_up) return;
     char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&run->tuner->log, run->step, NULL, message);
+    bf_messages_explain(&run->tuner->host->log, run->step, NULL, message);
     run->job.give_up(run->job.user, message);
 }
 
@@ -200,6 +199,6 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        action = bf_host_report(run->tuner, &outcome);
+        action = bf_host_report(run->tuner->host, &outcome);
     }
 }

@@ -10,8 +10,7 @@ struct bf_ballot {
     double weight;
 };
 
-bf_status bf_agreement_set_up(bf_agreement *agreement, const bf_ranks *ranks, bool is_binding,
-                              bf_error *error) {
+bf_status bf_agreement_set_up(bf_agreement *agreement, const bf_ranks *ranks, bf_error *error) {
     if (!BF_IS_WHOLE(bf_ranks, ranks, sum))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the ranks from BF_RANKS_INIT");
     if (ranks->count > BF_MAX_RANKS || ranks->rank < 0 || ranks->rank >= ranks->count)
@@ -19,7 +18,6 @@ bf_status bf_agreement_set_up(bf_agreement *agreement, const bf_ranks *ranks, bo
                        "ranks need 0 <= rank < count <= %d, but this is rank %d of %d",
                        BF_MAX_RANKS, ranks->rank, ranks->count);
     agreement->ranks = *ranks;
-    if (is_binding) return BF_OK;
     if (!ranks->gather || !ranks->sum)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "ranks need both gather and sum");
     agreement->ballots = calloc((size_t)ranks->count, sizeof(bf_ballot));

@@ -4,7 +4,7 @@
 
 #include <batchfit/ranks.h>
 
-#include "core/machine.h"
+#include "core/step.h"
 
 typedef struct bf_ballot bf_ballot;
 
@@ -15,9 +15,8 @@ typedef struct bf_agreement {
     bool is_cut_off;
 } bf_agreement;
 
-/* A binding gives only the rank and count. BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */
-bf_status bf_agreement_set_up(bf_agreement *agreement, const bf_ranks *ranks, bool is_binding,
-                              bf_error *error);
+/* BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */
+bf_status bf_agreement_set_up(bf_agreement *agreement, const bf_ranks *ranks, bf_error *error);
 void bf_agreement_free(bf_agreement *agreement);
 
 /* Pools this rank's vote with the others', and replaces *weight, unless NULL, by the sum of all. */

@@ -4,7 +4,6 @@
 #include <stdio.h>
 
 #include "actions.h"
-#include "host/host.h"
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {
@@ -71,7 +70,7 @@ static bf_status refuse(const bf_tuner *tuner, bf_result *result, bf_status stat
         *result = (bf_result){.struct_size = result->struct_size};
         snprintf(result->message, sizeof result->message, "%s", message);
     } else if (tuner) {
-        bf_log_write(&tuner->log, BF_LOG_WARNING, "%s", message);
+        bf_log_write(&tuner->host->log, BF_LOG_WARNING, "%s", message);
     }
     return status;
 }
@@ -88,6 +87,14 @@ static void fill_result(const bf_run *run, bf_result *result) {
     result->message[0] = '\0';
 }
 
+static bf_identity identify(const bf_tuner *tuner) {
+    const bf_backend *backend = &tuner->registry.backend;
+    bf_identity identity = {bf_registry_hash_model(&tuner->registry), BF_UNKNOWN};
+    int64_t free_bytes;
+    backend->measure(backend->context, &free_bytes, &identity.capacity);
+    return identity;
+}
+
 static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
     if (bf_tuner_check_idle(tuner, &error) != BF_OK)
@@ -102,13 +109,17 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
     double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
-    bf_run run = {
-        .tuner = tuner, .job = *job, .step = &tuner->machine.step, .total_weight = total_weight};
+    bf_run run = {.tuner = tuner,
+                  .job = *job,
+                  .step = &tuner->host->machine.step,
+                  .total_weight = total_weight};
     tuner->in_step = true;
-    bf_run_to_finish(&run, bf_host_begin(tuner, &request));
+    if (bf_records_want_identity(&tuner->host->records))
+        tuner->host->records.identity = identify(tuner);
+    bf_run_to_finish(&run, bf_host_begin(tuner->host, &request));
     if (result) fill_result(&run, result);
     if (run.step->status != BF_OK)
-        bf_host_report_failure(tuner, result ? result->message : error.message);
+        bf_host_report_failure(tuner->host, result ? result->message : error.message);
     tuner->in_step = false;
     return run.step->status;
 }

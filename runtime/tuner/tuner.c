@@ -3,36 +3,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "host/host.h"
-#include "host/records.h"
-#include "host/settings.h"
 #include "memory/backend.h"
 #include "memory/pool.h"
 
 static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *error) {
     atomic_init(&tuner->interrupted, false);
     tuner->pool = config->pool;
-    tuner->machine.options = &tuner->options;
-    tuner->machine.observe = bf_host_observe;
-    tuner->machine.observer = tuner;
     const bf_backend *backend = config->backend;
     if (!backend && config->pool) backend = bf_pool_backend(config->pool);
     bf_status status = bf_backend_complete(backend, &tuner->registry.backend, error);
     if (status == BF_OK && config->ranks)
-        status = bf_agreement_set_up(&tuner->agreement, config->ranks,
-                                     strcmp(tuner->log.host, "c") != 0, error);
-    if (status != BF_OK) return status;
-    status = bf_settings_load(config, &tuner->options, &tuner->log, &tuner->policy, error);
-    if (tuner->policy) tuner->machine.adviser = bf_policy_adviser(tuner->policy);
-    return status == BF_OK ? bf_records_open(tuner, NULL, error) : status;
+        status = bf_agreement_set_up(&tuner->agreement, config->ranks, error);
+    return status == BF_OK ? bf_host_create("c", config, &tuner->host, error) : status;
 }
 
 bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error *error) {
-    return bf_tuner_create_for("c", config, created, error);
-}
-
-bf_status bf_tuner_create_for(const char *host, const bf_config *config, bf_tuner **created,
-                              bf_error *error) {
     bf_config whole = BF_CONFIG_INIT;
     if (!created) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the place for the tuner is NULL");
     *created = NULL;
@@ -44,8 +29,6 @@ bf_status bf_tuner_create_for(const char *host, const bf_config *config, bf_tune
     config = &whole;
     bf_tuner *tuner = calloc(1, sizeof *tuner);
     if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
-    tuner->log =
-        (bf_log){&tuner->options, config->log, config->log_user, &tuner->agreement.ranks, host};
     bf_status status = set_up(tuner, config, error);
     if (status == BF_OK)
         *created = tuner;
@@ -57,12 +40,11 @@ bf_status bf_tuner_create_for(const char *host, const bf_config *config, bf_tune
 void bf_tuner_destroy(bf_tuner *tuner) {
     if (!tuner) return;
     if (tuner->in_step) {
-        bf_log_write(&tuner->log, BF_LOG_WARNING,
+        bf_log_write(&tuner->host->log, BF_LOG_WARNING,
                      "a tuner cannot be destroyed inside its own step");
         return;
     }
-    bf_records_close(tuner);
-    bf_policy_destroy(tuner->policy);
+    bf_host_destroy(tuner->host);
     bf_registry_free(&tuner->registry);
     bf_caches_free(&tuner->caches);
     bf_agreement_free(&tuner->agreement);
@@ -79,20 +61,11 @@ bf_status bf_tuner_check_idle(const bf_tuner *tuner, bf_error *error) {
 bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
                               bf_error *error) {
     if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    bf_options previous = tuner->options;
-    bf_status status = bf_settings_change(&tuner->options, &tuner->log, name, value, error);
-    if (status == BF_OK) status = bf_records_open(tuner, &previous, error);
-    if (status != BF_OK) tuner->options = previous;
-    return status;
-}
-
-void bf_tuner_forget_sizes(bf_tuner *tuner) {
-    bf_jobs_forget_sizes(&tuner->machine.jobs);
-    tuner->is_identified = false;
+    return bf_host_set_option(tuner->host, name, value, error);
 }
 
 static void note_change(bf_tuner *tuner, bf_role role) {
-    if (role == BF_GRADIENT || role == BF_PARAMETER) bf_tuner_forget_sizes(tuner);
+    if (role == BF_GRADIENT || role == BF_PARAMETER) bf_host_forget_sizes(tuner->host);
 }
 
 static bf_status add_tensor(bf_tuner *tuner, bf_role role, bf_tensor tensor,
@@ -137,7 +110,7 @@ bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *us
 
 bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {
     if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    bf_tuner_forget_sizes(tuner);
+    bf_host_forget_sizes(tuner->host);
     return BF_OK;
 }
 
@@ -148,7 +121,7 @@ void bf_tuner_interrupt(bf_tuner *tuner) {
 bf_status bf_tuner_get_stats(const bf_tuner *tuner, const char *name, bf_stats *stats) {
     if (!tuner || !stats || !BF_IS_WHOLE(bf_stats, stats, waited_seconds))
         return BF_INVALID_ARGUMENT;
-    bf_stats counted = bf_jobs_stats(&tuner->machine.jobs, name);
+    bf_stats counted = bf_jobs_stats(&tuner->host->machine.jobs, name);
     counted.struct_size = stats->struct_size;
     *stats = counted;
     return BF_OK;

@@ -1,6 +1,5 @@
 #include "actions.h"
 
-#include "host/host.h"
 #include "record/messages.h"
 #include "services.h"
 #include "values.h"
@@ -75,17 +74,17 @@ static bf_status roll_back(bf_run *run) {
     bool is_restored = bf_call_protected(&run->call, call_roll_back, NULL, true) == LUA_OK;
     run->call.has_error |= had_error;
     if (is_restored) return BF_OK;
-    run->tuner->detail = "roll_back raised an error, so state was not restored";
+    run->host->detail = "roll_back raised an error, so state was not restored";
     return BF_FAILED;
 }
 
 static void reclaim(bf_run *run, bf_outcome *outcome) {
-    bf_tuner *tuner = run->tuner;
+    bf_host *host = run->host;
     bf_service_reclaim(&run->call, outcome);
-    if (tuner->warned_of_no_rollback || run->step->request.evaluates || has(run, BF_AT_ROLL_BACK))
+    if (host->warned_of_no_rollback || run->step->request.evaluates || has(run, BF_AT_ROLL_BACK))
         return;
-    tuner->warned_of_no_rollback = true;
-    bf_log_write(&tuner->log, BF_LOG_WARNING,
+    host->warned_of_no_rollback = true;
+    bf_log_write(&host->log, BF_LOG_WARNING,
                  "the job has no roll_back, so a retry adds to what the failed attempt left, "
                  "unless the first slice clears it");
 }
@@ -98,7 +97,7 @@ static int call_give_up(lua_State *lua) {
 
 static void give_up(bf_run *run) {
     if (!has(run, BF_AT_GIVE_UP)) return;
-    bf_messages_explain(&run->tuner->log, run->step, NULL, run->message);
+    bf_messages_explain(&run->host->log, run->step, NULL, run->message);
     lua_pushvalue(run->call.lua, BF_AT_GIVE_UP);
     bf_call_protected(&run->call, call_give_up, run->message, true);
 }
@@ -121,6 +120,6 @@ void bf_carry_out_step(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        action = bf_host_report(run->tuner, &outcome);
+        action = bf_host_report(run->host, &outcome);
     }
 }

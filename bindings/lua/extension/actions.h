@@ -10,7 +10,7 @@ enum { BF_AT_JOB = 2, BF_AT_NAME, BF_AT_RUN_SLICE, BF_AT_UPDATE, BF_AT_ROLL_BACK
 /* One call of step or map. */
 typedef struct bf_run {
     bf_call call;
-    bf_tuner *tuner;
+    bf_host *host;
     const bf_step_state *step;
     bool undoes_update; /* the job's roll_back does */
     char message[BF_MESSAGE_BYTES];

@@ -2,7 +2,7 @@
 
 bf_object *bf_object_open(lua_State *lua) {
     bf_object *object = luaL_checkudata(lua, 1, BF_TUNER_TYPE);
-    if (!object->tuner) luaL_error(lua, "the tuner is closed");
+    if (!object->host) luaL_error(lua, "the tuner is closed");
     return object;
 }
 

@@ -7,7 +7,7 @@
 
 #include <lauxlib.h>
 
-#include "tuner/tuner.h"
+#include "host/host.h"
 
 #define BF_TUNER_TYPE "batchfit.tuner"
 
@@ -23,8 +23,8 @@ typedef enum bf_service {
 typedef struct bf_call bf_call;
 
 typedef struct bf_object {
-    bf_tuner *tuner; /* NULL once closed */
-    bf_call *call;   /* the one in progress, or NULL */
+    bf_host *host; /* NULL once closed */
+    bf_call *call; /* the one in progress, or NULL */
     bool has[BF_SERVICE_COUNT];
 } bf_object;
 

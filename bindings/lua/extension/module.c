@@ -30,7 +30,7 @@ static int create(lua_State *lua) {
     bf_error error = BF_ERROR_INIT;
     bf_call call;
     bf_call_begin(&call, lua, object);
-    bf_status status = bf_tuner_create_for("lua", &config, &object->tuner, &error);
+    bf_status status = bf_host_create("lua", &config, &object->host, &error);
     bf_call_end(&call);
     if (status != BF_OK) return luaL_error(lua, "%s", error.message);
     lua_settop(lua, 1);
@@ -39,12 +39,12 @@ static int create(lua_State *lua) {
 
 static int close_tuner(lua_State *lua) {
     bf_object *object = luaL_checkudata(lua, 1, BF_TUNER_TYPE);
-    if (!object->tuner) return 0;
+    if (!object->host) return 0;
     bf_call call;
     bf_call_begin(&call, lua, bf_object_idle(lua));
-    bf_tuner *tuner = object->tuner;
-    object->tuner = NULL;
-    bf_tuner_destroy(tuner);
+    bf_host *host = object->host;
+    object->host = NULL;
+    bf_host_destroy(host);
     bf_call_end(&call);
     return 0;
 }
@@ -61,21 +61,20 @@ static int set_option(lua_State *lua) {
     bf_error error = BF_ERROR_INIT;
     bf_call call;
     bf_call_begin(&call, lua, bf_object_idle(lua));
-    bf_status status = bf_tuner_set_option(call.object->tuner, name, value, &error);
+    bf_status status = bf_host_set_option(call.object->host, name, value, &error);
     bf_call_end(&call);
     return status == BF_OK ? 0 : luaL_error(lua, "%s", error.message);
 }
 
 static int forget(lua_State *lua) {
-    bf_tuner_forget_sizes(bf_object_idle(lua)->tuner);
+    bf_host_forget_sizes(bf_object_idle(lua)->host);
     return 0;
 }
 
 static int get_stats(lua_State *lua) {
-    const bf_tuner *tuner = bf_object_open(lua)->tuner;
+    const bf_host *host = bf_object_open(lua)->host;
     const char *name = lua_isnoneornil(lua, 2) ? NULL : bf_read_text(lua, 2, "name");
-    bf_stats stats = BF_STATS_INIT;
-    bf_tuner_get_stats(tuner, name, &stats);
+    bf_stats stats = bf_jobs_stats(&host->machine.jobs, name);
     lua_createtable(lua, 0, 9);
     bf_set_integer(lua, "steps", stats.steps);
     bf_set_integer(lua, "samples", stats.samples);

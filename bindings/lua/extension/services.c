@@ -91,7 +91,7 @@ bf_status bf_service_wait(bf_call *call, double seconds) {
     bf_call_service(call, BF_SERVICE_WAIT, call_wait, &wait);
     /* A policy's step.seconds counts the whole wait, also one that was only pretended. */
     double seconds_left = ends_at - bf_system_seconds();
-    bf_policy *policy = call->object->tuner->policy;
+    bf_policy *policy = call->object->host->policy;
     if (policy && seconds_left > 0) policy->step_began_at -= seconds_left;
     return wait.status;
 }

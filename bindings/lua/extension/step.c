@@ -2,7 +2,6 @@
 
 #include "actions.h"
 #include "core/status.h"
-#include "host/host.h"
 #include "values.h"
 
 static int64_t read_integer(lua_State *lua, const char *field) {
@@ -67,11 +66,11 @@ static int run_job(lua_State *lua, bool evaluates) {
 
     /* Checked again, since a metamethod or a finalizer may have closed the tuner by now. */
     bf_object *object = bf_object_idle(lua);
-    run.tuner = object->tuner;
-    run.step = &run.tuner->machine.step;
+    run.host = object->host;
+    run.step = &run.host->machine.step;
     bf_call_begin(&run.call, lua, object);
-    bf_carry_out_step(&run, bf_host_begin(run.tuner, &request));
-    if (run.step->status != BF_OK) bf_host_report_failure(run.tuner, run.message);
+    bf_carry_out_step(&run, bf_host_begin(run.host, &request));
+    if (run.step->status != BF_OK) bf_host_report_failure(run.host, run.message);
     bf_step_state ended = *run.step; /* for the same reason */
     bf_call_end(&run.call);
 

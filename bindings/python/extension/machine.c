@@ -5,22 +5,22 @@
 #include "core/votes.h"
 #include "cuda/codes.h"
 #include "host/host.h"
-#include "host/records.h"
+
 #include "record/messages.h"
 #include "system/system.h"
 
 typedef struct {
-    PyObject_HEAD bf_tuner *tuner;
+    PyObject_HEAD bf_host *host;
     PyObject *messages;
     char detail[BF_MESSAGE_BYTES / 2];
 } machine_object;
 
-static bf_tuner *tuner_of(PyObject *self) {
-    return ((machine_object *)self)->tuner;
+static bf_host *host_of(PyObject *self) {
+    return ((machine_object *)self)->host;
 }
 
 static bf_machine *machine_of(PyObject *self) {
-    return &tuner_of(self)->machine;
+    return &host_of(self)->machine;
 }
 
 /* Paths and policies may put any bytes into a message. */
@@ -35,7 +35,7 @@ static void keep_message(void *messages, bf_log_level level, const char *text) {
     Py_XDECREF(message);
 }
 
-static bool create_tuner(machine_object *self, PyObject *options, const bf_ranks *ranks) {
+static bool create_host(machine_object *self, PyObject *options, const bf_ranks *ranks) {
     const char *texts[BF_OPTION_COUNT * 2 + 1] = {NULL};
     for (Py_ssize_t i = 0; i < PyList_Size(options) && i < BF_OPTION_COUNT * 2; i++)
         if (!(texts[i] = PyBytes_AsString(PyList_GetItem(options, i)))) return false;
@@ -45,7 +45,7 @@ static bool create_tuner(machine_object *self, PyObject *options, const bf_ranks
     config.log = keep_message;
     config.log_user = self->messages;
     bf_error error = BF_ERROR_INIT;
-    bf_status status = bf_tuner_create_for("pytorch", &config, &self->tuner, &error);
+    bf_status status = bf_host_create("pytorch", &config, &self->host, &error);
     if (status == BF_OK) return true;
     PyObject *arguments = Py_BuildValue("iN", status, decode(error.message));
     if (arguments)
@@ -66,13 +66,13 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     if (!self) return NULL;
     Py_INCREF(messages);
     ((machine_object *)self)->messages = messages;
-    if (!create_tuner((machine_object *)self, options, &ranks)) Py_CLEAR(self);
+    if (!create_host((machine_object *)self, options, &ranks)) Py_CLEAR(self);
     return self;
 }
 
 static void destroy(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
-    bf_tuner_destroy(tuner_of(self));
+    bf_host_destroy(host_of(self));
     Py_XDECREF(((machine_object *)self)->messages);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -88,11 +88,11 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "sLLLpp", &name, &samples, &size, &min_slice, &evaluates,
                           &across_ranks))
         return NULL;
-    bf_request request = {name, samples, size, min_slice, evaluates, across_ranks};
+    bf_request request = {name, samples, size, min_slice, evaluates, .across_ranks = across_ranks};
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
         return PyErr_Format(PyExc_ValueError, "%s", error.message);
-    return PyLong_FromLong(bf_host_begin(tuner_of(self), &request));
+    return PyLong_FromLong(bf_host_begin(host_of(self), &request));
 }
 
 static bool has_begun(PyObject *self) {
@@ -101,7 +101,7 @@ static bool has_begun(PyObject *self) {
 }
 
 static PyObject *report(PyObject *self, bf_outcome *outcome) {
-    return has_begun(self) ? PyLong_FromLong(bf_host_report(tuner_of(self), outcome)) : NULL;
+    return has_begun(self) ? PyLong_FromLong(bf_host_report(host_of(self), outcome)) : NULL;
 }
 
 /* Every step calls it several times, so it parses no format. */
@@ -150,7 +150,7 @@ static PyObject *report_votes(PyObject *self, PyObject *arguments) {
             return NULL;
         bf_outcome cast = {
             .status = (bf_status)parts[0], .suspect = parts[1], .undoable = parts[2]};
-        bf_votes_add(&agreed, &cast, rank, rank == tuner_of(self)->agreement.ranks.rank);
+        bf_votes_add(&agreed, &cast, rank, rank == host_of(self)->ranks.rank);
     }
     return report(self, &agreed);
 }
@@ -199,7 +199,7 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
     const char *detail;
     if (!has_begun(self) || !PyArg_ParseTuple(arguments, "z", &detail)) return NULL;
     char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&tuner_of(self)->log, &machine_of(self)->step, detail, message);
+    bf_messages_explain(&host_of(self)->log, &machine_of(self)->step, detail, message);
     return decode(message);
 }
 
@@ -212,7 +212,7 @@ static PyObject *settings(PyObject *self, PyObject *unused) {
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
-    bf_tuner_forget_sizes(tuner_of(self));
+    bf_host_forget_sizes(host_of(self));
     Py_RETURN_NONE;
 }
 
@@ -220,9 +220,10 @@ static PyObject *identify(PyObject *self, PyObject *arguments) {
     long long model;
     long long capacity;
     if (!PyArg_ParseTuple(arguments, "LL", &model, &capacity)) return NULL;
-    bf_tuner *tuner = tuner_of(self);
-    tuner->is_identified &= model == tuner->stated.model && capacity == tuner->stated.capacity;
-    tuner->stated = (bf_identity){model, capacity};
+    bf_records *records = &host_of(self)->records;
+    records->is_identified &=
+        model == records->identity.model && capacity == records->identity.capacity;
+    records->identity = (bf_identity){model, capacity};
     Py_RETURN_NONE;
 }
 
@@ -231,19 +232,19 @@ static PyObject *set_detail(PyObject *self, PyObject *text) {
     const char *bytes = PyBytes_AsString(text);
     if (!bytes) return NULL;
     snprintf(detail, sizeof((machine_object *)self)->detail, "%s", bytes);
-    tuner_of(self)->detail = detail;
+    host_of(self)->detail = detail;
     Py_RETURN_NONE;
 }
 
 static PyObject *abandon(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     bool owes_vote = bf_machine_owes_vote(machine_of(self));
-    bf_host_abandon(tuner_of(self));
+    bf_host_abandon(host_of(self));
     return PyBool_FromLong(owes_vote);
 }
 
 static PyObject *close_records(PyObject *self, PyObject *unused) {
-    bf_records_close(tuner_of(self));
+    bf_records_close(&host_of(self)->records);
     Py_RETURN_NONE;
 }
 

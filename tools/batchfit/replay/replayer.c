@@ -92,7 +92,7 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
                           field_count(line, "size"),
                           field_count(line, "min_slice"),
                           field_is_true(line, "evaluates"),
-                          field_is_true(line, "across_ranks")};
+                          .across_ranks = field_is_true(line, "across_ranks")};
     int64_t slice = field_count(line, "slice");
     if (!each->has_options || !restore_job(each, line) || slice == 0 ||
         bf_request_check(&request, "", NULL) != BF_OK) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cost.h"
+#include "diagnosis/diagnosis.h"
 #include "output.h"
 #include "system/system.h"
 
@@ -108,12 +109,15 @@ const bf_step_state *simulator_step(simulator *host, const scene *met) {
                           .size = met->batch.size,
                           .min_slice = met->min_slice,
                           .evaluates = met->evaluates};
+    request.surveys = bf_diagnosis_begin_step(&host->history, &request);
     progress step = {.left = *met};
     if (host->policy) bf_policy_begin_step(host->policy);
     for (bf_action action = bf_machine_begin(&host->machine, &request); action != BF_FINISH;) {
         bf_outcome outcome = {.status = BF_OK, .reading = BF_NO_READING};
         carry_out(host, action, &step, &outcome);
+        bf_diagnosis_see(&host->history, &host->machine.step, action, &outcome);
         action = bf_machine_report(&host->machine, &outcome);
     }
+    bf_diagnosis_end_step(&host->history, &host->machine.step);
     return &host->machine.step;
 }

@@ -3,6 +3,7 @@
 #ifndef CLI_SIMULATE_SIMULATOR_H
 #define CLI_SIMULATE_SIMULATOR_H
 
+#include "diagnosis/history.h"
 #include "phrase.h"
 #include "policy/policy.h"
 #include "traces.h"
@@ -22,6 +23,7 @@ typedef struct scene {
 typedef struct simulator {
     bf_options options;
     bf_machine machine;
+    bf_history history;
     bf_policy *policy; /* NULL if it has no hooks */
     int64_t card_room; /* set it for memory readings: the room on an idle card */
     double cost;       /* of all slices so far */
