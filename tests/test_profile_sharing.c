@@ -77,7 +77,7 @@ TEST(killed_at_a_thousand_random_moments_the_records_always_open) {
         nanosleep(&(struct timespec){0, random_between(&random, 0, 3000000)}, NULL);
         kill(child, SIGKILL);
         assert_false(finishes(child));
-        notes += strstr(read_text("sizes"), "profile 1\nnote ") != NULL;
+        notes += strstr(read_text("sizes"), "profile 2\nnote ") != NULL;
         assert_int_equal(first_slice(0), 256);
         check_journal();
     }

@@ -17,11 +17,10 @@ static const struct {
     [BF_CAUSE_OPTIMIZER_STATE] = {"optimizer_state",
                                   "use a fused optimizer, or one with less state", 0},
     [BF_CAUSE_MODEL_TOO_LARGE] = {"model_too_large",
-                                  "use a smaller model, 16-bit types, activation checkpointing or "
-                                  "more memory",
-                                  0},
+                                  "use a smaller model, 16-bit types or more memory", 0},
     [BF_CAUSE_LOWER_LIMIT] = {"lower_limit", "raise the limit again", 0},
     [BF_CAUSE_DRILL] = {"drill", "unset drill before the real run", 0},
+    [BF_CAUSE_SAMPLE_TOO_LARGE] = {"sample_too_large", "truncate or filter the largest samples", 0},
 };
 
 const char *bf_cause_name(bf_cause cause) {

@@ -13,11 +13,13 @@ typedef struct bf_job_record {
     int64_t used_at;
     int64_t steps_begun;
     int64_t skips_in_a_row;
-    int64_t last_slices; /* of the last committed step */
+    int64_t last_slices;         /* of the last committed step */
+    bf_remedy_set last_remedies; /* of the same */
     double usual_size;
-    double heaviest_fit; /* slice times size, over all time */
-    bool is_recalled;    /* from the profile */
-    uint64_t journaled;  /* the hash of the knowledge that the journal ends with, or 0 */
+    int64_t largest_size; /* that has fit */
+    double heaviest_fit;  /* slice times size, over all time */
+    bool is_recalled;     /* from the profile */
+    uint64_t journaled;   /* the hash of the knowledge that the journal ends with, or 0 */
     bf_stats stats;
     bf_search search;
 } bf_job_record;

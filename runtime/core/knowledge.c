@@ -8,7 +8,9 @@
 #define MAX_COUNT (INT64_C(1) << 60)
 
 #define FIELD(name, member)                                                                        \
-    { name, offsetof(bf_job_record, member) }
+    { name, offsetof(bf_job_record, member), false }
+#define REMEDY_FIELD(name, member)                                                                 \
+    { name, offsetof(bf_job_record, member), true }
 
 const bf_field bf_deciding_counts[] = {
     FIELD("skips_in_a_row", skips_in_a_row),
@@ -21,14 +23,17 @@ const bf_field bf_deciding_counts[] = {
     FIELD("room_came_back", search.room_came_back),
     FIELD("drop_step", search.drop.step),
     FIELD("drop_slice", search.drop.slice),
-    {NULL, 0},
+    REMEDY_FIELD("withdrawals", search.withdrawals),
+    REMEDY_FIELD("withdrawn_at", search.withdrawn_at),
+    REMEDY_FIELD("room_at_fault", search.room_at_fault),
+    {NULL, 0, false},
 };
 
 const bf_field bf_observation_lists[] = {
     FIELD("fits", search.fits),
     FIELD("failures", search.failures),
     FIELD("too_large", search.too_large),
-    {NULL, 0},
+    {NULL, 0, false},
 };
 
 const bf_field bf_other_counts[] = {
@@ -37,7 +42,7 @@ const bf_field bf_other_counts[] = {
     FIELD("samples", stats.samples),   FIELD("attempts", stats.attempts),
     FIELD("faults", stats.faults),     FIELD("faults_recovered", stats.faults_recovered),
     FIELD("skips", stats.skips),       FIELD("samples_skipped", stats.samples_skipped),
-    FIELD("give_ups", stats.give_ups), {NULL, 0},
+    FIELD("give_ups", stats.give_ups), {NULL, 0, false},
 };
 
 bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
@@ -46,22 +51,57 @@ bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
     return true;
 }
 
-void bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]) {
-    const int64_t values[] = {observation->load.size, observation->load.slice,
-                              observation->load.accumulating, observation->since,
+enum { FIRST_SLICE, LATER_SLICE, UPDATE };
+
+int bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]) {
+    const bf_load *load = &observation->load;
+    const int64_t values[] = {load->size, load->slice,
+                              load->in_update ? UPDATE : load->accumulating, observation->since,
                               observation->free_bytes};
     memcpy(parts, values, sizeof values);
+    int count = BF_FIXED_PARTS;
+    for (int i = 0; i < BF_MAX_REMEDIES; i++) {
+        parts[BF_FIXED_PARTS + i] = load->remedies.levels[i];
+        if (load->remedies.levels[i] > 0) count = BF_FIXED_PARTS + i + 1;
+    }
+    return count;
 }
 
 bool bf_observations_add_parts(bf_observations *observations,
                                const int64_t parts[BF_OBSERVATION_PARTS]) {
-    static const int64_t lowest[] = {0, 1, 0, 0, BF_UNKNOWN};
-    static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, MAX_COUNT, MAX_COUNT, INT64_MAX};
-    for (int i = 0; i < BF_OBSERVATION_PARTS; i++)
+    static const int64_t lowest[] = {0, 1, FIRST_SLICE, 0, BF_UNKNOWN};
+    static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, UPDATE, MAX_COUNT, INT64_MAX};
+    for (int i = 0; i < BF_FIXED_PARTS; i++)
         if (parts[i] < lowest[i] || parts[i] > highest[i]) return false;
-    bf_observations_add(observations,
-                        (bf_observation){{parts[0], parts[1], parts[2] != 0}, parts[3], parts[4]});
+    bf_load load = {parts[0], parts[1], parts[2] == LATER_SLICE, parts[2] == UPDATE,
+                    BF_NO_REMEDIES};
+    for (int i = 0; i < BF_MAX_REMEDIES; i++) {
+        int64_t level = parts[BF_FIXED_PARTS + i];
+        if (level < 0 || level > BF_MAX_REMEDY_LEVELS) return false;
+        load.remedies.levels[i] = (uint8_t)level;
+    }
+    bf_observations_add(observations, (bf_observation){load, parts[3], parts[4]});
     return true;
+}
+
+bool bf_knowledge_has_remedies(const bf_job_record *job) {
+    for (const bf_field *field = bf_deciding_counts; field->name; field++)
+        if (field->is_for_remedies && *bf_count_in(job, field) != 0) return true;
+    for (const bf_field *field = bf_observation_lists; field->name; field++) {
+        const bf_observations *observations = bf_observations_in(job, field);
+        for (int i = 0; i < observations->count; i++)
+            if (observations->items[i].load.in_update || observations->items[i].load.remedies.bits)
+                return true;
+    }
+    return false;
+}
+
+void bf_knowledge_translate(bf_job_record *job, const bf_remedy_names *from,
+                            const bf_remedy_names *to) {
+    for (const bf_field *field = bf_observation_lists; field->name; field++) {
+        bf_observations *observations = bf_observations_in(job, field);
+        bf_observations_translate(observations, observations == &job->search.fits, from, to);
+    }
 }
 
 void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source) {
@@ -84,9 +124,8 @@ uint64_t bf_knowledge_hash(const bf_job_record *job) {
         hash = bf_hash(hash, observations->count);
         for (int i = 0; i < observations->count; i++) {
             int64_t parts[BF_OBSERVATION_PARTS];
-            bf_observation_split(&observations->items[i], parts);
-            for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
-                hash = bf_hash(hash, parts[part]);
+            int count = bf_observation_split(&observations->items[i], parts);
+            for (int part = 0; part < count; part++) hash = bf_hash(hash, parts[part]);
         }
     }
     return hash | 1;

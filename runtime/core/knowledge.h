@@ -8,6 +8,7 @@
 typedef struct bf_field {
     const char *name;
     size_t offset;
+    bool is_for_remedies; /* the first release stored no such count, so it may be missing */
 } bf_field;
 
 /* Each list ends with a NULL name. Decisions depend on the first two, and on search.step. */
@@ -24,14 +25,23 @@ static inline bf_observations *bf_observations_in(const bf_job_record *job, cons
     return (bf_observations *)((char *)job + field->offset);
 }
 
-/* An observation is stored as size, slice, accumulating, since and free_bytes. */
-enum { BF_OBSERVATION_PARTS = 5 };
+/* An observation is stored as size, slice, place, since and free_bytes, and then the level of each
+ * remedy, without zeros at the end. The place is 0 for a first slice, 1 for a later one, and 2 for
+ * the update. */
+enum { BF_FIXED_PARTS = 5, BF_OBSERVATION_PARTS = BF_FIXED_PARTS + BF_MAX_REMEDIES };
 
-void bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]);
+/* Fills all parts, and gives the number that must be stored. */
+int bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]);
 
 /* False if a part is out of range. */
 bool bf_observations_add_parts(bf_observations *observations,
                                const int64_t parts[BF_OBSERVATION_PARTS]);
+
+bool bf_knowledge_has_remedies(const bf_job_record *job);
+
+/* For knowledge that was stored with other names of remedies. */
+void bf_knowledge_translate(bf_job_record *job, const bf_remedy_names *from,
+                            const bf_remedy_names *to);
 
 /* Both cover what decisions depend on, but not search.step. The hash is odd. */
 void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source);

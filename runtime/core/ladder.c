@@ -1,4 +1,20 @@
+/* After a fault, the first of these that is left gives the next attempt:
+ *
+ *  1. The same again, once, if freeing caches may have made room. A failed update always gets that.
+ *  2. What has fit, if the attempt was a probe with less of a remedy.
+ *  3. The same slices with a remedy that comes before slicing.
+ *  4. Smaller slices. They cannot help an update.
+ *  5. More of a remedy: see remedy_search.c.
+ *  6. The whole batch once more, which holds no earlier slices' gradients.
+ *  7. A wait, after which the ladder starts from the top, since any amount of memory may be back.
+ *  8. Skipping the batch, or giving up.
+ *
+ * A remedy that fails itself says nothing about memory, and is left out until the next wait. Every
+ * rung but 1 and 6 lowers the slice or raises a level, so a step takes a bounded number of moves.
+ */
 #include "ladder.h"
+
+#include "remedy_search.h"
 
 /* What an adviser may ask for in one step: sizes in all, and sizes no smaller than what failed. */
 enum { MAX_ADVICE = 32, MAX_REPEATS = 3 };
@@ -8,8 +24,8 @@ static const double LONGEST_WAIT_SECONDS = 16;
 /* Less than this is rounding, not time left to wait. */
 static const double SHORTEST_WAIT_SECONDS = 1e-6;
 
-static bf_move try_slice(int64_t slice) {
-    return (bf_move){BF_MOVE_TRY, slice};
+static bf_move attempt(int64_t slice, bf_remedy_set remedies) {
+    return (bf_move){BF_MOVE_TRY, slice, remedies};
 }
 
 static double seconds_left(const bf_step_state *step, const bf_options *options) {
@@ -31,22 +47,51 @@ static double next_wait_seconds(const bf_step_state *step, const bf_options *opt
 static bf_move skip_or_give_up(const bf_step_state *step, const bf_options *options,
                                bool wants_skip) {
     bool skips = wants_skip && step->job->skips_in_a_row < options->max_skips;
-    return (bf_move){skips ? BF_MOVE_SKIP : BF_MOVE_GIVE_UP, 0};
+    return (bf_move){.kind = skips ? BF_MOVE_SKIP : BF_MOVE_GIVE_UP};
 }
 
 static bf_move last_rungs(const bf_step_state *step, const bf_options *options,
                           int64_t slice_after_wait) {
-    if (can_wait(step, options)) return (bf_move){BF_MOVE_WAIT, slice_after_wait};
+    /* A lone fault may have been a passing one, whatever the readings say now. */
+    bool is_futile = step->ladder.is_alone && step->faults > 1;
+    if (can_wait(step, options) && !is_futile)
+        return (bf_move){BF_MOVE_WAIT, slice_after_wait, step->ladder.first_remedies};
     return skip_or_give_up(step, options, options->on_exhausted == BF_EXHAUSTED_SKIP);
 }
 
-/* The update needs the same memory whatever the slices were, so they stay as they are. */
+/* Gives what has fit, once. */
+static bool end_withdrawal(bf_step_state *step, bf_move *move) {
+    *move = step->ladder.fallback;
+    move->slice = bf_min(move->slice, step->ladder.ceiling);
+    step->ladder.fallback.kind = BF_MOVE_NONE;
+    return move->kind == BF_MOVE_TRY;
+}
+
+static bool add_remedy(const bf_step_state *step, bf_move *move) {
+    bf_batch next = step->batch;
+    bool in_update = step->fault.in_update;
+    bool is_added = step->fault.status != BF_TOO_LARGE &&
+                    bf_remedies_raise(&next, bf_batch_helping(&next, in_update)) &&
+                    bf_remedies_escalate(&step->job->search, &next, in_update);
+    *move = attempt(step->plan.slice, next.remedies);
+    return is_added;
+}
+
+/* The first fault may have been a passing one, and a remedy for the update is slow to withdraw. */
 static bf_move after_update_fault(bf_step_state *step, const bf_options *options,
                                   const bf_outcome *reclaimed) {
-    if (step->ladder.update_retries > reclaimed->freed_own_cache)
-        return last_rungs(step, options, step->plan.slice);
-    step->ladder.update_retries++;
-    return try_slice(step->plan.slice);
+    bool has_remedies =
+        bf_remedies_masked(step->batch.available, bf_batch_helping(&step->batch, true)).bits != 0;
+    bool is_expected = step->fault.was_probe && has_remedies;
+    if (!is_expected && step->ladder.update_retries <= reclaimed->freed_own_cache) {
+        step->ladder.update_retries++;
+        return bf_step_attempt(step);
+    }
+    if (has_remedies)
+        bf_search_note_update_failure(&step->job->search, &step->batch, step->reading.free_bytes);
+    bf_move move;
+    if (end_withdrawal(step, &move) || add_remedy(step, &move)) return move;
+    return last_rungs(step, options, step->plan.slice);
 }
 
 static void learn(bf_step_state *step) {
@@ -58,8 +103,6 @@ static void learn(bf_step_state *step) {
                                step->reading.free_bytes);
 }
 
-/* Below the smallest slices there is still the whole batch, which holds no earlier gradients.
- * After a wait the ladder starts from the top, since any amount of memory may be back. */
 static bf_move at_the_bottom(bf_step_state *step, const bf_options *options) {
     bf_ladder *ladder = &step->ladder;
     ladder->at_bottom = true;
@@ -67,14 +110,29 @@ static bf_move at_the_bottom(bf_step_state *step, const bf_options *options) {
     if (!ladder->retried_whole && top.slices == 1 && step->plan.slices > 1 &&
         step->batch.accumulates) {
         ladder->retried_whole = true;
-        return try_slice(top.slice);
+        return attempt(top.slice, step->batch.remedies);
     }
     return last_rungs(step, options, top.slice);
 }
 
+static bool add_early_remedy(const bf_step_state *step, bf_move *move) {
+    bf_batch next = step->batch;
+    bf_remedy_set early =
+        bf_remedies_masked(next.offers->before_slicing, bf_batch_helping(&next, false));
+    bool is_added = !step->fault.was_probe && step->fault.status != BF_TOO_LARGE &&
+                    bf_remedies_raise(&next, early);
+    *move = attempt(step->plan.slice, next.remedies);
+    return is_added;
+}
+
+static bool shrink(const bf_step_state *step, bf_move *move) {
+    bf_plan smaller = bf_search_fall_back(&step->job->search, &step->batch, &step->plan);
+    *move = attempt(smaller.slice, step->batch.remedies);
+    return smaller.slice < step->plan.slice;
+}
+
 static bf_move after_slice_fault(bf_step_state *step, const bf_options *options,
                                  const bf_outcome *reclaimed) {
-    const bf_search *search = &step->job->search;
     /* An allocator nearly always has something cached, so that alone says little. */
     bool made_room =
         reclaimed->freed_own_cache || (reclaimed->freed_allocator_cache && step->fault.had_fit);
@@ -84,43 +142,64 @@ static bf_move after_slice_fault(bf_step_state *step, const bf_options *options,
     step->batch.samples = step->request.samples - step->first;
     if (retries) {
         step->ladder.retried_same_size = true;
-        return try_slice(step->plan.slice);
+        return bf_step_attempt(step);
     }
-    if (!step->ladder.at_bottom) {
-        bf_plan smaller = bf_search_fall_back(search, &step->batch, &step->plan);
-        if (smaller.slice < step->plan.slice) return try_slice(smaller.slice);
-    }
-    return at_the_bottom(step, options);
+    bf_move move;
+    bool is_found =
+        !step->ladder.at_bottom && (end_withdrawal(step, &move) || add_early_remedy(step, &move) ||
+                                    shrink(step, &move) || add_remedy(step, &move));
+    return is_found ? move : at_the_bottom(step, options);
+}
+
+static bf_move after_failed_remedy(bf_step_state *step) {
+    bf_batch *batch = &step->batch;
+    for (int i = 0; i < BF_MAX_REMEDIES; i++)
+        if (step->fault.failed_remedies.levels[i] > 0) batch->available.levels[i] = 0;
+    batch->samples = step->request.samples - step->first;
+    step->ladder.fallback.kind = BF_MOVE_NONE;
+    bf_batch next = *batch;
+    next.remedies = bf_remedies_capped(next.remedies, next.available);
+    /* What is known may be outdated, so the attempt is made even where it is not expected to fit.
+     */
+    bf_remedies_escalate(&step->job->search, &next, true);
+    bf_remedies_escalate(&step->job->search, &next, false);
+    return attempt(step->plan.slice, next.remedies);
 }
 
 /* A drill shows nothing about memory, so it teaches nothing and never exhausts the ladder. */
 static bf_move after_drill(bf_step_state *step) {
     step->batch.samples = step->request.samples - step->first;
     int64_t half = (step->plan.slice + 1) / 2;
-    return try_slice(bf_search_allowed(&step->job->search, &step->batch, half).slice);
+    return attempt(bf_search_allowed(&step->job->search, &step->batch, half).slice,
+                   step->batch.remedies);
 }
 
-static bf_move vet_size(bf_step_state *step, int64_t slice, bf_move suggested) {
-    bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, slice);
-    bool repeats = plan.slice >= step->plan.slice;
+static bf_move vet_attempt(bf_step_state *step, bf_move advice, bf_move suggested) {
+    bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
+    bool repeats = plan.slice >= step->plan.slice &&
+                   bf_remedies_within(advice.remedies, step->batch.remedies) &&
+                   step->fault.failed_remedies.bits == 0;
     /* Asking for less than the rules allow is no mistake: halving ends at 0. */
-    bool none_smaller = repeats && slice < step->plan.slice;
+    bool none_smaller = repeats && advice.slice < step->plan.slice;
     if (none_smaller || step->ladder.advice_taken == MAX_ADVICE) return suggested;
     if (repeats && step->ladder.repeats == MAX_REPEATS) return suggested;
     step->ladder.advice_taken++;
     step->ladder.repeats += repeats;
-    return try_slice(plan.slice);
+    return attempt(plan.slice, advice.remedies);
 }
 
 static bf_move vet(bf_step_state *step, const bf_options *options, bf_move advice,
                    bf_move suggested) {
-    if (advice.kind == suggested.kind &&
-        (advice.kind != BF_MOVE_TRY || advice.slice == suggested.slice))
+    advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
+    if (advice.kind == BF_MOVE_TRY ? bf_moves_match(advice, suggested)
+                                   : advice.kind == suggested.kind)
         return suggested;
     switch (advice.kind) {
-    case BF_MOVE_TRY: return vet_size(step, advice.slice, suggested);
+    case BF_MOVE_TRY: return vet_attempt(step, advice, suggested);
     case BF_MOVE_WAIT:
-        return can_wait(step, options) ? (bf_move){BF_MOVE_WAIT, step->plan.slice} : suggested;
+        return can_wait(step, options)
+                   ? (bf_move){BF_MOVE_WAIT, step->plan.slice, step->batch.remedies}
+                   : suggested;
     case BF_MOVE_SKIP:
     case BF_MOVE_GIVE_UP: return skip_or_give_up(step, options, advice.kind == BF_MOVE_SKIP);
     case BF_MOVE_NONE: break;
@@ -128,20 +207,29 @@ static bf_move vet(bf_step_state *step, const bf_options *options, bf_move advic
     return suggested;
 }
 
+static bf_move suggest(bf_step_state *step, const bf_options *options,
+                       const bf_outcome *reclaimed) {
+    if (step->fault.is_drill) return after_drill(step);
+    if (step->fault.failed_remedies.bits != 0) return after_failed_remedy(step);
+    return step->fault.in_update ? after_update_fault(step, options, reclaimed)
+                                 : after_slice_fault(step, options, reclaimed);
+}
+
 void bf_ladder_climb(bf_step_state *step, const bf_options *options, const bf_adviser *adviser,
                      const bf_outcome *reclaimed) {
-    bf_move suggested = step->fault.is_drill    ? after_drill(step)
-                        : step->fault.in_update ? after_update_fault(step, options, reclaimed)
-                                                : after_slice_fault(step, options, reclaimed);
+    step->ladder.is_alone = reclaimed->is_alone;
+    bf_move suggested = suggest(step, options, reclaimed);
     step->move = suggested;
     if (adviser->on_oom)
         step->move =
             vet(step, options, adviser->on_oom(adviser->context, step, suggested), suggested);
-    step->advised = step->move.kind != suggested.kind || step->move.slice != suggested.slice;
+    step->advised = !bf_moves_match(step->move, suggested);
     if (step->move.kind == BF_MOVE_TRY) return;
-    if (step->ladder.at_bottom) bf_search_note_exhausted(&step->job->search);
+    if (step->ladder.at_bottom) bf_search_note_exhausted(&step->job->search, false);
+    if (step->fault.in_update) bf_search_note_exhausted(&step->job->search, true);
     if (step->move.kind != BF_MOVE_WAIT) return;
     step->wait_seconds = next_wait_seconds(step, options);
     step->ladder.waits++;
+    step->batch.available = bf_step_offered(step);
     step->ladder.at_bottom = false;
 }

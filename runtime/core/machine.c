@@ -6,11 +6,14 @@
 #include "drill.h"
 #include "error.h"
 #include "ladder.h"
+#include "remedy_search.h"
 
 const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
                                      [BF_MOVE_WAIT] = "wait",
                                      [BF_MOVE_SKIP] = "skip",
                                      [BF_MOVE_GIVE_UP] = "give_up"};
+
+const char *const bf_reclaim_names[] = {"quick", "usual", "thorough"};
 
 static void emit(const bf_machine *machine, bf_event event) {
     if (machine->observe) machine->observe(machine->observer, event, &machine->step);
@@ -29,22 +32,54 @@ static void begin_attempt(bf_step_state *step, bf_plan plan) {
 }
 
 static bf_action retry(bf_step_state *step) {
+    step->batch.remedies = step->move.remedies;
+    step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->move.remedies);
     begin_attempt(step, bf_search_allowed(&step->job->search, &step->batch, step->move.slice));
     return run_next_slice(step);
+}
+
+static void take_advice(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bf_move suggested = bf_step_attempt(step);
+    bf_move advice = machine->adviser.plan(machine->adviser.context, step, suggested);
+    advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
+    if (advice.kind != BF_MOVE_TRY || bf_moves_match(advice, suggested)) return;
+    step->advised = true;
+    step->plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
+    bool keeps_remedies = advice.remedies.bits == suggested.remedies.bits;
+    if (step->plan.slice != suggested.slice || keeps_remedies)
+        step->ladder.ceiling = step->plan.slice;
+    if (keeps_remedies) return;
+    step->batch.remedies = step->ladder.first_remedies = advice.remedies;
+    step->ladder.fallback.kind = BF_MOVE_NONE;
+}
+
+/* An update that goes without a remedy that it has needed may well fail, whatever the host thinks.
+ */
+static void guard_withdrawal(bf_step_state *step) {
+    bf_remedy_set had =
+        bf_remedies_masked(step->ladder.fallback.remedies, bf_batch_helping(&step->batch, true));
+    if (step->guard == BF_GUARD_AUTO && !bf_remedies_within(had, step->batch.remedies))
+        step->guard = BF_GUARD_SNAPSHOT;
 }
 
 static bf_action choose_plan(bf_machine *machine) {
     bf_step_state *step = &machine->step;
     bf_search *search = &step->job->search;
-    begin_attempt(step, bf_search_choose(search, &step->batch, machine->options->grow,
-                                         step->reading.free_bytes));
-    if (!machine->adviser.plan) return BF_PREPARE;
-    bf_move suggested = {BF_MOVE_TRY, step->plan.slice};
-    bf_move advice = machine->adviser.plan(machine->adviser.context, step, suggested);
-    if (advice.kind != BF_MOVE_TRY || advice.slice == suggested.slice) return BF_PREPARE;
-    step->plan = bf_search_allowed(search, &step->batch, advice.slice);
-    step->ladder.ceiling = step->plan.slice;
-    step->advised = true;
+    bool grow = machine->options->grow;
+    bool has_reading = step->reading.free_bytes != BF_UNKNOWN;
+    bf_search_begin_step(search, grow, &step->reading);
+    bf_remedies_choose(search, &step->batch);
+    begin_attempt(step, bf_search_choose(search, &step->batch, grow, has_reading));
+    bf_move chosen = bf_step_attempt(step);
+    step->ladder.first_remedies = chosen.remedies;
+    if (grow && bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading))
+        step->ladder.fallback = chosen;
+    if (machine->adviser.context) step->began_as_probe = bf_step_is_probe(step);
+    if (machine->adviser.plan) take_advice(machine);
+    if (step->advised) step->began_as_probe = bf_step_is_probe(step);
+    if (chosen.remedies.bits != 0) guard_withdrawal(step);
+    step->ladder.tried = step->batch.remedies;
     return BF_PREPARE;
 }
 
@@ -67,12 +102,24 @@ static void count_step(const bf_step_state *step) {
     }
 }
 
+static void note_commit(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    bf_job_record *job = step->job;
+    bf_remedy_set remedies = step->batch.remedies;
+    if (step->batch.accumulates && (remedies.bits != 0 || job->search.failures.count > 0))
+        bf_search_note_update_fit(&job->search, &step->batch);
+    if (remedies.bits != 0 && step->faults > 0) bf_search_note_relief(&job->search, &step->reading);
+    if (remedies.bits != job->last_remedies.bits) emit(machine, BF_EVENT_REMEDIES);
+    job->last_remedies = remedies;
+}
+
 /* The status is final, and every rank has it. */
 static bf_action conclude(bf_machine *machine, bf_status status) {
     bf_step_state *step = &machine->step;
     step->status = status;
     step->phase = BF_PHASE_END;
     count_step(step);
+    if (status == BF_OK) note_commit(machine);
     if (status == BF_GAVE_UP && step->exhausted) return BF_GIVE_UP;
     return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
 }
@@ -101,11 +148,16 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
                              .slice = step->plan.slice,
                              .first = step->first,
                              .count = step->count,
+                             .remedies = step->batch.remedies,
+                             .failed_remedies =
+                                 bf_remedies_masked(step->batch.remedies, outcome->failed_remedies),
                              .blame = outcome->blame};
     step->fault.had_fit =
         !in_update && bf_search_has_fit(&step->job->search, &step->batch, &step->plan);
-    step->fault.was_probe = !in_update && !step->fault.had_fit && step->attempts == 1 &&
-                            bf_search_has_fallback(&step->job->search, &step->batch, &step->plan);
+    step->fault.was_probe =
+        step->fault.failed_remedies.bits == 0 &&
+        (in_update ? step->ladder.fallback.kind == BF_MOVE_TRY : bf_step_is_probe(step));
+    if (in_update && step->guard == BF_GUARD_AUTO) step->guard = BF_GUARD_SNAPSHOT;
     step->faults += outcome->suspect || bf_is_memory_fault(outcome->status);
     if (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed)
         step->smallest_failed = step->plan.slice;
@@ -159,7 +211,11 @@ static bf_action after_update(bf_machine *machine, const bf_outcome *outcome) {
 static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) {
     bf_step_state *step = &machine->step;
     step->blame = agreed->blame;
-    if (step->phase == BF_PHASE_UPDATE) return after_update(machine, agreed);
+    if (step->phase == BF_PHASE_UPDATE) {
+        bf_outcome own = *agreed;
+        own.failed_remedies = step->vote.failed_remedies;
+        return after_update(machine, &own);
+    }
     if (agreed->status == BF_OK) return agreed->redo ? roll_back(step, agreed) : update(machine);
     step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP;
     /* An error in another rank's update comes back from all, as they have all rolled it back. */
@@ -168,6 +224,17 @@ static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) 
     if (step->vote.status != BF_OK) return conclude(machine, agreed->status);
     step->phase = BF_PHASE_END;
     return roll_back(step, agreed);
+}
+
+static bf_action reclaim(bf_step_state *step) {
+    const bf_fault *fault = &step->fault;
+    bool is_grave =
+        fault->had_fit || fault->in_update || bf_step_smallest_slice(step) == fault->slice;
+    step->reclaim = fault->was_probe                                 ? BF_RECLAIM_QUICK
+                    : is_grave && !step->ladder.reclaimed_thoroughly ? BF_RECLAIM_THOROUGH
+                                                                     : BF_RECLAIM_USUAL;
+    step->ladder.reclaimed_thoroughly |= step->reclaim == BF_RECLAIM_THOROUGH;
+    return BF_RECLAIM;
 }
 
 static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
@@ -180,13 +247,13 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
     if (fault->status == BF_OK) {
-        step->move = (bf_move){BF_MOVE_TRY, step->plan.slice};
+        step->move = bf_step_attempt(step);
         return retry(step);
     }
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
-    if (fault->suspect || bf_is_memory_fault(fault->status)) return BF_RECLAIM;
+    if (fault->suspect || bf_is_memory_fault(fault->status)) return reclaim(step);
     if (bf_step_is_torn(step))
         return conclude(machine, fault->status == BF_DEVICE_LOST ? BF_DEVICE_LOST : BF_TORN_UPDATE);
     return end_slices(machine, fault->status);
@@ -197,7 +264,7 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     step->reading = outcome->reading;
     if (step->reading.of_host) step->reading.free_bytes = step->reading.total_bytes = BF_UNKNOWN;
     if (bf_step_is_torn(step))
-        step->move = (bf_move){BF_MOVE_GIVE_UP, 0};
+        step->move = (bf_move){.kind = BF_MOVE_GIVE_UP};
     else
         bf_ladder_climb(step, machine->options, &machine->adviser, outcome);
     emit(machine, BF_EVENT_FAULT);
@@ -291,7 +358,10 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->index = ++step->job->steps_begun;
     step->rules = machine->options->rules;
     step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
-    step->batch = (bf_batch){&step->rules, request->samples, request->size, !request->evaluates};
+    step->batch = (bf_batch){&step->rules, &machine->offers, request->samples, request->size,
+                             .accumulates = !request->evaluates};
+    step->batch.available = bf_step_offered(step);
+    step->guard = machine->options->update_guard;
     step->ladder.ceiling = request->samples;
     machine->action = request->surveys ? BF_SURVEY : start_planning(machine);
     return machine->action;

@@ -21,12 +21,14 @@ typedef enum bf_event {
     BF_EVENT_STRAINED, /* this plan keeps straining the allocator, and is given up */
     BF_EVENT_LEAKING,  /* from the diagnosis: memory held between attempts keeps rising */
     BF_EVENT_GREW,     /* a larger slice than before has fit, for the first time */
-    BF_EVENT_RESIZED   /* any other commit with a different number of slices */
+    BF_EVENT_RESIZED,  /* any other commit with a different number of slices */
+    BF_EVENT_REMEDIES  /* a commit with other remedies than job.last_remedies */
 } bf_event;
 
-/* Start from all zero, then set `options`. The adviser and the observer are optional. */
+/* Start from all zero, then set `options`. Offers, the adviser and the observer are optional. */
 typedef struct bf_machine {
     const bf_options *options;
+    bf_offers offers;
     bf_adviser adviser;
     void (*observe)(void *observer, bf_event event, const bf_step_state *step);
     void *observer;

@@ -54,11 +54,12 @@ bool bf_observations_keep_lightest(bf_observations *observations, bf_load load) 
     return true;
 }
 
-const bf_observation *bf_observations_smallest(const bf_observations *observations, int64_t size) {
+const bf_observation *bf_observations_smallest(const bf_observations *observations, bf_load load) {
+    load.slice = INT64_MAX;
     const bf_observation *smallest = NULL;
     for (int i = 0; i < observations->count; i++) {
         const bf_observation *observation = &observations->items[i];
-        if (observation->load.size > size) continue;
+        if (!bf_load_within(observation->load, load)) continue;
         if (!smallest || observation->load.slice < smallest->load.slice) smallest = observation;
     }
     return smallest;
@@ -68,8 +69,17 @@ int64_t bf_observations_largest_below(const bf_observations *observations, bf_lo
     int64_t largest = 0;
     for (int i = 0; i < observations->count; i++) {
         bf_load observed = observations->items[i].load;
-        if (observed.size < load.size || observed.accumulating < load.accumulating) continue;
-        if (observed.slice < load.slice && observed.slice > largest) largest = observed.slice;
+        if (observed.slice >= load.slice || observed.slice <= largest) continue;
+        bf_load wanted = load;
+        wanted.slice = observed.slice;
+        if (bf_load_within(wanted, observed)) largest = observed.slice;
     }
     return largest;
+}
+
+void bf_observations_translate(bf_observations *observations, bool are_fits,
+                               const bf_remedy_names *from, const bf_remedy_names *to) {
+    for (int i = observations->count - 1; i >= 0; i--)
+        if (!bf_remedies_translate(&observations->items[i].load.remedies, from, to) && are_fits)
+            bf_observations_remove(observations, i);
 }

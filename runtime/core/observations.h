@@ -1,17 +1,18 @@
-/* A bounded list of slices that were seen to fit, or to fail. */
+/* A bounded list of loads that were seen to fit, or to fail. */
 #ifndef BF_CORE_OBSERVATIONS_H
 #define BF_CORE_OBSERVATIONS_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "remedies.h"
 
 enum { BF_MAX_OBSERVATIONS = 128 };
 
-/* What one slice asks of memory. */
+/* What one slice asks of memory, or the update: that has size 0 and slice 1. */
 typedef struct bf_load {
     int64_t size;
     int64_t slice;
     bool accumulating; /* earlier slices' gradients are held as well */
+    bool in_update;
+    bf_remedy_set remedies; /* of those in force, the ones that help here */
 } bf_load;
 
 typedef struct bf_observation {
@@ -28,7 +29,8 @@ typedef struct bf_observations {
 /* Whether `light` is sure to need no more memory than `heavy`. */
 static inline bool bf_load_within(bf_load light, bf_load heavy) {
     return light.size <= heavy.size && light.slice <= heavy.slice &&
-           light.accumulating <= heavy.accumulating;
+           light.accumulating <= heavy.accumulating && light.in_update == heavy.in_update &&
+           (heavy.remedies.bits == 0 || bf_remedies_within(heavy.remedies, light.remedies));
 }
 
 /* A full list loses its oldest observation. */
@@ -51,12 +53,17 @@ void bf_observations_remove_lighter(bf_observations *observations, bf_load load)
 bool bf_observations_keep_heaviest(bf_observations *observations, bf_load load);
 bool bf_observations_keep_lightest(bf_observations *observations, bf_load load);
 
-/* Of the observations at `size` or below, the one with the smallest slice; NULL if there is none.
- */
-const bf_observation *bf_observations_smallest(const bf_observations *observations, int64_t size);
+/* Of the observations that are at most as heavy as `load` in all but its slice, the one with the
+ * smallest slice; NULL if there is none. */
+const bf_observation *bf_observations_smallest(const bf_observations *observations, bf_load load);
 
 /* The largest slice under `load.slice` that an observation covers, for that kind of load; 0 if
  * none. */
 int64_t bf_observations_largest_below(const bf_observations *observations, bf_load load);
+
+/* For loads that were stored with other names. One that had a remedy which `to` lacks still fails
+ * without it, but is no longer known to fit. */
+void bf_observations_translate(bf_observations *observations, bool are_fits,
+                               const bf_remedy_names *from, const bf_remedy_names *to);
 
 #endif

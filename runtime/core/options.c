@@ -9,7 +9,7 @@
 
 #include "error.h"
 
-typedef enum { WHOLE, WHOLE_OR_NONE, NUMBER, BOOLEAN, CHOICE, PATH } option_type;
+typedef enum { WHOLE, WHOLE_OR_NONE, NUMBER, BOOLEAN, CHOICE, PATH, LIST } option_type;
 
 typedef struct {
     bf_option_info info;
@@ -39,6 +39,10 @@ static const option table[] = {
      FIELD(rules.multiple),
      .low = 1,
      .high = BF_MAX_SAMPLES},
+    {{"remedies", "all, none or a list of names", "all",
+      "Which remedies may be used where slices alone do not fit."},
+     LIST,
+     FIELD(remedies)},
     {{"grow", "true or false", "true", "Try larger slices again after a fault."},
      BOOLEAN,
      FIELD(grow)},
@@ -106,6 +110,10 @@ int bf_option_find(const char *name) {
     return -1;
 }
 
+bool bf_option_takes_list(size_t index) {
+    return table[index].type == LIST;
+}
+
 bf_nearest bf_option_nearest(const char *name) {
     bf_nearest nearest = {.word = name};
     for (int i = 0; i < BF_OPTION_COUNT; i++) bf_nearest_offer(&nearest, table[i].info.name);
@@ -136,7 +144,7 @@ static bool parse_boolean(bf_value value, double *truth) {
     return *truth != 0 || parse_word(falsehoods, value, &index);
 }
 
-/* Every type but a path comes out as a number. */
+/* Every type but a path and a list comes out as a number. */
 static bool parse(const option *entry, bf_value value, double *number) {
     switch (entry->type) {
     case WHOLE_OR_NONE:
@@ -147,6 +155,7 @@ static bool parse(const option *entry, bf_value value, double *number) {
     case NUMBER: return parse_number(entry, value, number);
     case BOOLEAN: return parse_boolean(value, number);
     case CHOICE: return parse_word(entry->choices, value, number);
+    case LIST:
     case PATH: return value.kind == BF_VALUE_TEXT && strlen(value.text) < BF_PATH_BYTES;
     }
     return false;
@@ -159,6 +168,7 @@ static void store(const option *entry, void *field, const char *text, double num
     case NUMBER: *(double *)field = number; break;
     case BOOLEAN: *(bool *)field = number != 0; break;
     case CHOICE: *(int *)field = (int)number; break;
+    case LIST:
     case PATH: memcpy(field, text, strlen(text) + 1); break;
     }
 }
@@ -192,6 +202,7 @@ const char *bf_options_show(const bf_options *options, size_t index, char number
     case NUMBER: return bf_text_from_number(*(const double *)field, 9, number);
     case BOOLEAN: return *(const bool *)field ? "true" : "false";
     case CHOICE: return entry->choices[*(const int *)field];
+    case LIST:
     case PATH: break;
     }
     return field;

@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "text.h"
 
-enum { BF_OPTION_COUNT = 14, BF_PATH_BYTES = 4096 };
+enum { BF_OPTION_COUNT = 15, BF_PATH_BYTES = 4096 };
 
 /* A later source wins, in whichever order they are read. */
 typedef enum bf_source {
@@ -31,6 +31,7 @@ typedef struct bf_options {
     int update_guard;
     int log; /* the highest bf_log_level that is shown */
     bf_source sources[BF_OPTION_COUNT];
+    char remedies[BF_PATH_BYTES]; /* only a host knows the names: see bf_offers_allow */
     char journal[BF_PATH_BYTES];
     char profile[BF_PATH_BYTES];
     char policy[BF_PATH_BYTES];
@@ -51,6 +52,9 @@ void bf_options_init(bf_options *options);
 
 /* The option's index in the table, or -1. Letter case does not matter. */
 int bf_option_find(const char *name);
+
+/* Whether the value is a list, whose items a binding joins with commas. */
+bool bf_option_takes_list(size_t index);
 
 bf_nearest bf_option_nearest(const char *name);
 

@@ -1,8 +1,6 @@
 #include "search.h"
 
 enum {
-    /* Probes are paced by a rough cost: a slice takes as long as its samples and this many more. */
-    SLICE_OVERHEAD = 16,
     MIN_INTERVAL = 4,
     MAX_INTERVAL = 256,
     /* Without readings only probes show that memory is back, so cheap ones are kept frequent: the
@@ -17,53 +15,49 @@ enum {
     READING_NOISE = 8,
 };
 
-static const bf_load NO_LOAD = {0, 0, false};
-
-static bf_load load_of(const bf_batch *batch, const bf_plan *plan) {
-    return (bf_load){batch->size, plan->slice, batch->accumulates && plan->slices > 1};
-}
-
-static int64_t step_cost(const bf_plan *plan) {
-    return plan->samples + SLICE_OVERHEAD * plan->slices;
-}
-
-static int64_t failure_cost(const bf_plan *plan) {
-    return plan->slice + SLICE_OVERHEAD;
-}
+/* More than any reading, and small enough for a journal to hold it exactly. */
+static const int64_t ANY_ROOM = INT64_C(1) << 52;
 
 static int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return bf_min(bf_max(value, low), high);
 }
 
-static int64_t smallest_slice(const bf_observations *observations, int64_t size) {
-    const bf_observation *observation = bf_observations_smallest(observations, size);
-    return observation ? observation->load.slice : INT64_MAX;
+static const bf_observation *smallest_failure(const bf_search *search, const bf_batch *batch) {
+    return bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true));
+}
+
+/* A slice that was too large stays barred under any remedy. */
+static int64_t smallest_barred_slice(const bf_search *search, const bf_batch *batch) {
+    bf_load any = {.size = batch->size, .accumulating = true};
+    const bf_observation *barred = bf_observations_smallest(&search->too_large, any);
+    return barred ? barred->load.slice : INT64_MAX;
 }
 
 bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_t slice) {
     if (search->too_large.count > 0)
-        slice = bf_min(slice, smallest_slice(&search->too_large, batch->size) - 1);
+        slice = bf_min(slice, smallest_barred_slice(search, batch) - 1);
     return bf_plan_make(batch->rules, batch->samples, slice);
 }
 
 bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    return bf_observations_find_heavier(&search->fits, load_of(batch, plan)) != NULL;
+    return bf_observations_find_heavier(&search->fits, bf_plan_load(batch, plan)) != NULL;
 }
 
 /* Halve, or take a size that is known to fit if that costs less than one more failure would. */
 static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_t failed_slice) {
     bf_plan half = bf_search_allowed(search, batch, (failed_slice + 1) / 2);
-    bf_load failed = {batch->size, failed_slice, batch->accumulates};
+    bf_load failed = bf_slice_load(batch, failed_slice, true);
     int64_t fit_slice = bf_observations_largest_below(&search->fits, failed);
     if (fit_slice == 0) return half;
     bf_plan fit = bf_search_allowed(search, batch, fit_slice);
     bool is_adjacent = bf_plan_next_larger(batch->rules, &fit).slice >= half.slice;
-    return is_adjacent || step_cost(&fit) <= step_cost(&half) + failure_cost(&half) ? fit : half;
+    return is_adjacent || bf_step_cost(&fit) <= bf_step_cost(&half) + bf_failure_cost(&half) ? fit
+                                                                                             : half;
 }
 
 static int64_t smallest_failed_slice(const bf_search *search, const bf_batch *batch) {
-    return bf_min(smallest_slice(&search->failures, batch->size),
-                  smallest_slice(&search->too_large, batch->size));
+    const bf_observation *failure = smallest_failure(search, batch);
+    return bf_min(failure ? failure->load.slice : INT64_MAX, smallest_barred_slice(search, batch));
 }
 
 bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, const bf_plan *failed) {
@@ -77,10 +71,23 @@ bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, cons
 
 /* One failure that no longer holds discredits all that were met in the same shortage or later. */
 static void end_shortage(bf_search *search, int64_t since) {
-    bf_observations_remove_heavier(&search->failures, NO_LOAD, since);
+    for (int i = search->failures.count - 1; i >= 0; i--)
+        if (search->failures.items[i].since >= since) bf_observations_remove(&search->failures, i);
     search->changed_at = search->step;
     search->drops_in_a_row = 0;
     search->room_came_back = true;
+}
+
+/* A remedy that lasts, such as optimizer state that stays offloaded, frees memory between steps.
+ * That must not pass for the end of the shortage, so from here on only what comes on top counts. */
+static void discount_relief(bf_search *search, const bf_reading *reading) {
+    int64_t relieved =
+        bf_min(reading->free_bytes, search->room_at_fault - bf_max(reading->held_bytes, 0));
+    for (int i = 0; i < search->failures.count; i++) {
+        int64_t *then = &search->failures.items[i].free_bytes;
+        if (*then != BF_UNKNOWN) *then = bf_max(*then, relieved);
+    }
+    search->room_at_fault = 0;
 }
 
 static void heed_reading(bf_search *search, int64_t free_bytes) {
@@ -105,24 +112,27 @@ static bool is_creeping(const bf_search *search) {
     return search->drops_in_a_row > CREEPING_DROPS;
 }
 
-static bool is_probe_due(const bf_search *search, const bf_observation *failure,
-                         const bf_plan *safe, const bf_plan *probe, const bf_plan *top,
-                         bool has_reading) {
+bool bf_search_is_probe_due(const bf_search *search, const bf_observation *failure,
+                            int64_t last_probe, int64_t shortest, int64_t risk, const bf_plan *safe,
+                            bool has_reading) {
     int64_t longest = MAX_INTERVAL;
     if (!has_reading)
-        longest = clamp(failure_cost(probe) * PROBE_SHARE / step_cost(safe), MIN_BLIND_INTERVAL,
-                        MAX_INTERVAL);
-    /* No sooner than the extra slices have cost as much as a failed probe would. */
-    int64_t break_even = failure_cost(probe) / bf_max(1, step_cost(safe) - step_cost(top));
-    int64_t shortest = is_creeping(search) ? longest : bf_max(break_even, MIN_INTERVAL);
-    return is_due(search, failure->since, search->probe_failed_at, shortest, longest);
+        longest = clamp(risk * PROBE_SHARE / bf_step_cost(safe), MIN_BLIND_INTERVAL, MAX_INTERVAL);
+    shortest = is_creeping(search) ? longest : bf_max(shortest, MIN_INTERVAL);
+    return is_due(search, failure->since, last_probe, shortest, longest);
+}
+
+bool bf_search_may_be_blip(const bf_search *search, const bf_observation *failure) {
+    return failure->since == search->drop.step && search->step == failure->since + 1 &&
+           !is_creeping(search);
 }
 
 /* Many drops last for one step only. The next step finds out, with the smallest size that failed,
  * unless a whole step at that size would cost more than risking the size from before the drop. */
 static bf_plan test_for_blip(const bf_search *search, const bf_batch *batch, const bf_plan *probe) {
     bf_plan before = bf_search_allowed(search, batch, search->drop.slice);
-    return 2 * (step_cost(probe) - step_cost(&before)) > failure_cost(&before) ? before : *probe;
+    return 2 * (bf_step_cost(probe) - bf_step_cost(&before)) > bf_failure_cost(&before) ? before
+                                                                                        : *probe;
 }
 
 /* The whole batch holds no earlier gradients, so it may fit where slices do not. That is likely
@@ -135,17 +145,21 @@ static bool is_whole_due(const bf_search *search, const bf_observation *failure)
 /* Gives a size that failed another chance, if its time has come. */
 static bool retry_failure(const bf_search *search, const bf_batch *batch, const bf_plan *safe,
                           const bf_plan *top, bool has_reading, bf_plan *probe) {
-    const bf_observation *failure = bf_observations_smallest(&search->failures, batch->size);
+    const bf_observation *failure = smallest_failure(search, batch);
     if (!failure || failure->load.slice > top->slice) return false;
     bf_plan below = bf_search_allowed(search, batch, failure->load.slice - 1);
     *probe = bf_plan_next_larger(batch->rules, &below);
     if (probe->slice > top->slice) *probe = *top;
-    if (failure->since == search->drop.step && search->step == failure->since + 1 &&
-        !is_creeping(search)) {
+    if (bf_search_may_be_blip(search, failure)) {
         *probe = test_for_blip(search, batch, probe);
         return true;
     }
-    if (is_probe_due(search, failure, safe, probe, top, has_reading)) return true;
+    /* No sooner than the extra slices have cost as much as a failed probe would. */
+    int64_t risk = bf_failure_cost(probe);
+    int64_t break_even = risk / bf_max(1, bf_step_cost(safe) - bf_step_cost(top));
+    if (bf_search_is_probe_due(search, failure, search->probe_failed_at, break_even, risk, safe,
+                               has_reading))
+        return true;
     *probe = *top;
     return top->slices == 1 && batch->accumulates && is_whole_due(search, failure);
 }
@@ -157,26 +171,41 @@ static bf_plan bisect(const bf_search *search, const bf_batch *batch, const bf_p
     return middle.slice < failed_slice ? middle : *safe;
 }
 
-bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, int64_t free_bytes) {
+void bf_search_begin_step(bf_search *search, bool grow, const bf_reading *reading) {
     search->step++;
-    if (search->failures.count == 0 && search->too_large.count == 0) {
-        search->room_came_back = false;
-        return bf_plan_make(batch->rules, batch->samples, batch->samples);
-    }
-    if (grow && free_bytes != BF_UNKNOWN) heed_reading(search, free_bytes);
+    if (!grow || reading->free_bytes == BF_UNKNOWN) return;
+    if (search->room_at_fault > 0) discount_relief(search, reading);
+    heed_reading(search, reading->free_bytes);
+}
+
+static bool expects_top(const bf_search *search, const bf_batch *batch, const bf_plan *top,
+                        int64_t failed_slice) {
+    bf_plan uncut = bf_plan_make(batch->rules, batch->samples, batch->samples);
+    return uncut.slice < failed_slice || bf_search_has_fit(search, batch, top);
+}
+
+bf_plan bf_search_expect(const bf_search *search, const bf_batch *batch) {
+    bf_plan top = bf_search_allowed(search, batch, batch->samples);
+    int64_t failed_slice = smallest_failed_slice(search, batch);
+    return expects_top(search, batch, &top, failed_slice) ? top
+                                                          : plan_below(search, batch, failed_slice);
+}
+
+bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bool has_reading) {
     bool aim_high = search->room_came_back;
     search->room_came_back = false;
+    if (!bf_search_knows_limits(search))
+        return bf_plan_make(batch->rules, batch->samples, batch->samples);
 
     bf_plan top = bf_search_allowed(search, batch, batch->samples);
     int64_t failed_slice = smallest_failed_slice(search, batch);
-    bf_plan uncut = bf_plan_make(batch->rules, batch->samples, batch->samples);
-    if (uncut.slice < failed_slice || bf_search_has_fit(search, batch, &top)) return top;
+    if (expects_top(search, batch, &top, failed_slice)) return top;
 
     bf_plan safe = plan_below(search, batch, failed_slice);
-    if (!grow || search->step - search->drop.step <= search->patience) return safe;
+    if (!grow || !bf_search_may_probe(search)) return safe;
     if (aim_high) return bf_search_allowed(search, batch, failed_slice - 1);
     bf_plan probe;
-    if (retry_failure(search, batch, &safe, &top, free_bytes != BF_UNKNOWN, &probe)) return probe;
+    if (retry_failure(search, batch, &safe, &top, has_reading, &probe)) return probe;
     if (!bf_search_has_fit(search, batch, &safe)) return safe;
     return bisect(search, batch, &safe, failed_slice);
 }
@@ -185,13 +214,12 @@ bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, in
 static void weigh_drop(bf_search *search, const bf_plan *landed) {
     const bf_drop *drop = &search->drop;
     double saved = (double)drop->steps_held * (double)(landed->slices - drop->slices);
-    bool flapping = landed->slices > drop->slices && saved * SLICE_OVERHEAD < (double)drop->wasted;
+    bool flapping =
+        landed->slices > drop->slices && saved * BF_SLICE_OVERHEAD < (double)drop->wasted;
     search->patience = flapping ? bf_min(search->patience * 2 + 1, MAX_INTERVAL) : 0;
 }
 
-void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_load load = load_of(batch, plan);
-    if (search->drop.step == search->step) weigh_drop(search, plan);
+static void add_fit(bf_search *search, bf_load load) {
     if (!bf_observations_keep_heaviest(&search->fits, load)) return;
     /* Only the smallest slices can run against such an observation: it came from an odd sample. */
     bf_observations_remove_lighter(&search->too_large, load);
@@ -199,9 +227,40 @@ void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan 
     if (disproved) end_shortage(search, disproved->since);
 }
 
+void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
+    if (search->drop.step == search->step) weigh_drop(search, plan);
+    add_fit(search, bf_plan_load(batch, plan));
+}
+
+/* An update that has never needed a remedy is not worth an observation. */
+void bf_search_note_update_fit(bf_search *search, const bf_batch *batch) {
+    bf_load load = bf_update_load(batch);
+    if (load.remedies.bits != 0 || bf_observations_find_lighter(&search->failures, load))
+        add_fit(search, load);
+}
+
+void bf_search_note_relief(bf_search *search, const bf_reading *reading) {
+    if (reading->free_bytes == BF_UNKNOWN) return;
+    int64_t held_bytes =
+        reading->held_bytes == BF_UNKNOWN ? ANY_ROOM : bf_min(reading->held_bytes, ANY_ROOM);
+    search->room_at_fault = bf_min(bf_min(reading->free_bytes, ANY_ROOM) + held_bytes, ANY_ROOM);
+}
+
+/* Tells whether the failure is news. */
+static bool add_failure(bf_search *search, bf_load load, bool is_new_shortage, int64_t free_bytes) {
+    bf_observations *failures = &search->failures;
+    bf_observations_remove_heavier(&search->fits, load, 0);
+    if (bf_observations_find_lighter(failures, load)) return false;
+    is_new_shortage |= failures->count == 0;
+    int64_t since = is_new_shortage ? search->step : failures->items[failures->count - 1].since;
+    bf_observations_remove_heavier(failures, load, since);
+    bf_observations_add(failures, (bf_observation){load, since, free_bytes});
+    return true;
+}
+
 void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_plan *plan,
                             int64_t index, int64_t free_bytes) {
-    bf_load load = {batch->size, plan->slice, batch->accumulates && index > 0};
+    bf_load load = bf_slice_load(batch, plan->slice, index > 0);
     if (search->drop.step != search->step && bf_search_has_fit(search, batch, plan)) {
         search->drop = (bf_drop){search->step, plan->slice, plan->slices,
                                  search->step - search->changed_at, 0};
@@ -209,26 +268,20 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
         search->changed_at = search->step;
     }
     bool dropped = search->drop.step == search->step;
-    if (dropped) search->drop.wasted += failure_cost(plan);
+    if (dropped) search->drop.wasted += bf_failure_cost(plan);
     if (plan->slices == 1) search->whole_failed_at = search->step;
-    bf_observations_remove_heavier(&search->fits, load, 0);
+    if (!add_failure(search, load, dropped, free_bytes)) search->probe_failed_at = search->step;
+}
 
-    bf_observations *failures = &search->failures;
-    if (bf_observations_find_lighter(failures, load)) {
-        search->probe_failed_at = search->step;
-        return;
-    }
-    bool is_new_shortage = dropped || failures->count == 0;
-    int64_t since = is_new_shortage ? search->step : failures->items[failures->count - 1].since;
-    bf_observations_remove_heavier(failures, load, since);
-    bf_observations_add(failures, (bf_observation){load, since, free_bytes});
+void bf_search_note_update_failure(bf_search *search, const bf_batch *batch, int64_t free_bytes) {
+    add_failure(search, bf_update_load(batch), true, free_bytes);
 }
 
 bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_plan *plan,
                            bool strained) {
     search->strained_in_a_row = strained ? search->strained_in_a_row + 1 : 0;
     if (!strained) return false;
-    bf_load load = load_of(batch, plan);
+    bf_load load = bf_plan_load(batch, plan);
     bool was_probe = bf_observations_find_lighter(&search->failures, load) != NULL;
     if (!was_probe && search->strained_in_a_row < MAX_STRAINED_STEPS) return false;
     search->strained_in_a_row = 0;
@@ -246,9 +299,11 @@ void bf_search_bar(bf_search *search, bf_load load, bf_origin origin) {
 }
 
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_search_bar(search, (bf_load){batch->size, plan->slice, false}, BF_FROM_THIS_RUN);
+    bf_search_bar(search, (bf_load){.size = batch->size, .slice = plan->slice}, BF_FROM_THIS_RUN);
 }
 
-void bf_search_note_exhausted(bf_search *search) {
-    search->failures.count = 0;
+void bf_search_note_exhausted(bf_search *search, bool in_update) {
+    for (int i = search->failures.count - 1; i >= 0; i--)
+        if (search->failures.items[i].load.in_update == in_update)
+            bf_observations_remove(&search->failures, i);
 }

@@ -1,20 +1,12 @@
-/* What one job has learned about memory, and which slice size follows from it.
+/* What one job has learned about memory, and which slice size follows from it under the
+ * remedies that are in force.
  *
  * It learns only from what really ran, so a policy may overrule any choice. */
 #ifndef BF_CORE_SEARCH_H
 #define BF_CORE_SEARCH_H
 
-#include <batchfit/status.h>
-
-#include "observations.h"
-#include "plan.h"
-
-typedef struct bf_batch {
-    const bf_slice_rules *rules;
-    int64_t samples;
-    int64_t size;
-    bool accumulates; /* training does, evaluation does not */
-} bf_batch;
+#include "batch.h"
+#include "reading.h"
 
 /* The latest time that a size failed after it had fit. */
 typedef struct bf_drop {
@@ -34,17 +26,46 @@ typedef struct bf_search {
     int64_t patience;       /* steps without probes after a drop, while sizes keep flapping */
     int64_t strained_in_a_row;
     int64_t room_came_back; /* not 0, so the next probe aims high */
+    int64_t withdrawals,
+        withdrawn_at;      /* probes with less of a remedy than was known to be needed */
+    int64_t room_at_fault; /* free and held bytes, until the next reading: see search.c */
     bf_drop drop;
     bf_observations fits, failures, too_large;
 } bf_search;
 
 /* Whether a memory reading could change the next choice. */
 static inline bool bf_search_wants_reading(const bf_search *search, int64_t size) {
-    return search->failures.count > 0 && bf_observations_smallest(&search->failures, size);
+    for (int i = 0; i < search->failures.count; i++)
+        if (search->failures.items[i].load.size <= size) return true;
+    return false;
 }
 
-/* Starts a step, and gives its first plan. `free_bytes` may be BF_UNKNOWN. */
-bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, int64_t free_bytes);
+static inline bool bf_search_knows_limits(const bf_search *search) {
+    return search->failures.count > 0 || search->too_large.count > 0;
+}
+
+/* Starts a step. With `grow`, it forgets the failures that the reading has outdated. */
+void bf_search_begin_step(bf_search *search, bool grow, const bf_reading *reading);
+
+/* The step's first plan. */
+bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bool has_reading);
+
+/* The same without a probe: the largest slices that have fit, or are worth a first try. */
+bf_plan bf_search_expect(const bf_search *search, const bf_batch *batch);
+
+/* Whether sizes have stopped flapping, so that a probe may be worth its risk. */
+static inline bool bf_search_may_probe(const bf_search *search) {
+    return search->step - search->drop.step > search->patience;
+}
+
+/* Whether to try again what failed. A failed try costs `risk`, and a step at `safe` is the
+ * alternative. `shortest` is the least interval in steps. */
+bool bf_search_is_probe_due(const bf_search *search, const bf_observation *failure,
+                            int64_t last_probe, int64_t shortest, int64_t risk, const bf_plan *safe,
+                            bool has_reading);
+
+/* Whether the failure came in the step before, to what had fit. Many drops last no longer. */
+bool bf_search_may_be_blip(const bf_search *search, const bf_observation *failure);
 
 /* The plan nearest to `slice` that the rules allow and that is not known to be too large. */
 bf_plan bf_search_allowed(const bf_search *search, const bf_batch *batch, int64_t slice);
@@ -68,13 +89,20 @@ void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_p
                             int64_t index, int64_t free_bytes);
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan);
 
+/* The same for the update, which no slice size helps. */
+void bf_search_note_update_fit(bf_search *search, const bf_batch *batch);
+void bf_search_note_update_failure(bf_search *search, const bf_batch *batch, int64_t free_bytes);
+
+/* For a step that committed with a remedy after a fault, given the reading after that fault. */
+void bf_search_note_relief(bf_search *search, const bf_reading *reading);
+
 /* A checkpoint leaves out what came from the profile, so that deleting the profile undoes it. */
 typedef enum bf_origin { BF_FROM_THIS_RUN, BF_FROM_PROFILE } bf_origin;
 
 /* Takes this load for too large. */
 void bf_search_bar(bf_search *search, bf_load load, bf_origin origin);
 
-/* Nothing fit, which says more about this batch or this moment than about any slice size. */
-void bf_search_note_exhausted(bf_search *search);
+/* Nothing fit, which says more about this batch or this moment than about any attempt. */
+void bf_search_note_exhausted(bf_search *search, bool in_update);
 
 #endif

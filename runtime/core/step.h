@@ -11,14 +11,15 @@ typedef enum bf_action {
     BF_SURVEY,    /* read memory for the diagnosis, now and then before a step: reading */
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
-    BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained */
+    BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained, failed_remedies */
     BF_AGREE,     /* pool step.vote with the other ranks' votes: see votes.h; redo */
-    BF_UPDATE,    /* reduce across ranks, if any, and update: status, suspect, undoable */
+    BF_UPDATE,    /* reduce across ranks, if any, and update: the same, but undoable for strained */
     BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
-    BF_RECLAIM, /* free caches, then read memory: freed_own_cache, freed_allocator_cache, reading */
-    BF_WAIT,    /* sleep for step.wait_seconds: status */
-    BF_GIVE_UP, /* run the give-up callback */
-    BF_FINISH   /* return step.status */
+    BF_RECLAIM,   /* free caches as step.reclaim says, then read memory: freed_own_cache,
+                     freed_allocator_cache, is_alone, reading */
+    BF_WAIT,      /* sleep for step.wait_seconds: status */
+    BF_GIVE_UP,   /* run the give-up callback */
+    BF_FINISH     /* return step.status */
 } bf_action;
 
 /* Whose failure it is. */
@@ -34,7 +35,9 @@ typedef struct bf_outcome {
     bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
     bool freed_own_cache; /* one that the caller registered */
     bool freed_allocator_cache;
-    bool redo; /* another rank has changed what this one's slices were computed from */
+    bool redo;     /* another rank has changed what this one's slices were computed from */
+    bool is_alone; /* nobody else holds memory that this step could wait for */
+    bf_remedy_set failed_remedies; /* a mask: the fault was theirs, as when a disk is full */
     bf_blame blame;
     bf_reading reading;
 } bf_outcome;
@@ -43,17 +46,24 @@ typedef struct bf_request {
     const char *name;
     int64_t samples;
     int64_t size;
-    int64_t min_slice; /* what the model needs, on top of the option; may be 0 */
-    bool evaluates;    /* finished slices are kept, and there is no update */
-    bool across_ranks; /* the ranks agree after their slices, and again after the update */
-    bool surveys;      /* the diagnosis wants a reading first */
+    int64_t min_slice;    /* what the model needs, on top of the option; may be 0 */
+    bool evaluates;       /* finished slices are kept, and there is no update */
+    bool across_ranks;    /* the ranks agree after their slices, and again after the update */
+    bool surveys;         /* the diagnosis wants a reading first */
+    bf_remedy_set levels; /* how many each remedy has in this call; 0 where it cannot help */
 } bf_request;
 
 /* What to do next. BF_MOVE_NONE is an adviser's way to take the suggestion. */
 typedef struct bf_move {
     enum { BF_MOVE_NONE, BF_MOVE_TRY, BF_MOVE_WAIT, BF_MOVE_SKIP, BF_MOVE_GIVE_UP } kind;
-    int64_t slice; /* for BF_MOVE_TRY, and for the attempt after a wait */
+    int64_t slice;          /* for BF_MOVE_TRY, and for the attempt after a wait */
+    bf_remedy_set remedies; /* the same */
 } bf_move;
+
+static inline bool bf_moves_match(bf_move left, bf_move right) {
+    return left.kind == right.kind && left.slice == right.slice &&
+           left.remedies.bits == right.remedies.bits;
+}
 
 /* By kind, as journals and policies spell them. */
 extern const char *const bf_move_names[];
@@ -64,14 +74,33 @@ typedef struct bf_fault {
     bool in_update;
     bool is_drill;        /* the slice ran through, and the fire drill calls that a fault */
     bool had_fit;         /* this plan, at this size, before it failed */
-    bool was_probe;       /* and so no surprise: BF_RECLAIM may leave out what is slow */
+    bool was_probe;       /* and so no surprise */
     int64_t slice;        /* the plan's largest */
     int64_t first, count; /* the slice that failed */
+    bf_remedy_set remedies, failed_remedies;
     bf_blame blame;
 } bf_fault;
 
+/* How much time a host may spend on freeing memory. Going through all of a program's objects can
+ * take tenths of a second. */
+typedef enum bf_reclaim {
+    BF_RECLAIM_QUICK,   /* after a probe: leave out what is slow */
+    BF_RECLAIM_USUAL,   /* all that the failed attempt can have left */
+    BF_RECLAIM_THOROUGH /* all that can be freed, before the step pays for a lasting shortage */
+} bf_reclaim;
+
+extern const char *const bf_reclaim_names[];
+
+/* What a step needs apart from its activations, as far as the host can tell. 0 is none or unknown.
+ */
+typedef struct bf_holdings {
+    int64_t weight_bytes, gradient_bytes, optimizer_bytes;
+    bool fit; /* all of it does */
+} bf_holdings;
+
 typedef struct bf_diagnosis {
     bf_cause cause;
+    bf_holdings holdings;
     bf_reading reading;
     int64_t bytes;                      /* that the cause has taken away over time, or 0 */
     int64_t bytes_per_step, steps_left; /* of a leak; the second may be BF_UNKNOWN */
@@ -79,7 +108,10 @@ typedef struct bf_diagnosis {
 
 /* How far one step has come on the recovery ladder. */
 typedef struct bf_ladder {
-    int64_t ceiling; /* the largest slice to go back to */
+    int64_t ceiling;              /* the largest slice to go back to */
+    bf_remedy_set first_remedies; /* and the remedies to go back to */
+    bf_remedy_set tried;          /* the highest level of each, over all attempts */
+    bf_move fallback;             /* what has fit, while a probe withdraws a remedy */
     int advice_taken;
     int repeats;
     int waits;
@@ -87,7 +119,9 @@ typedef struct bf_ladder {
     int drills;
     bool retried_same_size;
     bool retried_whole;
-    bool at_bottom; /* the smallest slices have failed since the last wait */
+    bool reclaimed_thoroughly;
+    bool is_alone;
+    bool at_bottom; /* the smallest slices have failed with every remedy since the last wait */
 } bf_ladder;
 
 typedef struct bf_step_state {
@@ -95,7 +129,7 @@ typedef struct bf_step_state {
     bf_job_record *job;
     int64_t index; /* the job's steps, from 1 */
     bf_slice_rules rules;
-    bf_batch batch; /* in evaluation, what was left at the start of this attempt */
+    bf_batch batch; /* with this attempt's remedies; in evaluation, what was left at its start */
     bf_plan plan;
     int64_t slice_index; /* within the plan */
     int64_t first, count;
@@ -107,14 +141,17 @@ typedef struct bf_step_state {
     bf_fault fault; /* the latest; its status is BF_OK if there was none */
     bf_diagnosis diagnosis;
     bf_move move; /* the answer to it */
+    bf_reclaim reclaim;
+    int guard; /* whether to save what the update changes; with BF_GUARD_AUTO, if it may fail */
     bf_ladder ladder;
     bf_outcome vote;
     bf_blame blame; /* of the latest agreement */
     bf_status status;
     enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
     bool undo_update;
-    bool advised;   /* the adviser chose the latest plan or move */
-    bool exhausted; /* `status` is this machine's own skip or give-up */
+    bool began_as_probe; /* set only for an adviser */
+    bool advised;        /* the adviser chose the latest plan or move */
+    bool exhausted;      /* `status` is this machine's own skip or give-up */
 } bf_step_state;
 
 static inline bool bf_step_is_torn(const bf_step_state *step) {
@@ -128,6 +165,25 @@ static inline int64_t bf_step_slices(const bf_step_state *step) {
 
 static inline int64_t bf_step_smallest_slice(const bf_step_state *step) {
     return bf_plan_make(&step->rules, step->batch.samples, 1).slice;
+}
+
+/* Whether this attempt asks for more than has fit, and has something that did to go back to. */
+static inline bool bf_step_is_probe(const bf_step_state *step) {
+    const bf_search *search = &step->job->search;
+    return step->ladder.fallback.kind == BF_MOVE_TRY ||
+           (step->attempts == 1 && !bf_search_has_fit(search, &step->batch, &step->plan) &&
+            bf_search_has_fallback(search, &step->batch, &step->plan));
+}
+
+static inline bf_move bf_step_attempt(const bf_step_state *step) {
+    return (bf_move){BF_MOVE_TRY, step->plan.slice, step->batch.remedies};
+}
+
+/* The highest levels that the request, the option and the kind of call allow. */
+static inline bf_remedy_set bf_step_offered(const bf_step_state *step) {
+    const bf_batch *batch = &step->batch;
+    uint64_t helping = bf_batch_helping(batch, false).bits | bf_batch_helping(batch, true).bits;
+    return (bf_remedy_set){step->request.levels.bits & batch->offers->allowed.bits & helping};
 }
 
 /* Each may be NULL. The machine checks every answer. */

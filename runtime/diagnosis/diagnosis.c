@@ -13,6 +13,9 @@ enum {
     REMINDER_SHARE = 8,
     /* One part in this of the device is more than a context and libraries take. */
     CROWDED_SHARE = 3,
+    /* A context and its libraries take no more than one part in this, nor more than the maximum. */
+    CONTEXT_SHARE = 10,
+    MAX_CONTEXT_BYTES = 3 << 29,
     /* The usual size is a mean over about this many steps. */
     SIZE_MEMORY = 32,
 };
@@ -45,6 +48,7 @@ static bool name_leak(bf_history *history, bf_step_state *step, const bf_reading
     int64_t free_bytes = reading->free_bytes;
     step->diagnosis = (bf_diagnosis){
         .cause = BF_CAUSE_LEAK,
+        .holdings = step->diagnosis.holdings,
         .reading = *reading,
         .bytes = bytes,
         .bytes_per_step = bytes_per_step,
@@ -95,6 +99,7 @@ static void note_fit(const bf_step_state *step) {
     double size = (double)step->request.size;
     job->usual_size += job->heaviest_fit > 0 ? (size - job->usual_size) / SIZE_MEMORY : size;
     if (load_of(step) > job->heaviest_fit) job->heaviest_fit = load_of(step);
+    job->largest_size = bf_max(job->largest_size, step->request.size);
 }
 
 /* A host that has plenty free was not what refused the memory, whoever uses the rest of it. */
@@ -155,18 +160,39 @@ static void find_cause(const bf_history *history, const bf_step_state *step, bf_
     else if (fault->in_update)
         found->cause = BF_CAUSE_OPTIMIZER_STATE;
     else if (is_smallest && job->heaviest_fit == 0 && job->stats.steps == 0)
-        found->cause = BF_CAUSE_MODEL_TOO_LARGE;
+        found->cause = is_about_memory && found->holdings.fit ? BF_CAUSE_SAMPLE_TOO_LARGE
+                                                              : BF_CAUSE_MODEL_TOO_LARGE;
     else if (is_heaviest && !is_smallest)
         found->cause = BF_CAUSE_LARGE_SLICE;
 }
 
-static bool diagnose_fault(bf_history *history, bf_step_state *step, const bf_reading *reading) {
-    bf_diagnosis found = {.reading = *reading};
+/* Memory is worth waiting for unless the step asks for more than ever fit, and nobody has taken
+ * any. The system's figures need not be the limit that was met, so with those it takes an outlier.
+ */
+static bool is_alone(const bf_history *history, const bf_step_state *step) {
+    const bf_diagnosis *found = &step->diagnosis;
+    const bf_reading *reading = &found->reading;
+    const bf_job_record *job = step->job;
+    bool is_new = job->heaviest_fit == 0
+                      ? job->stats.steps == 0
+                      : !step->fault.in_update && step->request.size > job->largest_size;
+    if (!is_new || step->fault.blame.is_another_ranks || reading->other_bytes == BF_UNKNOWN)
+        return false;
+    if (reading->of_host)
+        return found->cause == BF_CAUSE_OUTLIER_INPUT && !may_blame_others(reading);
+    return reading->total_bytes >= history->most_total_bytes &&
+           reading->other_bytes <= bf_min(reading->total_bytes / CONTEXT_SHARE, MAX_CONTEXT_BYTES);
+}
+
+static bool diagnose_fault(bf_history *history, bf_step_state *step, bf_outcome *outcome) {
+    const bf_reading *reading = &outcome->reading;
+    bf_diagnosis found = {.holdings = step->diagnosis.holdings, .reading = *reading};
     if (step->fault.is_drill)
         found.cause = BF_CAUSE_DRILL;
     else if (!step->fault.blame.is_another_ranks)
         find_cause(history, step, &found);
     step->diagnosis = found;
+    outcome->is_alone = is_alone(history, step);
     return found.cause == BF_CAUSE_LEAK && name_leak(history, step, reading, found.bytes);
 }
 
@@ -178,7 +204,7 @@ bool bf_diagnosis_begin_step(bf_history *history, const bf_request *request) {
 bool bf_diagnosis_see(bf_history *history, bf_step_state *step, bf_action done,
                       bf_outcome *outcome) {
     if (done == BF_SURVEY) return survey(history, step, &outcome->reading);
-    if (done == BF_RECLAIM) return diagnose_fault(history, step, &outcome->reading);
+    if (done == BF_RECLAIM) return diagnose_fault(history, step, outcome);
     bool is_last_slice = done == BF_RUN_SLICE && step->slice_index == step->plan.slices - 1;
     if (is_last_slice && outcome->status == BF_OK) note_fit(step);
     return false;

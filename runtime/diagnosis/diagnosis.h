@@ -13,7 +13,8 @@ bool bf_diagnosis_begin_step(bf_history *history, const bf_request *request);
 bool bf_diagnosis_wants_room(const bf_history *history);
 
 /* Sees each outcome before the machine does. After a fault, or a survey that finds a leak, it sets
- * step.diagnosis. Tells whether to warn of that leak now. */
+ * step.diagnosis, whose holdings the host has filled in, and outcome.is_alone. Tells whether to
+ * warn of that leak now. */
 bool bf_diagnosis_see(bf_history *history, bf_step_state *step, bf_action done,
                       bf_outcome *outcome);
 

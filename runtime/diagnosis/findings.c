@@ -54,6 +54,12 @@ void bf_findings_describe(const bf_step_state *step, char words[BF_MESSAGE_BYTES
     case BF_CAUSE_OTHER_PROCESS: describe_others(found, words); break;
     case BF_CAUSE_OPTIMIZER_STATE: describe_optimizer(found, words); break;
     case BF_CAUSE_MODEL_TOO_LARGE: describe_model(step, words); break;
+    case BF_CAUSE_SAMPLE_TOO_LARGE:
+        bf_message_append(
+            words,
+            "a sample is too large: the model fits, but not the activations of a slice of %" PRId64,
+            step->smallest_failed);
+        break;
     case BF_CAUSE_FRAGMENTATION:
         add_amount(words, "fragmentation: ", found->reading.stranded_bytes, " were free");
         add_amount(words, ", but not ", found->reading.refused_bytes, " in one piece");

@@ -8,8 +8,10 @@
 
 static void observe(void *observer, bf_event event, const bf_step_state *step) {
     bf_host *host = observer;
-    if (host->records.journal) bf_journal_note_event(host->records.journal, event);
-    bf_messages_observe(&host->log, event, step);
+    if (host->records.journal) bf_journal_note_event(host->records.journal, event, host->detail);
+    bf_messages_observe(&host->log, event, step, host->detail);
+    /* The step goes on without that remedy, and may yet fail for another reason. */
+    if (event == BF_EVENT_FAULT && step->fault.failed_remedies.bits != 0) host->detail = NULL;
 }
 
 static bf_status set_up(bf_host *host, const bf_config *config, bf_error *error) {
@@ -17,7 +19,12 @@ static bf_status set_up(bf_host *host, const bf_config *config, bf_error *error)
     host->machine.observe = observe;
     host->machine.observer = host;
     host->records = bf_records_make(&host->machine, &host->history, &host->log);
+    for (const bf_remedy *const *remedy = config->remedies; remedy && *remedy; remedy++)
+        if (bf_offers_add(&host->machine.offers, *remedy, error) != BF_OK)
+            return BF_INVALID_ARGUMENT;
     bf_status status = bf_settings_load(config, &host->options, &host->log, &host->policy, error);
+    if (status == BF_OK)
+        status = bf_settings_allow_remedies(&host->options, &host->machine.offers, error);
     if (host->policy) host->machine.adviser = bf_policy_adviser(host->policy);
     return status == BF_OK ? bf_records_open(&host->records, NULL, error) : status;
 }
@@ -45,6 +52,8 @@ void bf_host_destroy(bf_host *host) {
 bf_status bf_host_set_option(bf_host *host, const char *name, const char *value, bf_error *error) {
     bf_options previous = host->options;
     bf_status status = bf_settings_change(&host->options, &host->log, name, value, error);
+    if (status == BF_OK)
+        status = bf_settings_allow_remedies(&host->options, &host->machine.offers, error);
     if (status == BF_OK) status = bf_records_open(&host->records, &previous, error);
     if (status != BF_OK) host->options = previous;
     return status;

@@ -38,6 +38,11 @@ bf_action bf_host_begin(bf_host *host, bf_request *request);
 
 bf_action bf_host_report(bf_host *host, bf_outcome *outcome);
 
+/* For the diagnosis, before BF_RECLAIM is reported. */
+static inline void bf_host_state_holdings(bf_host *host, bf_holdings holdings) {
+    host->machine.step.diagnosis.holdings = holdings;
+}
+
 /* For a host that leaves a step before BF_FINISH, as Ctrl-C can make it. */
 void bf_host_abandon(bf_host *host);
 

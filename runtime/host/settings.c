@@ -107,3 +107,18 @@ bf_status bf_settings_change(bf_options *options, const bf_log *log, const char 
     if (status == BF_OK && bf_text_matches(name, "drill")) warn_of_drill(log);
     return status;
 }
+
+bf_status bf_settings_allow_remedies(const bf_options *options, bf_offers *offers,
+                                     bf_error *error) {
+    bf_error cause = BF_ERROR_INIT;
+    if (bf_offers_allow(offers, options->remedies, &cause) == BF_OK) return BF_OK;
+    switch (options->sources[bf_option_find("remedies")]) {
+    case BF_FROM_POLICY:
+        return BF_FAIL(error, BF_POLICY_ERROR, "policy '%.200s': %s", options->policy,
+                       cause.message);
+    case BF_FROM_ENVIRONMENT:
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "environment variable %sREMEDIES: %s", PREFIX,
+                       cause.message);
+    default: return BF_FAIL(error, BF_INVALID_ARGUMENT, "%s", cause.message);
+    }
+}

@@ -13,4 +13,7 @@ bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log 
 bf_status bf_settings_change(bf_options *options, const bf_log *log, const char *name,
                              const char *value, bf_error *error);
 
+/* Checks the option `remedies` against the offers. A message names where it was set. */
+bf_status bf_settings_allow_remedies(const bf_options *options, bf_offers *offers, bf_error *error);
+
 #endif

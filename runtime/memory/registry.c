@@ -165,6 +165,13 @@ int64_t bf_registry_hash_model(const bf_registry *registry) {
     return (int64_t)(hash_tensors(hash, &registry->roles[BF_PARAMETER]) >> 2);
 }
 
+int64_t bf_registry_bytes(const bf_registry *registry, bf_role role) {
+    const bf_tensor_list *list = &registry->roles[role];
+    int64_t bytes = 0;
+    for (size_t i = 0; i < list->count; i++) bytes += (int64_t)bf_tensor_bytes(&list->tensors[i]);
+    return bytes;
+}
+
 bf_status bf_registry_save(const bf_registry *registry, bf_role role) {
     return copy(registry, role, registry->roles[role].partners, registry->roles[role].tensors);
 }

@@ -33,6 +33,8 @@ void bf_registry_free(bf_registry *registry);
 /* Of the lengths and types of the gradients and parameters. Not negative. */
 int64_t bf_registry_hash_model(const bf_registry *registry);
 
+int64_t bf_registry_bytes(const bf_registry *registry, bf_role role);
+
 bf_status bf_registry_save(const bf_registry *registry, bf_role role);
 bf_status bf_registry_restore(const bf_registry *registry, bf_role role);
 bf_status bf_registry_zero_gradients(const bf_registry *registry);

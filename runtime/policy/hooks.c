@@ -33,9 +33,19 @@ static void set_cause(lua_State *lua, const bf_step_state *step) {
     set_known(lua, "steps_left", step->diagnosis.steps_left);
 }
 
+static void set_remedies(lua_State *lua, const hook_call *call) {
+    const bf_step_state *step = call->step;
+    const bf_remedy_names *names = &step->batch.offers->names;
+    bf_set_remedies(lua, "remedies", names, step->batch.remedies);
+    bf_set_remedies(lua, "offered", names, step->batch.available);
+    bf_set_remedies(lua, "suggested_remedies", names, call->suggested.remedies);
+    if (call->hook == BF_HOOK_ON_OOM)
+        bf_set_remedies(lua, "failed_remedies", names, step->fault.failed_remedies);
+}
+
 static void push_step(lua_State *lua, const hook_call *call) {
     const bf_step_state *step = call->step;
-    lua_createtable(lua, 0, 16);
+    lua_createtable(lua, 0, 24);
     bf_set_text(lua, "name", step->job->name);
     bf_set_integer(lua, "index", step->index);
     bf_set_integer(lua, "samples", step->request.samples);
@@ -49,6 +59,10 @@ static void push_step(lua_State *lua, const hook_call *call) {
     bf_set_number(lua, "waited_seconds", step->waited_seconds);
     set_known(lua, "free_bytes", step->reading.free_bytes);
     set_known(lua, "total_bytes", step->reading.total_bytes);
+    set_remedies(lua, call);
+    bf_set_boolean(lua, "probe",
+                   call->hook == BF_HOOK_ON_OOM ? step->fault.was_probe
+                                                : step->began_as_probe && step->attempts == 1);
     if (call->hook == BF_HOOK_PLAN) return;
     bf_set_number(lua, "seconds", bf_system_seconds() - call->policy->step_began_at);
     set_known(lua, "peak_bytes", step->reading.peak_bytes);
@@ -56,13 +70,31 @@ static void push_step(lua_State *lua, const hook_call *call) {
     if (call->hook != BF_HOOK_ON_OOM) return;
     bf_set_boolean(lua, "had_fit", step->fault.had_fit);
     bf_set_boolean(lua, "in_update", step->fault.in_update);
+    bf_set_text(lua, "reclaim", bf_reclaim_names[step->reclaim]);
 }
 
 /* A fraction is rounded down. The state machine brings any size within the rules. */
 static bool read_size(lua_State *lua, bf_move *answer) {
     double size = lua_tonumber(lua, -1);
     if (lua_type(lua, -1) != LUA_TNUMBER || !(size >= 0)) return false;
-    *answer = (bf_move){BF_MOVE_TRY, size < BF_MAX_SAMPLES ? (int64_t)size : BF_MAX_SAMPLES};
+    answer->slice = size < BF_MAX_SAMPLES ? (int64_t)size : BF_MAX_SAMPLES;
+    return true;
+}
+
+static bool read_table(lua_State *lua, const bf_offers *offers, bf_move *answer) {
+    if (!lua_istable(lua, -1)) return false;
+    for (lua_pushnil(lua); lua_next(lua, -2); lua_pop(lua, 1)) {
+        const char *key = lua_type(lua, -2) == LUA_TSTRING ? lua_tostring(lua, -2) : "";
+        if (bf_text_matches(key, "remedies"))
+            answer->remedies = bf_read_remedies(lua, -1, offers);
+        else if (!bf_text_matches(key, "slice"))
+            luaL_error(lua,
+                       "its table has '%s', but may hold only slice and remedies, as in { slice = "
+                       "8, remedies = { \"recompute\" } }",
+                       luaL_tolstring(lua, -2, NULL));
+        else if (!read_size(lua, answer))
+            luaL_error(lua, "slice must be a size, not '%s'", luaL_tolstring(lua, -1, NULL));
+    }
     return true;
 }
 
@@ -81,14 +113,19 @@ static int run_hook(lua_State *lua) {
     /* `return condition and 32` gives false for "no opinion". */
     if (call->hook == BF_HOOK_ON_COMMIT || !lua_toboolean(lua, -1)) return 0;
     bool takes_words = call->hook == BF_HOOK_ON_OOM;
-    if (read_size(lua, &call->answer) || (takes_words && read_word(lua, &call->answer))) return 0;
-    return luaL_error(lua, "it must return a size%s or nil, not '%s'",
-                      takes_words ? ", \"wait\", \"skip\", \"give_up\"" : "",
-                      luaL_tolstring(lua, -1, NULL));
+    /* What the answer leaves out stays as suggested, or else as it was. */
+    call->answer =
+        call->suggested.kind == BF_MOVE_TRY ? call->suggested : bf_step_attempt(call->step);
+    if (read_size(lua, &call->answer) || read_table(lua, call->step->batch.offers, &call->answer) ||
+        (takes_words && read_word(lua, &call->answer)))
+        return 0;
+    return luaL_error(
+        lua, "it must return a size%s or nil, or a table of slice and remedies, not '%s'",
+        takes_words ? ", \"wait\", \"skip\", \"give_up\"" : "", luaL_tolstring(lua, -1, NULL));
 }
 
 static bf_move ask(bf_policy *policy, bf_hook hook, const bf_step_state *step, bf_move suggested) {
-    static const bf_move no_opinion = {BF_MOVE_NONE, 0};
+    static const bf_move no_opinion = {.kind = BF_MOVE_NONE};
     if (policy->failure.reason) return no_opinion;
     hook_call call = {policy, hook, step, suggested, no_opinion};
     const char *failure = bf_sandbox_run(&policy->sandbox, run_hook, &call);
@@ -111,7 +148,7 @@ static bf_move on_oom(void *policy, const bf_step_state *step, bf_move suggested
 }
 
 static void on_commit(void *policy, const bf_step_state *step) {
-    ask(policy, BF_HOOK_ON_COMMIT, step, (bf_move){BF_MOVE_TRY, step->plan.slice});
+    ask(policy, BF_HOOK_ON_COMMIT, step, bf_step_attempt(step));
 }
 
 bf_adviser bf_policy_adviser(bf_policy *policy) {

@@ -24,6 +24,49 @@ void bf_set_boolean(lua_State *lua, const char *field, bool value) {
     lua_setfield(lua, -2, field);
 }
 
+void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *names,
+                     bf_remedy_set remedies) {
+    lua_newtable(lua);
+    for (int i = 0, count = 0; i < names->count; i++) {
+        if (remedies.levels[i] == 0) continue;
+        bf_set_integer(lua, names->items[i], remedies.levels[i]);
+        lua_pushstring(lua, names->items[i]);
+        lua_rawseti(lua, -2, ++count);
+    }
+    lua_setfield(lua, -2, field);
+}
+
+static uint8_t read_level(lua_State *lua, const char *name) {
+    if (lua_isboolean(lua, -1)) return lua_toboolean(lua, -1) ? BF_MAX_REMEDY_LEVELS : 0;
+    double level = lua_tonumber(lua, -1);
+    if (lua_type(lua, -1) != LUA_TNUMBER || !(level >= 0))
+        luaL_error(lua, "the level of %s must be 0 or more, not '%s'", name,
+                   luaL_tolstring(lua, -1, NULL));
+    return level < BF_MAX_REMEDY_LEVELS ? (uint8_t)level : BF_MAX_REMEDY_LEVELS;
+}
+
+bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers) {
+    index = lua_absindex(lua, index);
+    if (!lua_istable(lua, index))
+        luaL_error(lua, "remedies must be a list, as in { \"recompute\" }, not a %s",
+                   luaL_typename(lua, index));
+    bf_remedy_set remedies = BF_NO_REMEDIES;
+    bool has_level[BF_MAX_REMEDIES] = {false};
+    for (lua_pushnil(lua); lua_next(lua, index); lua_pop(lua, 1)) {
+        bool is_bare = lua_type(lua, -2) == LUA_TNUMBER;
+        const char *name = bf_read_text(lua, is_bare ? -1 : -2, "the name of a remedy");
+        bf_error error = BF_ERROR_INIT;
+        int place;
+        if (bf_offers_look_up(offers, name, &place, &error) != BF_OK)
+            luaL_error(lua, "%s", error.message);
+        uint8_t level = is_bare ? BF_MAX_REMEDY_LEVELS : read_level(lua, name);
+        if (place < 0 || (is_bare && has_level[place])) continue;
+        remedies.levels[place] = level;
+        has_level[place] = !is_bare;
+    }
+    return remedies;
+}
+
 const char *bf_read_text(lua_State *lua, int index, const char *name) {
     if (lua_type(lua, index) != LUA_TSTRING)
         luaL_error(lua, "%s must be a string, not a %s", name, luaL_typename(lua, index));
@@ -33,16 +76,38 @@ const char *bf_read_text(lua_State *lua, int index, const char *name) {
     return text;
 }
 
+/* Pushes the strings of the list at `index`, joined by commas. */
+static void push_joined(lua_State *lua, int index, const char *name) {
+    lua_pushliteral(lua, "");
+    lua_Integer count = 0;
+    for (lua_pushnil(lua); lua_next(lua, index); lua_pop(lua, 1)) count++;
+    if ((lua_Unsigned)count != lua_rawlen(lua, index) || count > 4 * BF_MAX_REMEDIES)
+        luaL_error(lua, "%s must be a short list of names, as in { \"recompute\" }", name);
+    for (lua_Integer i = 1; i <= count; i++) {
+        lua_pushstring(lua, i > 1 ? "," : "");
+        lua_rawgeti(lua, index, i);
+        bf_read_text(lua, -1, "each name in the list");
+        lua_concat(lua, 3);
+    }
+    if (count > 0) return;
+    lua_pop(lua, 1);
+    lua_pushliteral(lua, "none");
+}
+
 void bf_take_option(lua_State *lua, int index, size_t option, bf_options *options,
                     bf_source source) {
     const bf_option_info *info = bf_option_at(option);
     int type = lua_type(lua, index);
-    if (type != LUA_TSTRING && type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+    bool is_list = type == LUA_TTABLE && bf_option_takes_list(option);
+    if (!is_list && type != LUA_TSTRING && type != LUA_TNUMBER && type != LUA_TBOOLEAN)
         luaL_error(lua, "%s must be %s, not a %s", info->name, info->accepts,
                    lua_typename(lua, type));
     bf_value value = {.kind = type == LUA_TBOOLEAN ? BF_VALUE_BOOLEAN : BF_VALUE_TEXT};
     if (type == LUA_TNUMBER) value = (bf_value){BF_VALUE_NUMBER, NULL, lua_tonumber(lua, index)};
-    luaL_tolstring(lua, index, NULL);
+    if (is_list)
+        push_joined(lua, lua_absindex(lua, index), info->name);
+    else
+        luaL_tolstring(lua, index, NULL);
     value.text = bf_read_text(lua, -1, info->name);
     bf_error error = BF_ERROR_INIT;
     if (bf_options_set(options, info->name, value, source, &error) != BF_OK)

@@ -6,12 +6,21 @@
 #include <lua.h>
 
 #include "core/options.h"
+#include "core/remedies.h"
 
 /* Each sets a field of the table on top of the stack. */
 void bf_set_integer(lua_State *lua, const char *field, int64_t value);
 void bf_set_number(lua_State *lua, const char *field, double value);
 void bf_set_text(lua_State *lua, const char *field, const char *value);
 void bf_set_boolean(lua_State *lua, const char *field, bool value);
+
+/* A list of the names in force, which also gives each one's level: { "recompute", recompute = 12 }.
+ */
+void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *names,
+                     bf_remedy_set remedies);
+
+/* Reads such a table at `index`. A name without a level stands for the highest. */
+bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers);
 
 /* The string at `index`. Refuses any other type, and a zero byte, at which C would cut it short. */
 const char *bf_read_text(lua_State *lua, int index, const char *name);

@@ -65,13 +65,34 @@ static bool take_name(span *line, char name[BF_MAX_NAME_BYTES + 1]) {
     return true;
 }
 
+static bool take_remedy_names(span *line, bf_remedy_names *names) {
+    names->count = 0;
+    while (take_text(line, " +")) {
+        const char *first = line->at;
+        while (line->at < line->end && *line->at != ' ') line->at++;
+        if (!bf_remedy_names_add(names, first, (size_t)(line->at - first))) return false;
+    }
+    return true;
+}
+
+static bool take_levels(span *line, bf_remedy_set *remedies) {
+    *remedies = BF_NO_REMEDIES;
+    int64_t level;
+    for (int i = 0; take_number(line, ",", &level); i++) {
+        if (i == BF_MAX_REMEDIES || level < 0 || level > BF_MAX_REMEDY_LEVELS) return false;
+        remedies->levels[i] = (uint8_t)level;
+    }
+    return true;
+}
+
 static bool take_observations(span *line, bf_observations *observations) {
     observations->count = 0;
     int64_t parts[BF_OBSERVATION_PARTS] = {0};
     while (take_number(line, " ", &parts[0]))
         if (!take_number(line, ",", &parts[1]) || !take_number(line, ",", &parts[2]) ||
             !take_number(line, ",", &parts[4]) || observations->count == BF_MAX_OBSERVATIONS ||
-            !bf_observations_add_parts(observations, parts))
+            !bf_observations_add_parts(observations, parts) ||
+            !take_levels(line, &observations->items[observations->count - 1].load.remedies))
             return false;
     return true;
 }
@@ -81,7 +102,9 @@ static bool take_proofs(span *line, bf_proven *proven) {
     if (!take_text(line, " proven")) return false;
     for (struct bf_proof proof; take_number(line, " ", &proof.size);
          proven->items[proven->count++] = proof)
-        if (!take_number(line, ",", &proof.slice) || proven->count == BF_MAX_PROOFS) return false;
+        if (!take_number(line, ",", &proof.slice) || !take_levels(line, &proof.remedies) ||
+            proven->count == BF_MAX_PROOFS)
+            return false;
     return true;
 }
 
@@ -89,7 +112,8 @@ static bool take_note(span *line, bf_entry *entry) {
     int64_t lock;
     entry->load = (bf_load){0};
     if (!take_number(line, " ", &lock) || !take_number(line, " ", &entry->load.size) ||
-        !take_number(line, " ", &entry->load.slice) || lock < 1 || lock > INT32_MAX)
+        !take_number(line, " ", &entry->load.slice) || !take_levels(line, &entry->load.remedies) ||
+        lock < 1 || lock > INT32_MAX)
         return false;
     entry->lock = (int32_t)lock;
     return entry->load.size >= 0 && entry->load.slice >= 1 && entry->load.slice <= BF_MAX_SAMPLES;
@@ -101,7 +125,8 @@ static bool parse_entry(span line, bf_entry *entry) {
     if (!entry->is_note && !take_text(&line, "job")) return false;
     if (!take_number(&line, " ", &entry->identity.model) ||
         !take_number(&line, " ", &entry->identity.capacity) || entry->identity.capacity < 0 ||
-        !take_name(&line, entry->name) || (entry->is_note && !take_note(&line, entry)))
+        !take_name(&line, entry->name) || !take_remedy_names(&line, &entry->remedies) ||
+        (entry->is_note && !take_note(&line, entry)))
         return false;
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
         if (!take_text(&line, list_names[i]) || !take_observations(&line, &entry->lists[i]))
@@ -137,7 +162,8 @@ static bool read_header(bf_entry_reader *reader) {
     if (line.at == line.end) return false;
     if (!take_number(&line, HEADER, &version) || line.at != line.end)
         return fail(reader, "is damaged, or no profile");
-    return version == BF_PROFILE_VERSION || fail(reader, "is from another version of batchfit");
+    return (version >= 1 && version <= BF_PROFILE_VERSION) ||
+           fail(reader, "is from another version of batchfit");
 }
 
 bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry) {
@@ -150,24 +176,41 @@ bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry) {
     return false;
 }
 
+void bf_entry_translate(bf_entry *entry, const bf_remedy_names *names) {
+    if (entry->is_note) bf_remedies_translate(&entry->load.remedies, &entry->remedies, names);
+    for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
+        bf_observations_translate(&entry->lists[i], i == BF_FITS, &entry->remedies, names);
+    if (!entry->is_note) bf_proven_translate(&entry->proven, &entry->remedies, names);
+    entry->remedies = *names;
+}
+
 void bf_entries_begin(bf_buffer *buffer) {
     buffer->length = 0;
     bf_buffer_print(buffer, "%s%d\n", HEADER, BF_PROFILE_VERSION);
 }
 
+static void write_levels(bf_buffer *buffer, bf_remedy_set remedies) {
+    for (int i = 0; remedies.bits != 0; remedies.levels[i++] = 0)
+        bf_buffer_print(buffer, ",%d", remedies.levels[i]);
+}
+
 static void write_observations(bf_buffer *buffer, const bf_observations *observations) {
-    for (const bf_observation *observation = observations->items;
-         observation < observations->items + observations->count; observation++)
-        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64 ",%d,%" PRId64, observation->load.size,
-                        observation->load.slice, observation->load.accumulating,
-                        observation->free_bytes);
+    for (int i = 0; i < observations->count; i++) {
+        int64_t parts[BF_OBSERVATION_PARTS];
+        bf_observation_split(&observations->items[i], parts);
+        bf_buffer_print(buffer, " %" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64, parts[0], parts[1],
+                        parts[2], parts[4]);
+        write_levels(buffer, observations->items[i].load.remedies);
+    }
 }
 
 static void write_proofs(bf_buffer *buffer, const bf_proven *proven) {
     bf_buffer_print(buffer, " proven");
     for (const struct bf_proof *proof = proven->items; proof < proven->items + proven->count;
-         proof++)
+         proof++) {
         bf_buffer_print(buffer, " %" PRId64 ",%" PRId64, proof->size, proof->slice);
+        write_levels(buffer, proof->remedies);
+    }
 }
 
 void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
@@ -177,9 +220,13 @@ void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
     for (const unsigned char *byte = (const unsigned char *)entry->name; *byte; byte++)
         bf_buffer_print(buffer, *byte > ' ' && *byte < 0x7F && *byte != '%' ? "%c" : "%%%02X",
                         *byte);
-    if (entry->is_note)
+    for (int i = 0; i < entry->remedies.count; i++)
+        bf_buffer_print(buffer, " +%s", entry->remedies.items[i]);
+    if (entry->is_note) {
         bf_buffer_print(buffer, " %" PRId32 " %" PRId64 " %" PRId64, entry->lock, entry->load.size,
                         entry->load.slice);
+        write_levels(buffer, entry->load.remedies);
+    }
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++) {
         bf_buffer_print(buffer, "%s", list_names[i]);
         write_observations(buffer, &entry->lists[i]);

@@ -1,11 +1,14 @@
 /* The profile's text: a header, one entry a line with its checksum, and a footer.
  *
- *     batchfit profile 1
- *     job <owner> fits <observations> failures <observations> too_large <observations> proven
- * <proofs> #<sum> note <owner> <lock> <size> <slice> #<sum> end
+ *     batchfit profile 2
+ *     job <owner> fits <loads> failures <loads> too_large <loads> proven <proofs> #<sum>
+ *     note <owner> <lock> <size> <slice><levels> #<sum>
+ *     end
  *
- * An owner is <model> <capacity> :<name>, with the name percent-encoded. An observation is
- * size,slice,accumulating,free_bytes, and a proof size,slice. */
+ * An owner is <model> <capacity> :<name>, with the name percent-encoded, and then +<remedy> for
+ * each remedy that its program offers. A load is size,slice,place,free_bytes<levels>, as in
+ * knowledge.h, and a proof size,slice<levels>. <levels> is ,<level> for each of those remedies,
+ * without zeros at the end. Version 1 is the same without remedies. */
 #ifndef BF_RECORD_ENTRIES_H
 #define BF_RECORD_ENTRIES_H
 
@@ -13,7 +16,7 @@
 #include "core/jobs.h"
 #include "proven.h"
 
-enum { BF_PROFILE_VERSION = 1 };
+enum { BF_PROFILE_VERSION = 2 };
 
 typedef enum { BF_FITS, BF_FAILURES, BF_TOO_LARGE_OBSERVATIONS, BF_ENTRY_LISTS } bf_entry_list;
 
@@ -26,6 +29,7 @@ typedef struct bf_entry {
     bool is_note;
     bf_identity identity;
     char name[BF_MAX_NAME_BYTES + 1];
+    bf_remedy_names remedies;
     int32_t lock; /* of a note: held for as long as its writer lives */
     bf_load load; /* of a note */
     bf_observations lists[BF_ENTRY_LISTS];
@@ -40,6 +44,9 @@ typedef struct bf_entry_reader {
 
 /* False at the end, or with `problem` set. Blank text is a profile without entries. */
 bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry);
+
+/* Makes its loads and proofs refer to `names`. */
+void bf_entry_translate(bf_entry *entry, const bf_remedy_names *names);
 
 void bf_entries_begin(bf_buffer *buffer);
 /* Leaves the entry out if it would leave no room for the footer. */

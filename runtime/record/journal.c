@@ -17,8 +17,9 @@ static const uint64_t NO_SUCH_HASH = 2;
 
 /* Whether a step is worth writing shows only later, so its start is kept until then. */
 typedef struct {
-    bool is_planned, is_written, advised, strained;
+    bool is_planned, is_written, advised, strained, guarded, has_redone_update;
     bf_plan plan;
+    bf_remedy_set remedies;
     bf_reading reading;
     bf_outcome reclaimed;
     double began_at, attempt_began_at;
@@ -78,7 +79,34 @@ static void add_memory(bf_lines *lines, const bf_reading *reading) {
     bf_lines_leave(lines, '}');
 }
 
-static void add_options(bf_lines *lines, const bf_options *options) {
+/* An empty set is left out. */
+static void add_remedies(bf_journal *journal, const char *key, bf_remedy_set remedies) {
+    const bf_remedy_names *names = &journal->machine->offers.names;
+    if (remedies.bits == 0) return;
+    bf_lines_enter(&journal->lines, key, '{');
+    for (int i = 0; i < names->count; i++)
+        if (remedies.levels[i] > 0)
+            bf_lines_integer(&journal->lines, names->items[i], remedies.levels[i]);
+    bf_lines_leave(&journal->lines, '}');
+}
+
+static void add_offers(bf_lines *lines, const bf_offers *offers) {
+    if (offers->names.count == 0) return;
+    bf_lines_enter(lines, "offers", '[');
+    for (int i = 0; i < offers->names.count; i++) {
+        bf_lines_enter(lines, NULL, '{');
+        bf_lines_text(lines, "name", offers->names.items[i]);
+        bf_lines_integer(lines, "cost_permille", offers->items[i].cost_permille);
+        bf_lines_integer(lines, "flags", offers->items[i].flags);
+        bf_lines_text(lines, "unit", offers->items[i].unit);
+        bf_lines_leave(lines, '}');
+    }
+    bf_lines_leave(lines, ']');
+}
+
+static void add_settings(bf_lines *lines, const bf_machine *machine) {
+    const bf_options *options = machine->options;
+    add_offers(lines, &machine->offers);
     char number[BF_NUMBER_BYTES];
     bf_lines_enter(lines, "options", '{');
     for (size_t i = 0; bf_option_at(i); i++)
@@ -91,10 +119,9 @@ static void add_observations(bf_lines *lines, const char *key,
     bf_lines_enter(lines, key, '[');
     for (int i = 0; i < observations->count; i++) {
         int64_t parts[BF_OBSERVATION_PARTS];
-        bf_observation_split(&observations->items[i], parts);
+        int count = bf_observation_split(&observations->items[i], parts);
         bf_lines_enter(lines, NULL, '[');
-        for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
-            bf_lines_integer(lines, NULL, parts[part]);
+        for (int part = 0; part < count; part++) bf_lines_integer(lines, NULL, parts[part]);
         bf_lines_leave(lines, ']');
     }
     bf_lines_leave(lines, ']');
@@ -129,6 +156,8 @@ static void write_step_once(bf_journal *journal) {
     bf_lines_boolean(lines, "across_ranks", request->across_ranks);
     bf_lines_integer(lines, "slice", notes->plan.slice);
     bf_lines_integer(lines, "slices", notes->plan.slices);
+    add_remedies(journal, "offered", request->levels);
+    add_remedies(journal, "remedies", notes->remedies);
     bf_lines_boolean(lines, "advised", notes->advised);
     bf_lines_integer(lines, "search_step", journal->before.search.step);
     add_memory(lines, &notes->reading);
@@ -139,9 +168,10 @@ static void write_step_once(bf_journal *journal) {
     end_line(journal);
 }
 
-static void write_fault(bf_journal *journal) {
+static void write_fault(bf_journal *journal, const char *detail) {
     const bf_step_state *step = &journal->machine->step;
     const bf_fault *fault = &step->fault;
+    journal->notes.has_redone_update |= fault->in_update;
     bf_lines *lines = begin_step_line(journal, "fault");
     bf_lines_integer(lines, "attempt", step->attempts);
     bf_lines_text(lines, "status", bf_status_name(fault->status));
@@ -153,12 +183,18 @@ static void write_fault(bf_journal *journal) {
     bf_lines_integer(lines, "slice", fault->slice);
     bf_lines_integer(lines, "first", fault->first);
     bf_lines_integer(lines, "count", fault->count);
+    add_remedies(journal, "remedies", fault->remedies);
+    add_remedies(journal, "failed_remedies", fault->failed_remedies);
+    if (fault->failed_remedies.bits != 0 && detail) bf_lines_text(lines, "message", detail);
+    bf_lines_text(lines, "reclaim", bf_reclaim_names[step->reclaim]);
+    if (journal->notes.reclaimed.is_alone) bf_lines_boolean(lines, "alone", true);
     bf_lines_boolean(lines, "freed_own_cache", journal->notes.reclaimed.freed_own_cache);
     bf_lines_boolean(lines, "freed_allocator_cache",
                      journal->notes.reclaimed.freed_allocator_cache);
     add_memory(lines, &journal->notes.reclaimed.reading);
     bf_lines_text(lines, "move", bf_move_names[step->move.kind]);
     if (step->move.slice > 0) bf_lines_integer(lines, "next_slice", step->move.slice);
+    add_remedies(journal, "next_remedies", step->move.remedies);
     if (step->move.kind == BF_MOVE_WAIT)
         bf_lines_seconds(lines, "wait_seconds", step->wait_seconds);
     bf_lines_boolean(lines, "advised", step->advised);
@@ -187,6 +223,8 @@ static void write_end(bf_journal *journal, const char *detail) {
     bf_lines_text(lines, "status", bf_status_name(step->status));
     bf_lines_integer(lines, "slice", step->plan.slice);
     bf_lines_integer(lines, "slices", step->plan.slices);
+    add_remedies(journal, "remedies", step->batch.remedies);
+    if (journal->notes.guarded) bf_lines_boolean(lines, "undoable", true);
     bf_lines_integer(lines, "attempts", step->attempts);
     bf_lines_boolean(lines, "strained", journal->notes.strained);
     bf_lines_seconds(lines, "seconds", bf_system_seconds() - journal->notes.began_at);
@@ -197,7 +235,7 @@ static void write_end(bf_journal *journal, const char *detail) {
         bf_lines_text(lines, "message", message);
     }
     /* A replay cannot tell how far a step that failed had come, or if a redone one had strained. */
-    bool is_replayable = step->status == BF_OK && step->ladder.update_retries == 0 &&
+    bool is_replayable = step->status == BF_OK && !journal->notes.has_redone_update &&
                          step->attempts == step->faults + 1;
     if (step->job->journaled != 0)
         step->job->journaled = is_replayable ? bf_knowledge_hash(step->job) : NO_SUCH_HASH;
@@ -213,6 +251,7 @@ static void write_summary(bf_journal *journal) {
     bf_lines_integer(lines, "samples", step->request.samples);
     bf_lines_integer(lines, "size", step->request.size);
     bf_lines_integer(lines, "slice", step->plan.slice);
+    add_remedies(journal, "remedies", step->batch.remedies);
     add_memory(lines, &journal->latest_reading);
     end_line(journal);
 }
@@ -231,6 +270,7 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
     if (action == BF_PREPARE && !notes->is_planned) {
         notes->is_planned = true;
         notes->plan = step->plan;
+        notes->remedies = step->batch.remedies;
         notes->advised = step->advised;
         notes->reading = step->reading;
     }
@@ -238,6 +278,7 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
     bool restarts_clock = action == BF_WAIT || (action == BF_PREPARE && step->first > 0);
     if (restarts_clock) notes->attempt_began_at = bf_system_seconds();
     if (action == BF_RUN_SLICE) notes->strained = outcome->strained;
+    if (action == BF_UPDATE) notes->guarded = outcome->undoable;
     bool has_read = action == BF_SURVEY || action == BF_MEASURE || action == BF_RECLAIM;
     if (has_read &&
         (outcome->reading.held_bytes != BF_UNKNOWN || outcome->reading.free_bytes != BF_UNKNOWN))
@@ -245,13 +286,13 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
     if (action == BF_RECLAIM) notes->reclaimed = *outcome;
 }
 
-void bf_journal_note_event(bf_journal *journal, bf_event event) {
+void bf_journal_note_event(bf_journal *journal, bf_event event, const char *detail) {
     if (event == BF_EVENT_LEAKING) {
         write_leak(journal);
         return;
     }
     write_step_once(journal);
-    if (event == BF_EVENT_FAULT) write_fault(journal);
+    if (event == BF_EVENT_FAULT) write_fault(journal, detail);
 }
 
 void bf_journal_end_step(bf_journal *journal, const char *detail) {
@@ -266,7 +307,7 @@ void bf_journal_end_step(bf_journal *journal, const char *detail) {
 }
 
 void bf_journal_note_options(bf_journal *journal) {
-    add_options(begin_line(journal, "options"), journal->machine->options);
+    add_settings(begin_line(journal, "options"), journal->machine);
     end_line(journal);
 }
 
@@ -275,6 +316,7 @@ void bf_journal_note_kill(bf_journal *journal, const char *name, bf_load load) {
     bf_lines_text(lines, "name", name);
     bf_lines_integer(lines, "size", load.size);
     bf_lines_integer(lines, "slice", load.slice);
+    add_remedies(journal, "remedies", load.remedies);
     end_line(journal);
 }
 
@@ -287,7 +329,7 @@ static void write_start(bf_journal *journal) {
         bf_lines_integer(lines, "rank", lines->log->ranks->rank);
         bf_lines_integer(lines, "ranks", lines->log->ranks->count);
     }
-    add_options(lines, journal->machine->options);
+    add_settings(lines, journal->machine);
     end_line(journal);
 }
 

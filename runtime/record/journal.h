@@ -23,7 +23,7 @@ void bf_journal_note_kill(bf_journal *journal, const char *name, bf_load load);
  * may answer with events; and once its status is final. */
 void bf_journal_begin_step(bf_journal *journal, const bf_job_record *job);
 void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome);
-void bf_journal_note_event(bf_journal *journal, bf_event event);
+void bf_journal_note_event(bf_journal *journal, bf_event event, const char *detail);
 void bf_journal_end_step(bf_journal *journal, const char *detail);
 
 #endif

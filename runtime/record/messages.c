@@ -27,6 +27,25 @@ static void append_plan(char *message, const bf_plan *plan) {
                       plan->slice);
 }
 
+static void append_remedies(char *message, const bf_step_state *step, const char *before,
+                            bf_remedy_set remedies) {
+    const bf_offers *offers = step->batch.offers;
+    for (int i = 0; i < offers->names.count; i++) {
+        if (remedies.levels[i] == 0) continue;
+        bf_message_append(message, "%s%s", before, offers->names.items[i]);
+        if (step->request.levels.levels[i] > 1)
+            bf_message_append(message, " (%d of %d %s)", remedies.levels[i],
+                              step->request.levels.levels[i], offers->items[i].unit);
+        before = ", ";
+    }
+}
+
+static void append_names(char *message, const bf_step_state *step, bf_remedy_set remedies) {
+    char names[BF_MESSAGE_BYTES];
+    bf_message_append(message, "%s",
+                      bf_remedies_list(&step->batch.offers->names, remedies, ", ", names));
+}
+
 static void append_cause(char *message, const bf_step_state *step) {
     char words[BF_MESSAGE_BYTES];
     bf_findings_describe(step, words);
@@ -42,6 +61,15 @@ static void append_likely_cause(char *message, const bf_step_state *step) {
 static void append_advice(char *message, const bf_log *log, const bf_step_state *step) {
     bf_message_append(message, "; %s",
                       bf_cause_advice(step->diagnosis.cause, strcmp(log->host, "pytorch") == 0));
+}
+
+static void log_failed_remedy(const bf_log *log, const bf_step_state *step, const char *detail) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_message_append(message, "going on without ");
+    append_names(message, step, step->fault.failed_remedies);
+    bf_message_append(message, ", which failed%s%s", detail ? ": " : "", detail ? detail : "");
+    bf_log_write(log, step->ladder.waits == 0 ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }
 
 static void log_fault(const bf_log *log, const bf_step_state *step) {
@@ -64,6 +92,7 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
             bf_message_append(message, "without earlier slices' gradients, ");
         if (!was_probe) bf_message_append(message, "as ");
         append_plan(message, &next);
+        append_remedies(message, step, " with ", step->move.remedies);
         bf_message_append(message, " (batch stays %" PRId64 ")", step->request.samples);
     } else {
         bf_message_append(message, "; waiting %.3g s for memory (%.0f of at most %g s so far)",
@@ -88,6 +117,19 @@ static void log_resize(const bf_log *log, const bf_step_state *step, bool grew) 
     bf_log_write(log, level, "%s", message);
 }
 
+static void log_remedies(const bf_log *log, const bf_step_state *step) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_message_append(message, "ran as ");
+    append_plan(message, &step->plan);
+    append_remedies(message, step, " with ", step->batch.remedies);
+    if (step->batch.remedies.bits == 0) {
+        bf_message_append(message, ", and no longer needs ");
+        append_names(message, step, step->job->last_remedies);
+    }
+    bf_log_write(log, BF_LOG_INFO, "%s", message);
+}
+
 static void log_strain(const bf_log *log, const bf_step_state *step) {
     char message[BF_MESSAGE_BYTES];
     begin(message, step);
@@ -105,14 +147,51 @@ static void log_leak(const bf_log *log, const bf_step_state *step) {
     bf_log_write(log, BF_LOG_WARNING, "%s", message);
 }
 
-void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step) {
+void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step,
+                         const char *detail) {
     switch (event) {
-    case BF_EVENT_FAULT: log_fault(log, step); break;
+    case BF_EVENT_FAULT:
+        if (step->fault.failed_remedies.bits != 0)
+            log_failed_remedy(log, step, detail);
+        else
+            log_fault(log, step);
+        break;
+    case BF_EVENT_REMEDIES: log_remedies(log, step); break;
     case BF_EVENT_STRAINED: log_strain(log, step); break;
     case BF_EVENT_LEAKING: log_leak(log, step); break;
     case BF_EVENT_GREW:
     case BF_EVENT_RESIZED: log_resize(log, step, event == BF_EVENT_GREW); break;
     }
+}
+
+static void append_tried(char *message, const bf_step_state *step) {
+    bf_remedy_set failed = BF_NO_REMEDIES;
+    for (int i = 0; i < BF_MAX_REMEDIES; i++)
+        failed.levels[i] = step->ladder.tried.levels[i] > 0 && step->batch.available.levels[i] == 0;
+    if (step->ladder.tried.bits == 0) return;
+    bf_message_append(message, "; remedies tried: ");
+    append_names(message, step, step->ladder.tried);
+    if (failed.bits == 0) return;
+    bf_message_append(message, " (");
+    append_names(message, step, failed);
+    bf_message_append(message, " failed)");
+}
+
+static void append_holdings(char *message, const bf_step_state *step) {
+    const bf_holdings *holdings = &step->diagnosis.holdings;
+    const char *const names[] = {"weights", "gradients", "optimizer state"};
+    const int64_t bytes[] = {holdings->weight_bytes, holdings->gradient_bytes,
+                             holdings->optimizer_bytes};
+    bool has_any = false;
+    for (size_t i = 0; i < BF_COUNT(names); i++) {
+        if (bytes[i] <= 0) continue;
+        bf_message_append(message, "%s%s %s", has_any ? ", " : "; memory: ", names[i],
+                          bf_text_from_bytes(bytes[i]).text);
+        has_any = true;
+    }
+    if (has_any && !step->fault.in_update)
+        bf_message_append(message, holdings->fit ? ", and activations took the rest"
+                                                 : ", which leaves no room for activations");
 }
 
 static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
@@ -123,9 +202,12 @@ static void explain_exhaustion(char *message, const bf_log *log, const bf_step_s
     bf_message_append(message,
                       " after %" PRId64 " attempts down to slice %" PRId64 " and %g s of waiting",
                       step->attempts, step->smallest_failed, step->waited_seconds);
+    if (step->ladder.is_alone && !step->advised)
+        bf_message_append(message, ", as nobody else holds memory");
     if (step->status == BF_GAVE_UP && step->job->skips_in_a_row > 0)
         bf_message_append(message, ", with %" PRId64 " batches skipped before it",
                           step->job->skips_in_a_row);
+    append_tried(message, step);
     bf_message_append(message, "; last: ");
     append_fault(message, &step->fault);
     if (!step->fault.in_update)
@@ -135,6 +217,7 @@ static void explain_exhaustion(char *message, const bf_log *log, const bf_step_s
         bf_message_append(message, ", %s free", bf_text_from_bytes(step->reading.free_bytes).text);
     if (step->advised && !step->ladder.at_bottom)
         bf_message_append(message, "; the policy chose this");
+    append_holdings(message, step);
     append_likely_cause(message, step);
     if (step->diagnosis.cause != BF_CAUSE_LARGE_SLICE) append_advice(message, log, step);
 }

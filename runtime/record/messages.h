@@ -5,7 +5,9 @@
 #include "core/machine.h"
 #include "log.h"
 
-void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step);
+/* `detail` says why a remedy failed, or is NULL. */
+void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step,
+                         const char *detail);
 
 /* Says why a step did not commit. `detail` is the host's own account of the failure, or NULL. */
 void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,

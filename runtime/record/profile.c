@@ -50,11 +50,20 @@ static bool is_for_job(const bf_profile *profile, const bf_entry *entry) {
            strcmp(entry->name, profile->job->name) == 0;
 }
 
+/* The next entry. One for the latest job comes with this program's names of remedies. */
+static bool read_entry(bf_profile *profile, bf_entry_reader *reader) {
+    if (!bf_entries_read(reader, &profile->other)) return false;
+    if (is_for_job(profile, &profile->other))
+        bf_entry_translate(&profile->other, &profile->machine->offers.names);
+    return true;
+}
+
 static uint64_t hash_observations(uint64_t hash, const bf_observations *observations) {
-    for (const bf_observation *observation = observations->items;
-         observation < observations->items + observations->count; observation++)
-        hash = bf_hash(bf_hash(hash, observation->load.size),
-                       observation->load.slice * 2 + observation->load.accumulating);
+    for (int i = 0; i < observations->count; i++) {
+        const bf_load *load = &observations->items[i].load;
+        hash = bf_hash(hash, load->size ^ (int64_t)(load->remedies.bits * BF_HASH_STRIDE));
+        hash = bf_hash(hash, load->slice * 4 + load->in_update * 2 + load->accumulating);
+    }
     return bf_hash(hash, observations->count);
 }
 
@@ -66,6 +75,7 @@ static uint64_t hash_job(const bf_search *search) {
 
 static void label(const bf_profile *profile, bf_entry *entry) {
     entry->identity = profile->identity;
+    entry->remedies = profile->machine->offers.names;
     memcpy(entry->name, profile->job->name, sizeof entry->name);
 }
 
@@ -88,7 +98,7 @@ static void write_own_entry(bf_profile *profile) {
     own->lists[BF_TOO_LARGE_OBSERVATIONS] = search->too_large;
     own->proven = notes_of(profile)->proven;
     bf_entry_reader reader = bf_store_entries(&profile->store);
-    while (!notes_of(profile)->overwrites && bf_entries_read(&reader, &profile->other))
+    while (!notes_of(profile)->overwrites && read_entry(profile, &reader))
         if (!profile->other.is_note && is_for_job(profile, &profile->other))
             adopt_too_large(&own->lists[BF_TOO_LARGE_OBSERVATIONS], &search->fits, &profile->other);
     bf_entries_write(&profile->store.new_text, own);
@@ -109,7 +119,7 @@ static void finish_saving(bf_profile *profile) {
     if (profile->has_note) bf_entries_write(text, &profile->note);
     write_own_entry(profile);
     bf_entry_reader reader = bf_store_entries(&profile->store);
-    for (int i = 0; i < MAX_ENTRIES && bf_entries_read(&reader, &profile->other); i++)
+    for (int i = 0; i < MAX_ENTRIES && read_entry(profile, &reader); i++)
         if (!is_outdated(profile, &profile->other)) bf_entries_write(text, &profile->other);
     bf_entries_end(text);
     profile->is_unsaved = !bf_store_commit(&profile->store, profile->has_note);
@@ -146,7 +156,7 @@ static void take_kill(bf_profile *profile, const bf_entry *note, bf_journal *jou
     if (journal) bf_journal_note_kill(journal, note->name, note->load);
     bf_log_write(profile->store.log, BF_LOG_WARNING,
                  "an earlier run died while '%s' first tried slice %" PRId64
-                 ", so slices stay below that; if memory was not the cause, delete '%.250s'",
+                 ", so that is not tried again; if memory was not the cause, delete '%.250s'",
                  note->name, note->load.slice, profile->store.path);
 }
 
@@ -156,7 +166,7 @@ static bool read_own_entry(bf_profile *profile) {
     bool has_others = false;
     bf_entry *entry = &profile->other;
     for (bf_entry_reader reader = bf_store_entries(&profile->store);
-         bf_entries_read(&reader, entry);) {
+         read_entry(profile, &reader);) {
         *(is_same(entry->identity, profile->identity) ? &has_own : &has_others) = true;
         if (!entry->is_note && is_for_job(profile, entry)) take_observations(profile, entry);
     }
@@ -177,8 +187,7 @@ void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *jour
                      profile->store.path);
     profile->has_looked = true;
     bf_entry *entry = &profile->other;
-    for (bf_entry_reader reader = bf_store_entries(&profile->store);
-         bf_entries_read(&reader, entry);)
+    for (bf_entry_reader reader = bf_store_entries(&profile->store); read_entry(profile, &reader);)
         if (entry->is_note && is_for_job(profile, entry) &&
             entry->lock != profile->store.own_lock && !bf_store_is_alive(&profile->store, entry))
             take_kill(profile, entry, journal);
@@ -198,7 +207,7 @@ void bf_profile_identify(bf_profile *profile, bf_identity identity) {
 
 static bf_load attempted_load(const bf_profile *profile) {
     const bf_step_state *step = &profile->machine->step;
-    return (bf_load){step->request.size, step->plan.slice, false};
+    return bf_slice_load(&step->batch, step->plan.slice, false);
 }
 
 /* The first step ran without optimizer state. If that is large, the step proves nothing. */

@@ -12,6 +12,7 @@ typedef struct bf_proven {
     int count;
     struct bf_proof {
         int64_t size, slice;
+        bf_remedy_set remedies;
     } items[BF_MAX_PROOFS];
 } bf_proven;
 
@@ -20,6 +21,9 @@ void bf_proven_add(bf_proven *proven, bf_load load);
 
 /* Removes every proof that covers `load`. */
 void bf_proven_doubt(bf_proven *proven, bf_load load);
+
+/* For proofs that were stored with other names of remedies. */
+void bf_proven_translate(bf_proven *proven, const bf_remedy_names *from, const bf_remedy_names *to);
 
 /* Bars a load that ended a process, and its like. */
 void bf_proven_note_kill(const bf_proven *proven, bf_search *search, bf_load load);

@@ -57,7 +57,10 @@ static bf_status run_slice(bf_run *run) {
         run->slices_run = step->slices_done;
         run->slices_to_run = step->slices_done + count_slices_to_run(run);
     }
+    bf_status status =
+        step->slice_index == 0 ? bf_own_remedies_apply(&run->tuner->remedies, &step->batch) : BF_OK;
     if (step->slice_index == 0 || evaluates) mark_pool(run);
+    if (status != BF_OK) return status;
     if (take_interruption(run->tuner)) return BF_INTERRUPTED;
     double weight = weigh(run, step->first, step->count);
     if (weight == 0 && !evaluates) return BF_OK;
@@ -67,8 +70,9 @@ static bf_status run_slice(bf_run *run) {
                       .weight = weight,
                       .index = run->slices_run++,
                       .slices = run->slices_to_run,
-                      .attempt = step->attempts};
-    bf_status status = run->job.run_slice(run->job.user, &slice);
+                      .attempt = step->attempts,
+                      .remedies = step->batch.remedies.levels};
+    status = run->job.run_slice(run->job.user, &slice);
     if (status != BF_OK || evaluates) return status;
     return bf_registry_accumulate(&run->tuner->registry, weight);
 }
@@ -105,8 +109,7 @@ static void update(bf_run *run, bf_outcome *outcome) {
         outcome->status = take_interruption(tuner) ? BF_INTERRUPTED : BF_OK;
     if (outcome->status == BF_OK) outcome->status = vet_gradients(run);
     if (outcome->status != BF_OK || !run->job.update) return;
-    if (tuner->registry.roles[BF_PARAMETER].count > 0 &&
-        tuner->host->options.update_guard != BF_GUARD_NONE) {
+    if (tuner->registry.roles[BF_PARAMETER].count > 0 && run->step->guard != BF_GUARD_NONE) {
         outcome->status = bf_registry_save(&tuner->registry, BF_PARAMETER);
         if (outcome->status != BF_OK) return;
         run->parameters_saved = true;
@@ -153,6 +156,15 @@ static void warn_if_nothing_rolls_back(const bf_run *run) {
                  "the failed attempt left, unless the first slice clears it");
 }
 
+/* Registered tensors are allocated already, so what matters is whether they leave much room. */
+static bf_holdings count_holdings(const bf_registry *registry, const bf_reading *reading) {
+    return (bf_holdings){.weight_bytes = bf_registry_bytes(registry, BF_PARAMETER),
+                         .gradient_bytes = bf_registry_bytes(registry, BF_GRADIENT),
+                         .fit = reading->free_bytes == BF_UNKNOWN
+                                    ? registry->roles[BF_GRADIENT].count > 0
+                                    : reading->free_bytes > bf_max(reading->held_bytes, 0)};
+}
+
 /* The caller's caches go first, since they may hold pool blocks. */
 static void reclaim(const bf_run *run, bf_outcome *outcome) {
     warn_if_nothing_rolls_back(run);
@@ -160,6 +172,8 @@ static void reclaim(const bf_run *run, bf_outcome *outcome) {
     outcome->freed_allocator_cache =
         run->tuner->pool && bf_pool_reclaim(run->tuner->pool, &run->mark);
     outcome->reading = measure(run);
+    bf_host_state_holdings(run->tuner->host,
+                           count_holdings(&run->tuner->registry, &outcome->reading));
 }
 
 static bf_status wait_for_memory(const bf_run *run) {
@@ -199,6 +213,8 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
+        outcome.failed_remedies = run->tuner->remedies.failed;
+        run->tuner->remedies.failed = BF_NO_REMEDIES;
         action = bf_host_report(run->tuner->host, &outcome);
     }
 }

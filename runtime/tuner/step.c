@@ -2,8 +2,23 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "actions.h"
+
+/* The first release's result ended before its remedies. */
+static bool is_initialised(const bf_result *result) {
+    return result->struct_size >= offsetof(bf_result, remedies);
+}
+
+static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_result *result) {
+    if (!BF_IS_WHOLE(bf_result, result, remedies)) return;
+    result->remedies[0] = '\0';
+    if (remedies.bits == 0) return;
+    char names[BF_MESSAGE_BYTES];
+    bf_remedies_list(&tuner->host->machine.offers.names, remedies, ",", names);
+    memcpy(result->remedies, names, strlen(names) + 1);
+}
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {
@@ -44,7 +59,7 @@ static bf_status weigh_batch(const bf_job *job, double *weight, bf_error *error)
 
 static bf_status admit(bf_tuner *tuner, const bf_job *job, const bf_result *result,
                        bf_request *request, double *weight, bf_error *error) {
-    if (result && !BF_IS_WHOLE(bf_result, result, message))
+    if (result && !is_initialised(result))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
     if (read_job(tuner, job, request, error) != BF_OK || weigh_batch(job, weight, error) != BF_OK)
         return BF_INVALID_ARGUMENT;
@@ -66,8 +81,10 @@ static bf_status admit_together(bf_agreement *agreement, bf_status admitted, dou
 /* Without a result to carry the message, the log does. */
 static bf_status refuse(const bf_tuner *tuner, bf_result *result, bf_status status,
                         const char *message) {
-    if (result && BF_IS_WHOLE(bf_result, result, message)) {
-        *result = (bf_result){.struct_size = result->struct_size};
+    if (result && is_initialised(result)) {
+        memcpy(result, &(bf_result){.struct_size = result->struct_size},
+               offsetof(bf_result, remedies));
+        list_remedies(tuner, BF_NO_REMEDIES, result);
         snprintf(result->message, sizeof result->message, "%s", message);
     } else if (tuner) {
         bf_log_write(&tuner->host->log, BF_LOG_WARNING, "%s", message);
@@ -85,6 +102,7 @@ static void fill_result(const bf_run *run, bf_result *result) {
     result->grad_norm = run->grad_norm;
     result->cause = step->fault.status;
     result->message[0] = '\0';
+    list_remedies(run->tuner, step->batch.remedies, result);
 }
 
 static bf_identity identify(const bf_tuner *tuner) {
@@ -101,7 +119,8 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
         return refuse(tuner, result, BF_INVALID_ARGUMENT, error.message);
     bf_request request = {.name = evaluates ? "eval" : "train",
                           .evaluates = evaluates,
-                          .across_ranks = !evaluates && tuner->agreement.ballots};
+                          .across_ranks = !evaluates && tuner->agreement.ballots,
+                          .levels = tuner->host->machine.offers.levels};
     double weight = 0;
     bf_status admitted = admit(tuner, job, result, &request, &weight, &error);
     if (request.across_ranks)

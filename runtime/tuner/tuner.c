@@ -14,7 +14,9 @@ static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *erro
     bf_status status = bf_backend_complete(backend, &tuner->registry.backend, error);
     if (status == BF_OK && config->ranks)
         status = bf_agreement_set_up(&tuner->agreement, config->ranks, error);
-    return status == BF_OK ? bf_host_create("c", config, &tuner->host, error) : status;
+    if (status == BF_OK) status = bf_host_create("c", config, &tuner->host, error);
+    if (status == BF_OK) bf_own_remedies_set_up(&tuner->remedies, config->remedies);
+    return status;
 }
 
 bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error *error) {
@@ -25,7 +27,9 @@ bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error 
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CONFIG_INIT");
     if (config)
         memcpy(&whole, config,
-               BF_IS_WHOLE(bf_config, config, ranks) ? sizeof whole : offsetof(bf_config, ranks));
+               BF_IS_WHOLE(bf_config, config, remedies)
+                   ? sizeof whole
+                   : config->struct_size - config->struct_size % sizeof(void *));
     config = &whole;
     bf_tuner *tuner = calloc(1, sizeof *tuner);
     if (!tuner) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
@@ -106,6 +110,20 @@ bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *us
     if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (bf_caches_remove(&tuner->caches, (bf_cache){reclaim, user})) return BF_OK;
     return BF_FAIL(error, BF_INVALID_ARGUMENT, "that cache was not added");
+}
+
+int bf_tuner_remedy_level(const bf_tuner *tuner, const char *name) {
+    if (!tuner || !name) return 0;
+    const bf_machine *machine = &tuner->host->machine;
+    int place = bf_remedy_find(&machine->offers.names, name);
+    return place < 0 ? 0 : machine->step.batch.remedies.levels[place];
+}
+
+bf_status bf_tuner_fail_remedy(bf_tuner *tuner, const char *name) {
+    if (bf_tuner_remedy_level(tuner, name) == 0 || !tuner->in_step) return BF_INVALID_ARGUMENT;
+    tuner->remedies.failed.levels[bf_remedy_find(&tuner->host->machine.offers.names, name)] =
+        BF_MAX_REMEDY_LEVELS;
+    return BF_OK;
 }
 
 bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {

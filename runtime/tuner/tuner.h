@@ -8,6 +8,7 @@
 #include "host/host.h"
 #include "memory/caches.h"
 #include "memory/registry.h"
+#include "remedies.h"
 
 struct bf_tuner {
     atomic_bool interrupted;
@@ -16,6 +17,7 @@ struct bf_tuner {
     bf_pool *pool;
     bf_registry registry;
     bf_caches caches;
+    bf_own_remedies remedies;
     bf_agreement agreement;
 };
 

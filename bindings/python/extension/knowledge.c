@@ -16,21 +16,36 @@ static PyObject *export_observations(const bf_observations *observations, bool h
     for (int i = 0; list && i < observations->count; i++) {
         if (have_origins && observations->items[i].since == BF_FROM_PROFILE) continue;
         int64_t parts[BF_OBSERVATION_PARTS];
-        bf_observation_split(&observations->items[i], parts);
-        PyObject *item =
-            Py_BuildValue("[LLLLL]", (long long)parts[0], (long long)parts[1], (long long)parts[2],
-                          (long long)parts[3], (long long)parts[4]);
+        int count = bf_observation_split(&observations->items[i], parts);
+        PyObject *item = PyList_New(count);
+        for (int part = 0; item && part < count; part++) {
+            PyObject *number = PyLong_FromLongLong(parts[part]);
+            if (!number || PyList_SetItem(item, part, number) != 0) Py_CLEAR(item);
+        }
         if (!item || PyList_Append(list, item) != 0) Py_CLEAR(list);
         Py_XDECREF(item);
     }
     return list;
 }
 
-static PyObject *export_job(const bf_job_record *job) {
+static PyObject *export_names(const bf_remedy_names *names) {
+    PyObject *list = PyList_New(names->count);
+    for (int i = 0; list && i < names->count; i++) {
+        PyObject *name = PyUnicode_FromString(names->items[i]);
+        if (!name || PyList_SetItem(list, i, name) != 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* A job that has met no remedy is written as the first release wrote it. */
+static PyObject *export_job(const bf_job_record *job, const bf_remedy_names *names) {
+    bool has_remedies = bf_knowledge_has_remedies(job);
     PyObject *dict = Py_BuildValue("{sd}", "waited_seconds", job->stats.waited_seconds);
+    if (dict && has_remedies && !put(dict, "remedies", export_names(names))) Py_CLEAR(dict);
     for (const bf_field *const *list = count_lists; *list; list++)
         for (const bf_field *field = *list; dict && field->name; field++)
-            if (!put(dict, field->name, PyLong_FromLongLong(*bf_count_in(job, field))))
+            if ((has_remedies || !field->is_for_remedies) &&
+                !put(dict, field->name, PyLong_FromLongLong(*bf_count_in(job, field))))
                 Py_CLEAR(dict);
     for (const bf_field *field = bf_observation_lists; dict && field->name; field++) {
         const bf_observations *observations = bf_observations_in(job, field);
@@ -41,10 +56,10 @@ static PyObject *export_job(const bf_job_record *job) {
     return dict;
 }
 
-PyObject *bf_knowledge_export(const bf_jobs *jobs) {
+PyObject *bf_knowledge_export(const bf_jobs *jobs, const bf_remedy_names *names) {
     PyObject *dict = PyDict_New();
     for (int i = 0; dict && i < jobs->count; i++)
-        if (!put(dict, jobs->records[i].name, export_job(&jobs->records[i]))) Py_CLEAR(dict);
+        if (!put(dict, jobs->records[i].name, export_job(&jobs->records[i], names))) Py_CLEAR(dict);
     return dict;
 }
 
@@ -64,18 +79,34 @@ static bool import_observations(PyObject *list, bf_observations *observations) {
     if (!list || !PyList_Check(list)) return false;
     for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
         PyObject *item = PyList_GetItem(list, i);
-        int64_t parts[BF_OBSERVATION_PARTS];
-        if (!PyList_Check(item) || PyList_Size(item) != BF_OBSERVATION_PARTS) return false;
-        for (int part = 0; part < BF_OBSERVATION_PARTS; part++)
+        int64_t parts[BF_OBSERVATION_PARTS] = {0};
+        Py_ssize_t count = PyList_Check(item) ? PyList_Size(item) : 0;
+        if (count < BF_FIXED_PARTS || count > BF_OBSERVATION_PARTS) return false;
+        for (int part = 0; part < count; part++)
             if (!read_integer(PyList_GetItem(item, part), &parts[part])) return false;
         if (!bf_observations_add_parts(observations, parts)) return false;
     }
     return true;
 }
 
-static bool import_job(PyObject *dict, bf_job_record *job) {
+static bool import_names(PyObject *list, bf_remedy_names *names) {
+    if (!PyList_Check(list)) return false;
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
+        PyObject *item = PyList_GetItem(list, i);
+        Py_ssize_t length;
+        const char *name = PyUnicode_Check(item) ? PyUnicode_AsUTF8AndSize(item, &length) : NULL;
+        if (!name || !bf_remedy_names_add(names, name, (size_t)length)) return false;
+    }
+    return true;
+}
+
+static bool import_job(PyObject *dict, const bf_remedy_names *names, bf_job_record *job) {
+    PyObject *remedies = PyDict_GetItemString(dict, "remedies");
+    bf_remedy_names stored = {0};
+    if (remedies && !import_names(remedies, &stored)) return refuse("remedies");
     for (const bf_field *const *list = count_lists; *list; list++)
         for (const bf_field *field = *list; field->name; field++) {
+            if (field->is_for_remedies && !remedies) continue;
             int64_t count;
             if (!read_integer(PyDict_GetItemString(dict, field->name), &count) ||
                 !bf_count_set(job, field, count))
@@ -85,6 +116,7 @@ static bool import_job(PyObject *dict, bf_job_record *job) {
         if (!import_observations(PyDict_GetItemString(dict, field->name),
                                  bf_observations_in(job, field)))
             return refuse(field->name);
+    bf_knowledge_translate(job, &stored, names);
     PyObject *waited = PyDict_GetItemString(dict, "waited_seconds");
     if (!waited || !(PyFloat_Check(waited) || PyLong_Check(waited)))
         return refuse("waited_seconds");
@@ -92,14 +124,14 @@ static bool import_job(PyObject *dict, bf_job_record *job) {
     return !PyErr_Occurred();
 }
 
-bool bf_knowledge_import(PyObject *exported, bf_jobs *jobs) {
+bool bf_knowledge_import(PyObject *exported, const bf_remedy_names *names, bf_jobs *jobs) {
     if (!PyDict_Check(exported)) return refuse("jobs");
     PyObject *key;
     PyObject *job;
     for (Py_ssize_t at = 0; PyDict_Next(exported, &at, &key, &job);) {
         const char *name = PyUnicode_Check(key) ? PyUnicode_AsUTF8AndSize(key, NULL) : NULL;
         if (!name || strlen(name) > BF_MAX_NAME_BYTES || !PyDict_Check(job)) return refuse("jobs");
-        if (!import_job(job, bf_jobs_use(jobs, name))) return false;
+        if (!import_job(job, names, bf_jobs_use(jobs, name))) return false;
     }
     return true;
 }

@@ -8,9 +8,9 @@
 #include "core/jobs.h"
 
 /* A dict of job names to dicts, or NULL with an exception set. */
-PyObject *bf_knowledge_export(const bf_jobs *jobs);
+PyObject *bf_knowledge_export(const bf_jobs *jobs, const bf_remedy_names *names);
 
 /* Fills an empty table. False with an exception set. */
-bool bf_knowledge_import(PyObject *exported, bf_jobs *jobs);
+bool bf_knowledge_import(PyObject *exported, const bf_remedy_names *names, bf_jobs *jobs);
 
 #endif

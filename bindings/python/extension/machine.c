@@ -262,13 +262,13 @@ static PyObject *name_cuda_code(PyObject *module, PyObject *code) {
 }
 
 static PyObject *export_jobs(PyObject *self, PyObject *unused) {
-    return bf_knowledge_export(&machine_of(self)->jobs);
+    return bf_knowledge_export(&machine_of(self)->jobs, &machine_of(self)->offers.names);
 }
 
 static PyObject *import_jobs(PyObject *self, PyObject *exported) {
     bf_jobs *jobs = PyMem_Calloc(1, sizeof *jobs);
     if (!jobs) return PyErr_NoMemory();
-    bool is_whole = bf_knowledge_import(exported, jobs);
+    bool is_whole = bf_knowledge_import(exported, &machine_of(self)->offers.names, jobs);
     if (is_whole) machine_of(self)->jobs = *jobs;
     PyMem_Free(jobs);
     if (!is_whole) return NULL;

@@ -7,6 +7,7 @@
 #include <batchfit/options.h>
 #include <batchfit/pool.h>
 #include <batchfit/ranks.h>
+#include <batchfit/remedy.h>
 #include <batchfit/status.h>
 #include <batchfit/step.h>
 #include <batchfit/tuner.h>

@@ -13,10 +13,11 @@ typedef struct bf_slice {
     size_t struct_size;
     int64_t first;
     int64_t count;
-    double weight;   /* add this times the slice's mean gradient */
-    int64_t index;   /* among the slices, from 0 */
-    int64_t slices;  /* how many there are if nothing more fails */
-    int64_t attempt; /* from 1 */
+    double weight;           /* add this times the slice's mean gradient */
+    int64_t index;           /* among the slices, from 0 */
+    int64_t slices;          /* how many there are if nothing more fails */
+    int64_t attempt;         /* from 1 */
+    const uint8_t *remedies; /* the level of each of config.remedies, in that order; 0 is off */
 } bf_slice;
 
 typedef enum bf_reduction { BF_MEAN = 0, BF_SUM = 1 } bf_reduction;
@@ -64,11 +65,12 @@ typedef struct bf_result {
     double grad_norm; /* before clipping; 0 without max_grad_norm */
     bf_status cause;  /* the last failure of a callback, or BF_OK */
     int reserved;
-    char message[BF_MESSAGE_BYTES]; /* empty after BF_OK */
+    char message[BF_MESSAGE_BYTES];      /* empty after BF_OK */
+    char remedies[BF_REMEDY_LIST_BYTES]; /* the names in force in the last attempt, or empty */
 } bf_result;
 
 #define BF_RESULT_INIT                                                                             \
-    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, 0, "" }
+    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, 0, "", "" }
 
 /* Runs one training step: every slice, then the update. `result` may be NULL.
  * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_TORN_UPDATE, BF_INTERRUPTED, BF_INVALID_ARGUMENT, or a

@@ -7,6 +7,7 @@
 
 #include <batchfit/pool.h>
 #include <batchfit/ranks.h>
+#include <batchfit/remedy.h>
 
 typedef struct bf_tuner bf_tuner;
 
@@ -22,10 +23,12 @@ typedef struct bf_config {
     void (*log)(void *user, bf_log_level level, const char *message);
     void *log_user;
     const bf_ranks *ranks; /* copied; NULL for a process that trains alone */
+    /* Copied: up to BF_MAX_REMEDIES, then NULL. */
+    const bf_remedy *const *remedies;
 } bf_config;
 
 #define BF_CONFIG_INIT                                                                             \
-    { sizeof(bf_config), NULL, NULL, NULL, NULL, NULL, NULL, NULL }
+    { sizeof(bf_config), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL }
 
 /* What a registered tensor is, and so what the tuner does with it. */
 typedef enum bf_role {
@@ -96,6 +99,14 @@ BF_API bf_status bf_tuner_add_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void
 /* Returns BF_OK, or BF_INVALID_ARGUMENT if this pair was not added. */
 BF_API bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user,
                                        bf_error *error);
+
+/* The remedy's level in the running attempt, or else in the latest. 0 if it is off or unknown. */
+BF_API int bf_tuner_remedy_level(const bf_tuner *tuner, const char *name);
+
+/* From a callback that is about to return BF_OUT_OF_MEMORY: it is the remedy that cannot work, as
+ * when the disk is full. The step rolls back and goes on without it. Returns BF_OK, or
+ * BF_INVALID_ARGUMENT if no such remedy is in force. */
+BF_API bf_status bf_tuner_fail_remedy(bf_tuner *tuner, const char *name);
 
 /* Forgets which sizes fit, as after a change of model. BF_OK or BF_INVALID_ARGUMENT. */
 BF_API bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error);

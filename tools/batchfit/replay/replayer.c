@@ -92,7 +92,8 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
                           field_count(line, "size"),
                           field_count(line, "min_slice"),
                           field_is_true(line, "evaluates"),
-                          .across_ranks = field_is_true(line, "across_ranks")};
+                          .across_ranks = field_is_true(line, "across_ranks"),
+                          .levels = restore_remedies(line, "offered", &each->machine.offers)};
     int64_t slice = field_count(line, "slice");
     if (!each->has_options || !restore_job(each, line) || slice == 0 ||
         bf_request_check(&request, "", NULL) != BF_OK) {
@@ -101,13 +102,15 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
     }
     bool advised = field_is_true(line, "advised");
     each->in_step = true;
-    each->advice = (bf_move){advised ? BF_MOVE_TRY : BF_MOVE_NONE, slice};
+    bf_move recorded = {BF_MOVE_TRY, slice,
+                        restore_remedies(line, "remedies", &each->machine.offers)};
+    each->advice = advised ? recorded : (bf_move){.kind = BF_MOVE_NONE};
     bf_step_state *step = &each->machine.step;
     for (bf_action action = bf_machine_begin(&each->machine, &request); action != BF_PREPARE;)
         action = answer(each, (bf_outcome){.reading = restore_reading(line)});
     /* The policy's own figure is lost where it led to the suggested plan. */
-    if (advised) step->ladder.ceiling = step->plan.slice;
-    compare(self, each, step->plan.slice == slice);
+    if (advised && !step->advised) step->ladder.ceiling = step->plan.slice;
+    compare(self, each, bf_moves_match(bf_step_attempt(step), recorded));
 }
 
 static bool is_where_it_failed(const run *each, const json_t *line) {
@@ -127,21 +130,23 @@ static void meet_fault(replayer *self, run *each, const json_t *line) {
     const bf_step_state *step = &each->machine.step;
     if (each->machine.action == BF_WAIT) succeed(each);
     if (!can_follow(self, each, field_count(line, "attempt") == step->attempts)) return;
-    bf_outcome failure = {restore_fault_status(line), .suspect = field_is_true(line, "suspect")};
+    bf_outcome failure = {restore_fault_status(line), .suspect = field_is_true(line, "suspect"),
+                          .failed_remedies =
+                              restore_remedies(line, "failed_remedies", &each->machine.offers)};
     each->is_torn = field_is_true(line, "torn");
     bf_action action = each->machine.action;
     while (is_under_way(action))
         action = is_where_it_failed(each, line) ? answer(each, failure) : succeed(each);
     bool has_failed = action == BF_ROLL_BACK && succeed(each) == BF_RECLAIM;
-    bf_move recorded = restore_move(line);
-    each->advice = field_is_true(line, "advised") ? recorded : (bf_move){BF_MOVE_NONE, 0};
+    bf_move recorded = restore_move(line, &each->machine.offers);
+    each->advice = field_is_true(line, "advised") ? recorded : (bf_move){.kind = BF_MOVE_NONE};
     if (has_failed)
         answer(each,
                (bf_outcome){.freed_own_cache = field_is_true(line, "freed_own_cache"),
                             .freed_allocator_cache = field_is_true(line, "freed_allocator_cache"),
+                            .is_alone = field_is_true(line, "alone"),
                             .reading = restore_reading(line)});
-    compare(self, each,
-            has_failed && step->move.kind == recorded.kind && step->move.slice == recorded.slice);
+    compare(self, each, has_failed && bf_moves_match(step->move, recorded));
 }
 
 static void end_step(replayer *self, run *each, const json_t *line) {
@@ -170,7 +175,8 @@ static void take_line(replayer *self, const json_t *line) {
     bool continues = each->in_step && field_count(line, "index") == each->index;
     if (json_object_get(line, "options")) {
         leave_step(each);
-        each->has_options = restore_options(line, &each->options);
+        each->has_options = restore_options(line, &each->options) &&
+                            restore_offers(line, &each->options, &each->machine.offers);
     } else if (begins) {
         begin_step(self, each, line);
     } else if (continues && field_equals(line, "event", "fault")) {

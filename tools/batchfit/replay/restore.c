@@ -16,6 +16,29 @@ bool restore_options(const json_t *line, bf_options *options) {
     return json_is_object(given);
 }
 
+bool restore_offers(const json_t *line, const bf_options *options, bf_offers *offers) {
+    const json_t *list = json_object_get(line, "offers");
+    *offers = (bf_offers){0};
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *offer = json_array_get(list, i);
+        bf_remedy remedy = BF_REMEDY_INIT;
+        remedy.name = json_string_value(json_object_get(offer, "name"));
+        remedy.cost = (double)field_count(offer, "cost_permille") / 1000;
+        remedy.flags = (unsigned)field_count(offer, "flags");
+        if (bf_offers_add(offers, &remedy, NULL) != BF_OK) return false;
+    }
+    return bf_offers_allow(offers, options->remedies, NULL) == BF_OK;
+}
+
+bf_remedy_set restore_remedies(const json_t *line, const char *key, const bf_offers *offers) {
+    bf_remedy_set remedies = BF_NO_REMEDIES;
+    for (int i = 0; i < offers->names.count; i++) {
+        int64_t level = field_count(json_object_get(line, key), offers->names.items[i]);
+        remedies.levels[i] = (uint8_t)bf_min(level, BF_MAX_REMEDY_LEVELS);
+    }
+    return remedies;
+}
+
 static int64_t integer_of(const json_t *value) {
     double number = json_number_value(value);
     return json_is_integer(value)            ? json_integer_value(value)
@@ -50,6 +73,8 @@ bf_reading restore_reading(const json_t *line) {
     bf_reading reading = BF_NO_READING;
     if (field_has_number(memory, "free_bytes"))
         reading.free_bytes = field_count(memory, "free_bytes");
+    if (field_has_number(memory, "held_bytes"))
+        reading.held_bytes = field_count(memory, "held_bytes");
     reading.of_host = field_is_true(memory, "of_host");
     return reading;
 }
@@ -59,8 +84,9 @@ bf_status restore_fault_status(const json_t *line) {
     return field_equals(line, "status", bf_status_name(BF_TOO_LARGE)) ? BF_TOO_LARGE : BF_FAILED;
 }
 
-bf_move restore_move(const json_t *line) {
-    bf_move move = {BF_MOVE_GIVE_UP, field_count(line, "next_slice")};
+bf_move restore_move(const json_t *line, const bf_offers *offers) {
+    bf_move move = {BF_MOVE_GIVE_UP, field_count(line, "next_slice"),
+                    restore_remedies(line, "next_remedies", offers)};
     while (move.kind != BF_MOVE_NONE && !field_equals(line, "move", bf_move_names[move.kind]))
         move.kind--;
     return move;

@@ -12,6 +12,11 @@ bool restore_knowledge(const json_t *line, bf_job_record *job);
 
 bf_reading restore_reading(const json_t *line);
 bf_status restore_fault_status(const json_t *line);
-bf_move restore_move(const json_t *line);
+bf_move restore_move(const json_t *line, const bf_offers *offers);
+
+/* From a line that has the options, which have been restored. */
+bool restore_offers(const json_t *line, const bf_options *options, bf_offers *offers);
+
+bf_remedy_set restore_remedies(const json_t *line, const char *key, const bf_offers *offers);
 
 #endif

@@ -1,0 +1,22 @@
+/* Which remedies follow from what a job has learned. */
+#ifndef BF_CORE_REMEDY_SEARCH_H
+#define BF_CORE_REMEDY_SEARCH_H
+
+#include "search.h"
+
+/* Sets batch->remedies to the cheapest that are expected to fit. */
+void bf_remedies_choose(const bf_search *search, bf_batch *batch);
+
+/* Given a plan that has fit, may change it and batch->remedies to a probe with less of one remedy.
+ * Tells whether it did. */
+bool bf_remedies_withdraw(bf_search *search, bf_batch *batch, bf_plan *plan, bool has_reading);
+
+/* Raises the cheapest remedy in `mask` that can be, by a quarter of its levels. False if none can.
+ */
+bool bf_remedies_raise(bf_batch *batch, bf_remedy_set mask);
+
+/* Raises remedies until the smallest slices, or the update, are not known to fail with them. False
+ * if they still are with all. */
+bool bf_remedies_escalate(const bf_search *search, bf_batch *batch, bool in_update);
+
+#endif

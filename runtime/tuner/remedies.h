@@ -1,0 +1,22 @@
+/* Carries out the levels that the state machine gives a C program's remedies. */
+#ifndef BF_TUNER_REMEDIES_H
+#define BF_TUNER_REMEDIES_H
+
+#include "core/step.h"
+
+typedef struct bf_own_remedies {
+    struct {
+        bf_status (*apply)(void *user, int level);
+        void *user;
+    } items[BF_MAX_REMEDIES];
+    bf_remedy_set applied;
+    bf_remedy_set failed; /* a mask: what the running callback has reported */
+} bf_own_remedies;
+
+/* For a list that the host has accepted. */
+void bf_own_remedies_set_up(bf_own_remedies *own, const bf_remedy *const *remedies);
+
+/* Before an attempt's first slice. Returns the first failure of a callback, or BF_OK. */
+bf_status bf_own_remedies_apply(bf_own_remedies *own, const bf_batch *batch);
+
+#endif
