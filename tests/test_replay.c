@@ -1,6 +1,6 @@
 /* The journal holds what it takes to make every decision again. */
 #include "replay/replayer.h"
-#include "support/files.h"
+#include "support/remedied.h"
 
 static uint64_t random_state;
 
@@ -61,10 +61,33 @@ static replay_tally replay(void) {
     return tally;
 }
 
+static void live_on_remedies(uint64_t seed) {
+    static const char *const policies[] = {
+        NULL, "return { on_oom = function(step) return step.slice // 4 end }",
+        "return { plan = function(step) return step.index % 3 == 0 and { remedies = { offload = 2 "
+        "} } end }"};
+    random_state = seed;
+    program.has_readings = seed % 2;
+    program.state_bytes = 2000;
+    program.update_bytes = 1000;
+    rig *run = open_remedied(
+        policies[seed % BF_COUNT(policies)],
+        OPTIONS("journal=run.jsonl", "profile=sizes", "log=quiet", "max_wait_seconds=1"));
+    for (int i = 0; i < 200; i++) {
+        if (one_in(30)) program.room = random_between(&random_state, 1, one_in(4) ? 300 : 6000);
+        if (one_in(60)) program.disk_is_full = one_in(2);
+        if (i == 180) assert_ok(bf_tuner_set_option(run->tuner, "remedies", "offload", NULL));
+        run->job.size = random_between(&random_state, 90, one_in(20) ? 5000 : 128);
+        (one_in(5) ? rig_map : rig_step)(run);
+    }
+    rig_close(NULL);
+    assert_contains(read_text("run.jsonl"), "\"next_remedies\":{\"recompute\"");
+}
+
 TEST(every_decision_comes_out_the_same) {
-    for (uint64_t seed = 0; seed < 14; seed++) {
+    for (uint64_t seed = 0; seed < 26; seed++) {
         remove("run.jsonl");
-        live_through_a_night(seed);
+        (seed < 14 ? live_through_a_night : live_on_remedies)(seed);
         replay_tally tally = replay();
         const char *text = read_text("run.jsonl");
         assert_int_equal(tally.first_different_line, 0);
@@ -87,7 +110,7 @@ TEST(a_decision_that_was_changed_is_found) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        FOLDER_TEST(every_decision_comes_out_the_same),
+        REMEDY_TEST(every_decision_comes_out_the_same),
         FOLDER_TEST(a_decision_that_was_changed_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -83,7 +83,9 @@ static bool read_size(lua_State *lua, bf_move *answer) {
 
 static bool read_table(lua_State *lua, const bf_offers *offers, bf_move *answer) {
     if (!lua_istable(lua, -1)) return false;
+    bool has_field = false;
     for (lua_pushnil(lua); lua_next(lua, -2); lua_pop(lua, 1)) {
+        has_field = true;
         const char *key = lua_type(lua, -2) == LUA_TSTRING ? lua_tostring(lua, -2) : "";
         if (bf_text_matches(key, "remedies"))
             answer->remedies = bf_read_remedies(lua, -1, offers);
@@ -95,7 +97,7 @@ static bool read_table(lua_State *lua, const bf_offers *offers, bf_move *answer)
         else if (!read_size(lua, answer))
             luaL_error(lua, "slice must be a size, not '%s'", luaL_tolstring(lua, -1, NULL));
     }
-    return true;
+    return has_field;
 }
 
 static bool read_word(lua_State *lua, bf_move *answer) {

@@ -34,7 +34,7 @@ static void append_remedies(char *message, const bf_step_state *step, const char
         if (remedies.levels[i] == 0) continue;
         bf_message_append(message, "%s%s", before, offers->names.items[i]);
         if (step->request.levels.levels[i] > 1)
-            bf_message_append(message, " (%d of %d %s)", remedies.levels[i],
+            bf_message_append(message, " on %d of %d %s", remedies.levels[i],
                               step->request.levels.levels[i], offers->items[i].unit);
         before = ", ";
     }
