@@ -104,8 +104,9 @@ static double loss_along(size_t first, size_t count, double distance) {
 TEST(the_gradient_of_each_layer_is_the_slope_of_the_loss) {
     start();
     assert_ok(run_slice(net, &(bf_slice){.count = SAMPLES, .slices = 1}));
-    const size_t parts[][2] = {PART(filters[0]), PART(filters[1]), PART(affines[0]),
-                               PART(affines[1]), PART(classifier)};
+    const size_t parts[][2] = {PART(filters[0]), PART(filters[1]), PART(filters[2]),
+                               PART(affines[0]), PART(affines[1]), PART(affines[2]),
+                               PART(classifier)};
     for (size_t p = 0; p < BF_COUNT(parts); p++) {
         double norm = 0;
         for (size_t i = 0; i < parts[p][1]; i++)

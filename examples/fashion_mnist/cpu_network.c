@@ -73,7 +73,7 @@ static bf_status block_backward(network *net, int b, pass *run) {
 
 static bf_status forward(network *net, const sample *samples, int64_t count, bool training,
                          pass *run) {
-    TAKE(run->features, count * IMAGE_PIXELS);
+    TAKE(run->features, count * INPUT_PIXELS);
     load_pixels(samples, count, run->features);
     for (int b = 0; b < BLOCKS; b++) {
         run->blocks[b] =

@@ -27,9 +27,11 @@ typedef struct {
     cudnnActivationDescriptor_t relu;
     cudnnPoolingDescriptor_t pooling;
     block_layout layouts[BLOCKS];
-    float *staging; /* on the host, with room for any one layer of `staged_samples` */
+    float *staging; /* on the host, with room for the pixels of `staged_samples` */
     int64_t staged_samples;
 } gpu_network;
+
+_Static_assert((int)FEATURES <= (int)INPUT_PIXELS, "the dropout mask is staged too");
 
 /* Pooling comes before ReLU here, which gives the same result on a quarter of the values. */
 typedef struct {
@@ -152,14 +154,14 @@ static bf_status forward(gpu_network *gpu, const sample *samples, int64_t count,
     network *net = &gpu->net;
     if (shape_elements(block_output(0, count)) > INT32_MAX) return BF_TOO_LARGE;
     if (count > gpu->staged_samples) {
-        float *grown = realloc(gpu->staging, (size_t)count * FEATURES * sizeof(float));
+        float *grown = realloc(gpu->staging, (size_t)count * INPUT_PIXELS * sizeof(float));
         if (!grown) return BF_OUT_OF_MEMORY;
         gpu->staging = grown;
         gpu->staged_samples = count;
     }
-    TAKE(run->features, count * IMAGE_PIXELS);
+    TAKE(run->features, count * INPUT_PIXELS);
     load_pixels(samples, count, gpu->staging);
-    TRY(upload(gpu, run->features, count * IMAGE_PIXELS));
+    TRY(upload(gpu, run->features, count * INPUT_PIXELS));
     for (int b = 0; b < BLOCKS; b++) {
         TRY(block_forward(gpu, b, count, training, run));
         if (!training) release_block(net, &run->blocks[b]);

@@ -14,13 +14,16 @@ static int64_t neighbour_row(shape of, int64_t row, int64_t y, int64_t x, int pl
 }
 
 void im2col(const float *images, shape of, float *patches) {
+    size_t pixel_bytes = (size_t)of.channels * sizeof *images;
     for (int64_t row = 0; row < shape_rows(of); row++) {
         int64_t y = row / of.side % of.side;
         int64_t x = row % of.side;
         for (int place = 0; place < PATCH_PIXELS; place++, patches += of.channels) {
             int64_t from = neighbour_row(of, row, y, x, place);
-            for (int64_t c = 0; c < of.channels; c++)
-                patches[c] = from < 0 ? 0 : images[from * of.channels + c];
+            if (from < 0)
+                memset(patches, 0, pixel_bytes);
+            else
+                memcpy(patches, images + from * of.channels, pixel_bytes);
         }
     }
 }
@@ -73,18 +76,19 @@ void activate_and_pool(const float *normalised, shape of, const affine *by, floa
                        uint8_t *winners) {
     for (int64_t row = 0; row < shape_rows(of) / 4; row++) {
         float best[MAX_CHANNELS] = {0};
-        float best_corner[MAX_CHANNELS] = {0};
+        int best_corner[MAX_CHANNELS] = {0};
         for (int corner = 0; corner < 4; corner++) {
             const float *pixel = normalised + corner_offset(of, row, corner);
             for (int64_t c = 0; c < of.channels; c++) {
                 float value = pixel[c] * by->scale[c] + by->shift[c];
-                best_corner[c] = value > best[c] ? (float)corner : best_corner[c];
+                /* Without a branch, which would often be mispredicted. */
+                best_corner[c] += (value > best[c]) * (corner - best_corner[c]);
                 best[c] = value > best[c] ? value : best[c];
             }
         }
         for (int64_t c = 0; c < of.channels; c++) {
             *pooled++ = best[c];
-            *winners++ = (uint8_t)(best[c] > 0 ? best_corner[c] : NO_WINNER);
+            *winners++ = (uint8_t)(best_corner[c] + !(best[c] > 0) * NO_WINNER);
         }
     }
 }

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { PATCH_PIXELS = 9, MAX_CHANNELS = 32 };
+enum { PATCH_PIXELS = 9, MAX_CHANNELS = 48 };
 
 /* BatchNorm adds it to the variance. */
 #define EPSILON 1e-5F

@@ -11,11 +11,11 @@ static const float MOMENTUM = 0.9F;
 static const double BATCH_NORM_MOMENTUM = 0.1;
 
 shape block_output(int b, int64_t count) {
-    return (shape){count, IMAGE_SIDE >> b, MAX_CHANNELS >> (BLOCKS - 1 - b)};
+    return (shape){count, INPUT_SIDE >> b, MAX_CHANNELS >> (BLOCKS - 1 - b)};
 }
 
 shape block_input(int b, int64_t count) {
-    return (shape){count, IMAGE_SIDE >> b, b == 0 ? 1 : block_output(b - 1, count).channels};
+    return (shape){count, INPUT_SIDE >> b, b == 0 ? 1 : block_output(b - 1, count).channels};
 }
 
 static void fill_randomly(float *weights, int count, int inputs, uint64_t *random) {
@@ -85,8 +85,13 @@ bf_status network_update(network *net, float learning_rate) {
 }
 
 void load_pixels(const sample *samples, int64_t count, float *pixels) {
-    for (int64_t i = 0; i < count; i++)
-        for (int p = 0; p < IMAGE_PIXELS; p++) *pixels++ = (float)samples[i].pixels[p] / 255;
+    enum { BORDER = (INPUT_SIDE - IMAGE_SIDE) / 2 };
+    memset(pixels, 0, (size_t)count * INPUT_PIXELS * sizeof *pixels);
+    for (int64_t i = 0; i < count; i++, pixels += INPUT_PIXELS)
+        for (int p = 0; p < IMAGE_PIXELS; p++) {
+            int at = (BORDER + p / IMAGE_SIDE) * INPUT_SIDE + BORDER + p % IMAGE_SIDE;
+            pixels[at] = (float)samples[i].pixels[p] / 255;
+        }
 }
 
 void draw_dropout(network *net, int64_t count, float *factors) {

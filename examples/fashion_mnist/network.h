@@ -1,4 +1,4 @@
-/* Two blocks of convolution, BatchNorm, ReLU and pooling, then dropout and a linear layer.
+/* Three blocks of convolution, BatchNorm, ReLU and pooling, then dropout and a linear layer.
  * It comes in two kinds, for the CPU and for a GPU, which compute the same thing. */
 #ifndef FASHION_MNIST_NETWORK_H
 #define FASHION_MNIST_NETWORK_H
@@ -8,7 +8,9 @@
 #include "dataset.h"
 #include "layers.h"
 
-enum { BLOCKS = 2, FEATURES = 7 * 7 * MAX_CHANNELS };
+/* Images get a black border, so that each block can halve their side. */
+enum { BLOCKS = 3, INPUT_SIDE = 32, INPUT_PIXELS = INPUT_SIDE * INPUT_SIDE };
+enum { FEATURES = (INPUT_SIDE >> BLOCKS) * (INPUT_SIDE >> BLOCKS) * MAX_CHANNELS };
 
 /* Floats only, so that it can be registered as one tensor. */
 typedef struct parameters {
