@@ -40,7 +40,7 @@ static void allow_units(size_t units) {
     bf_pool_set_limit(run.pool, UNIT + sizeof(float) + units * UNIT);
 }
 
-static void open_governor(bool deterministic, size_t max_workspace_bytes) {
+static void open_without_tuner(bool deterministic, size_t max_workspace_bytes) {
     stand_in_reset();
     memset(&run, 0, sizeof run);
     assert_ok(bf_cuda_create(NULL, &run.cuda, NULL));
@@ -57,11 +57,27 @@ static void open_governor(bool deterministic, size_t max_workspace_bytes) {
     bf_governor_config config = {sizeof config, run.handle, run.pool, deterministic,
                                  max_workspace_bytes};
     assert_ok(bf_governor_create(&config, &run.governor, NULL));
+}
+
+static void open_tuner(const bf_remedy *remedy) {
     bf_config tuning = BF_CONFIG_INIT;
     tuning.pool = run.pool;
     tuning.options = OPTIONS("log=quiet", "max_wait_seconds=0");
+    tuning.remedies = (const bf_remedy *const[]){remedy, NULL};
     assert_ok(bf_tuner_create(&tuning, &run.tuner, NULL));
+}
+
+static void open_governor(bool deterministic, size_t max_workspace_bytes) {
+    open_without_tuner(deterministic, max_workspace_bytes);
+    open_tuner(NULL);
     assert_ok(bf_tuner_add_cache(run.tuner, bf_governor_reclaim, run.governor, NULL));
+}
+
+static void open_remedy(bool deterministic, size_t max_workspace_bytes) {
+    open_without_tuner(deterministic, max_workspace_bytes);
+    bf_remedy remedy = BF_REMEDY_INIT;
+    assert_ok(bf_governor_make_remedy(run.governor, &remedy, NULL));
+    open_tuner(&remedy);
 }
 
 static void close_governor(void) {
@@ -96,13 +112,17 @@ static bf_status run_slice(void *user, const bf_slice *slice) {
 
 static void roll_back(void *user) {}
 
-static bf_status step(void) {
+static bf_status run_batch(bf_status (*call)(bf_tuner *, const bf_job *, bf_result *)) {
     bf_job job = BF_JOB_INIT;
     job.samples = SAMPLES;
     job.run_slice = run_slice;
     job.roll_back = roll_back;
     run.result = (bf_result)BF_RESULT_INIT;
-    return bf_step(run.tuner, &job, &run.result);
+    return call(run.tuner, &job, &run.result);
+}
+
+static bf_status step(void) {
+    return run_batch(bf_step);
 }
 
 static void assert_step(int algorithm, int64_t attempts, int64_t slices) {
@@ -180,6 +200,63 @@ TEST(headroom_that_misleads_is_trusted_ever_more_rarely) {
     close_governor();
 }
 
+TEST(the_remedy_gives_up_as_little_as_fits_before_slices_shrink) {
+    const struct {
+        size_t max_workspace_bytes, units;
+        int algorithm;
+        int64_t attempts;
+        const char *remedies;
+    } cases[] = {{BF_NO_LIMIT, 9, FAST, 1, ""},
+                 {BF_NO_LIMIT, 8, MIDDLING, 2, "small_workspace"},
+                 {BF_NO_LIMIT, 2, LEAN, 3, "small_workspace"},
+                 {2 * UNIT, 9, MIDDLING, 1, ""},
+                 {0, 1, LEAN, 1, ""}};
+    for (size_t i = 0; i < 2 * BF_COUNT(cases); i++) {
+        open_remedy(false, cases[i / 2].max_workspace_bytes);
+        allow_units(cases[i / 2].units);
+        assert_ok(run_batch(i % 2 ? bf_map : bf_step));
+        assert_int_equal(stand_in.algorithm, cases[i / 2].algorithm);
+        assert_int_equal(run.result.attempts, cases[i / 2].attempts);
+        assert_int_equal(run.result.slices, 1);
+        assert_string_equal(run.result.remedies, cases[i / 2].remedies);
+        close_governor();
+    }
+}
+
+TEST(the_remedy_is_withdrawn_when_memory_returns) {
+    open_remedy(false, BF_NO_LIMIT);
+    run.later_bytes_per_sample = 3 * UNIT / SAMPLES;
+    allow_units(2);
+    for (int i = 0; i < 20; i++) assert_ok(step());
+    assert_int_equal(run.result.slices, 2);
+    allow_units(9);
+    for (int i = 0; i < 3; i++) assert_ok(step());
+    assert_step(FAST, 1, 1);
+    assert_string_equal(run.result.remedies, "");
+    close_governor();
+}
+
+TEST(under_the_remedy_all_shapes_borrow_one_block_and_hold_none) {
+    open_remedy(false, BF_NO_LIMIT);
+    float *output = place(0, SAMPLES * PIXELS);
+    bf_pool_stats before = pool_stats(run.pool);
+    for (int samples = SAMPLES; samples >= 1; samples--) {
+        set_samples(samples);
+        assert_ok(bf_governor_forward(run.governor, &run.of, 1, run.input, run.filter, 0, output));
+        assert_int_equal(pool_stats(run.pool).used_bytes, before.used_bytes);
+    }
+    assert_int_equal(pool_stats(run.pool).allocations, before.allocations + 1);
+    bf_governor_stats stats = BF_GOVERNOR_STATS_INIT;
+    assert_ok(bf_governor_get_stats(run.governor, &stats));
+    assert_int_equal(stats.workspace_bytes, 8 * UNIT);
+
+    /* Room for what one sample needs, but not for the usual block. */
+    allow_units(2);
+    assert_ok(bf_governor_forward(run.governor, &run.of, 1, run.input, run.filter, 0, output));
+    assert_int_equal(stand_in.algorithm, FAST);
+    close_governor();
+}
+
 TEST(candidates_that_lacked_memory_come_back) {
     open_governor(false, BF_NO_LIMIT);
     stand_in.starved_candidates = LEAN + 1;
@@ -204,11 +281,12 @@ TEST(each_call_may_fail) {
     const cudaError_t failures[] = {cudaErrorMemoryAllocation, cudaErrorInvalidValue,
                                     cudaErrorIllegalAddress};
     const bf_status statuses[] = {BF_OK, BF_FAILED, BF_DEVICE_LOST};
-    for (size_t i = 0; i < BF_COUNT(failures); i++) {
+    for (size_t variant = 0; variant < 2 * BF_COUNT(failures); variant++) {
+        size_t i = variant / 2;
         bool struck = true;
         /* The first call only admits the step, and the next three survey memory. */
         for (int64_t nth = 5; struck; nth++) {
-            open_governor(false, BF_NO_LIMIT);
+            (variant % 2 ? open_remedy : open_governor)(false, BF_NO_LIMIT);
             stand_in.fails_at = stand_in.calls + nth;
             stand_in.failure = failures[i];
             bf_status status = step();
@@ -237,6 +315,13 @@ TEST(bad_arguments_are_refused) {
     assert_contains(error.message, "config.handle");
     assert_refused(bf_governor_create(NULL, &run.governor, NULL));
     assert_refused(bf_governor_forward(NULL, &run.of, 1, NULL, NULL, 0, NULL));
+    bf_remedy remedy = BF_REMEDY_INIT;
+    assert_refused(bf_governor_make_remedy(NULL, &remedy, NULL));
+    open_governor(false, BF_NO_LIMIT);
+    assert_refused(bf_governor_make_remedy(run.governor, NULL, NULL));
+    assert_refused(bf_governor_make_remedy(run.governor, &(bf_remedy){0}, &error));
+    assert_contains(error.message, "BF_REMEDY_INIT");
+    close_governor();
 }
 
 int main(void) {
@@ -245,6 +330,9 @@ int main(void) {
         cmocka_unit_test(all_three_passes_share_one_workspace),
         cmocka_unit_test(the_workspace_goes_before_slices_shrink_and_returns_with_memory),
         cmocka_unit_test(headroom_that_misleads_is_trusted_ever_more_rarely),
+        cmocka_unit_test(the_remedy_gives_up_as_little_as_fits_before_slices_shrink),
+        cmocka_unit_test(the_remedy_is_withdrawn_when_memory_returns),
+        cmocka_unit_test(under_the_remedy_all_shapes_borrow_one_block_and_hold_none),
         cmocka_unit_test(candidates_that_lacked_memory_come_back),
         cmocka_unit_test(an_internal_error_on_a_full_device_is_a_memory_fault),
         cmocka_unit_test(each_call_may_fail),

@@ -9,6 +9,13 @@
 /* Rankings are kept in sets of WAYS, chosen by hash. A full set loses its oldest. */
 enum { SETS = 256, WAYS = 8 };
 
+/* The levels of small_workspace. The one in the middle is there because an algorithm with a modest
+ * workspace is often much faster than one with none. */
+enum { ANY_WORKSPACE, QUARTER_WORKSPACE, LEAST_WORKSPACE };
+
+/* A guess. No other remedy of its kind competes with it, so little depends on it. */
+static const double SMALL_WORKSPACE_COST = 0.25;
+
 typedef struct {
     bf_problem problem; /* all zero in an unused entry, which no real problem is */
     bf_ranking ranking;
@@ -17,6 +24,8 @@ typedef struct {
 struct bf_governor {
     bf_governor_config config;
     bf_workspace workspace;
+    bool is_remedy; /* and not a cache */
+    int level;
     int64_t convolutions, slowed;
     entry entries[SETS][WAYS];
 };
@@ -57,12 +66,24 @@ static size_t least_workspace(const bf_ranking *ranking) {
     return least;
 }
 
-/* Reserves the workspace of the fastest algorithm that can have one. */
+static size_t most_workspace(const bf_governor *governor, const bf_ranking *ranking) {
+    size_t most = governor->level == ANY_WORKSPACE ? BF_NO_LIMIT
+                  : governor->level == QUARTER_WORKSPACE
+                      ? ranking->algorithms[0].workspace_bytes / 4
+                      : 0;
+    return most < governor->config.max_workspace_bytes ? most
+                                                       : governor->config.max_workspace_bytes;
+}
+
+/* Gets the workspace of the fastest algorithm that is allowed. If that cannot be had, a cache goes
+ * on to the next algorithm, and a remedy leaves the fault to the machine. */
 static bf_status choose(bf_governor *governor, const bf_ranking *ranking, int *chosen) {
     size_t least = least_workspace(ranking);
+    size_t most = most_workspace(governor, ranking);
     for (*chosen = 0; *chosen < ranking->count; ++*chosen) {
         size_t bytes = ranking->algorithms[*chosen].workspace_bytes;
-        if (bytes > least && bytes > governor->config.max_workspace_bytes) continue;
+        if (bytes > least && bytes > most) continue;
+        if (governor->is_remedy) return bf_workspace_borrow(&governor->workspace, bytes);
         bf_status status = bf_workspace_reserve(&governor->workspace, bytes, bytes == least);
         if (status != BF_OUT_OF_MEMORY || bytes == least) return status;
     }
@@ -82,6 +103,7 @@ static bf_status convolve(bf_governor *governor, bf_convolution_call call) {
         if (reserved != BF_OK) return reserved;
         bf_algorithm *algorithm = &ranking->algorithms[chosen];
         status = bf_convolution_run(&call, &known->problem, *algorithm, governor->workspace.data);
+        if (governor->is_remedy) bf_workspace_release(&governor->workspace);
         governor->convolutions += !status;
         governor->slowed += !status && chosen > 0;
         if (!bf_cudnn_is_unsupported(status) || ranking->count == 1) return bf_cudnn_status(status);
@@ -116,10 +138,33 @@ size_t bf_governor_reclaim(void *governor) {
     return governor ? bf_workspace_give_up(&((bf_governor *)governor)->workspace) : 0;
 }
 
+static bf_status set_level(void *user, int level) {
+    bf_governor *governor = user;
+    governor->level = level;
+    governor->workspace.usual_bytes = 0;
+    return BF_OK;
+}
+
+bf_status bf_governor_make_remedy(bf_governor *governor, bf_remedy *remedy, bf_error *error) {
+    if (!governor) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the governor is NULL");
+    if (!remedy || !BF_IS_WHOLE(bf_remedy, remedy, user))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the remedy from BF_REMEDY_INIT");
+    remedy->name = "small_workspace";
+    remedy->cost = SMALL_WORKSPACE_COST;
+    remedy->levels = LEAST_WORKSPACE;
+    remedy->flags = BF_HELPS_SLICES | BF_HELPS_EVALUATION | BF_BEFORE_SLICING;
+    remedy->apply = set_level;
+    remedy->user = governor;
+    bf_workspace_release(&governor->workspace);
+    governor->is_remedy = true;
+    return set_level(governor, ANY_WORKSPACE);
+}
+
 bf_status bf_governor_get_stats(const bf_governor *governor, bf_governor_stats *stats) {
     if (!governor || !stats || !BF_IS_WHOLE(bf_governor_stats, stats, slowed))
         return BF_INVALID_ARGUMENT;
-    stats->workspace_bytes = governor->workspace.bytes;
+    stats->workspace_bytes =
+        governor->is_remedy ? governor->workspace.usual_bytes : governor->workspace.bytes;
     stats->convolutions = governor->convolutions;
     stats->slowed = governor->slowed;
     return BF_OK;

@@ -15,6 +15,13 @@ void bf_workspace_release(bf_workspace *workspace) {
     workspace->bytes = 0;
 }
 
+static bf_status take(bf_workspace *workspace, size_t bytes) {
+    bf_workspace_release(workspace);
+    bf_status status = bf_pool_take(workspace->pool, bytes, &workspace->data);
+    if (status == BF_OK) workspace->bytes = bytes;
+    return status;
+}
+
 /* A shortage in the very round of growth shows that the headroom misled, as it does when a step
  * also allocates outside the pool. */
 static void restrict_to(bf_workspace *workspace, size_t allowed_bytes) {
@@ -48,12 +55,20 @@ bf_workspace bf_workspace_make(bf_pool *pool) {
 bf_status bf_workspace_reserve(bf_workspace *workspace, size_t bytes, bool is_essential) {
     if (bytes <= workspace->bytes) return BF_OK;
     if (!is_essential && !may_grow_to(workspace, bytes)) return BF_OUT_OF_MEMORY;
-    bf_workspace_release(workspace);
-    bf_status status = bf_pool_take(workspace->pool, bytes, &workspace->data);
+    bf_status status = take(workspace, bytes);
     if (status == BF_OUT_OF_MEMORY && !is_essential) restrict_to(workspace, bytes - 1);
     if (status != BF_OK) return status;
-    workspace->bytes = bytes;
     return bf_pool_keep(workspace->pool, workspace->data);
+}
+
+/* The pool reuses only a block of the very size, so one size for all keeps its cache small. */
+bf_status bf_workspace_borrow(bf_workspace *workspace, size_t bytes) {
+    if (bytes == 0) return BF_OK;
+    bf_status status = BF_OUT_OF_MEMORY;
+    if (workspace->usual_bytes > bytes) status = take(workspace, workspace->usual_bytes);
+    if (status == BF_OUT_OF_MEMORY) status = take(workspace, bytes);
+    workspace->usual_bytes = workspace->bytes;
+    return status;
 }
 
 size_t bf_workspace_give_up(bf_workspace *workspace) {

@@ -1,4 +1,10 @@
-/* One pool block that all convolutions share, and the rule for how large it may be. */
+/* One pool block that all convolutions share, in one of two ways.
+ *
+ * As a cache, it is reserved and then held. It decides for itself how large it may be, from the
+ * pool's headroom and from when it was last given up.
+ *
+ * Under a remedy, the machine decides. The block is borrowed for one convolution at a time, so that
+ * whether an attempt fits never depends on what an earlier one left. */
 #ifndef BF_CUDA_WORKSPACE_H
 #define BF_CUDA_WORKSPACE_H
 
@@ -9,6 +15,7 @@ typedef struct bf_workspace {
     bf_pool *pool;
     void *data;
     size_t bytes;
+    size_t usual_bytes;   /* what a borrower takes, if that is enough and can be had */
     size_t allowed_bytes; /* BF_NO_LIMIT until memory first runs short */
     int64_t review_at;
     int64_t grown_at;
@@ -21,6 +28,9 @@ bf_workspace bf_workspace_make(bf_pool *pool);
  * trying where the rest of the step is expected to need the memory. A failure may leave it empty.
  */
 bf_status bf_workspace_reserve(bf_workspace *workspace, size_t bytes, bool is_essential);
+
+/* Takes at least this much, until bf_workspace_release. */
+bf_status bf_workspace_borrow(bf_workspace *workspace, size_t bytes);
 
 void bf_workspace_release(bf_workspace *workspace);
 

@@ -47,10 +47,18 @@ typedef struct bf_governor_stats {
 BF_API bf_status bf_governor_create(const bf_governor_config *config, bf_governor **governor,
                                     bf_error *error);
 
-/* Destroy it after the tuner that has it as a cache, and before its pool. NULL is ignored. */
+/* Destroy it after the tuner that has it as a remedy or a cache, and before its pool. NULL is
+ * ignored. */
 BF_API void bf_governor_destroy(bf_governor *governor);
 
-/* Gives up the workspace until there is room for it again. Hand it to the tuner:
+/* Fills in the remedy `small_workspace`, for the config.remedies of one tuner. Start `remedy` from
+ * BF_REMEDY_INIT. From now on the tuner decides how much workspace is allowed, and a convolution
+ * that cannot get its workspace returns BF_OUT_OF_MEMORY instead of taking a slower algorithm.
+ * Returns BF_OK or BF_INVALID_ARGUMENT. */
+BF_API bf_status bf_governor_make_remedy(bf_governor *governor, bf_remedy *remedy, bf_error *error);
+
+/* For a governor that is not a remedy, and so decides for itself. Gives up the workspace until
+ * there is room for it again. Hand it to the tuner:
  * bf_tuner_add_cache(tuner, bf_governor_reclaim, governor, &error). */
 BF_API size_t bf_governor_reclaim(void *governor);
 
