@@ -5,7 +5,8 @@ if(MPI_C_FOUND)
 endif()
 
 # The tests build the networks against other libraries, so each is a list of objects.
-add_library(cpu_network OBJECT fashion_mnist/cpu_network.c fashion_mnist/layers.c fashion_mnist/network.c)
+add_library(cpu_network OBJECT fashion_mnist/blocks.c fashion_mnist/cpu_network.c fashion_mnist/layers.c
+            fashion_mnist/network.c)
 target_include_directories(cpu_network PUBLIC "${PROJECT_SOURCE_DIR}" ../runtime/include)
 if(CUDNN_FOUND AND TARGET CUDA::cublas)
   add_library(gpu_network OBJECT fashion_mnist/gpu_network.c)
@@ -22,7 +23,7 @@ endif()
 
 add_library(blas_linear STATIC fashion_mnist/linear.c)
 target_link_libraries(blas_linear PUBLIC PkgConfig::TRAINER)
-add_executable(train_fashion_mnist fashion_mnist/dataset.c fashion_mnist/train.c)
+add_executable(train_fashion_mnist fashion_mnist/dataset.c fashion_mnist/squeeze.c fashion_mnist/train.c)
 target_link_libraries(train_fashion_mnist PRIVATE batchfit cpu_network blas_linear m)
 if(TARGET gpu_network AND TARGET batchfit_cuda)
   target_compile_definitions(train_fashion_mnist PRIVATE HAS_GPU_NETWORK)

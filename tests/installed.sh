@@ -38,6 +38,9 @@ int main() {
 END
 ./from_cxx
 
+example c docs/c-guide.md >remedy.c
+cc -std=c99 -Wall -Wextra -Werror -c remedy.c -I prefix/include
+
 example cmake docs/c-guide.md >CMakeLists.txt
 cmake -S . -B build -DCMAKE_PREFIX_PATH="$work/prefix" >/dev/null
 cmake --build build >/dev/null

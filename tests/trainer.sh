@@ -2,17 +2,21 @@
 # Runs the trainer on small IDX files, whole and damaged. Usage: trainer.sh <trainer>
 set -euo pipefail
 trainer=$1
+# More threads lose much on a busy machine.
+export OPENBLAS_NUM_THREADS=1
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 data="$work/mes données"
 
-# 512 images, and 512 labels of 0.
+# 1,536 images, and as many labels of 0. That makes 12 steps, enough for each phase of the squeeze.
+{ printf '\0\0\10\3\0\0\6\0\0\0\0\34\0\0\0\34' && printf 'ab%.0s' $(seq $((1536 * 392))); } >"$work/images"
+{ printf '\0\0\10\1\0\0\6\0' && head -c 1536 /dev/zero; } >"$work/labels"
+
 write_files() {
   rm -rf "$data" && mkdir "$data"
   for part in train t10k; do
-    { printf '\0\0\10\3\0\0\2\0\0\0\0\34\0\0\0\34' && printf 'ab%.0s' $(seq $((512 * 392))); } \
-      >"$data/$part-images-idx3-ubyte"
-    { printf '\0\0\10\1\0\0\2\0' && head -c 512 /dev/zero; } >"$data/$part-labels-idx1-ubyte"
+    cp "$work/images" "$data/$part-images-idx3-ubyte"
+    cp "$work/labels" "$data/$part-labels-idx1-ubyte"
   done
 }
 
@@ -33,7 +37,11 @@ images=$data/train-images-idx3-ubyte
 labels=$data/t10k-labels-idx1-ubyte
 write_files
 gzip "$images"
-expect 0 '^[1-9][0-9]* faults recovered, 0 samples lost, test accuracy 1.0000$'
+BATCHFIT_JOURNAL=$work/run.jsonl expect 0 '^[1-9][0-9]* faults recovered, 0 samples lost, test accuracy 1.0000$'
+"$(dirname "${BASH_SOURCE[0]}")/came_and_went.sh" recompute "$work/run.jsonl"
+
+# Slices alone do not get through the squeeze.
+BATCHFIT_REMEDIES=none BATCHFIT_MAX_WAIT_SECONDS=0 expect 1 '^stopped at step 5: '
 
 truncate -s 5000 "$images"
 expect 1 'train-images-idx3-ubyte: the file is truncated'

@@ -1,20 +1,22 @@
 #include <stdlib.h>
 
-#include "network.h"
+#include "blocks.h"
 
 /* What a block's forward pass leaves for its backward pass. */
 typedef struct {
-    shape input, output;
     float *patches, *normalised;
     uint8_t *winners;
     moments used;
-} block_pass;
+} activations;
 
 typedef struct {
-    block_pass blocks[BLOCKS];
-    float *features; /* the latest layer's output; on the way back, its gradient */
-    float *dropout, *logits;
-} pass;
+    network net;
+    activations held[BLOCKS];
+} cpu_network;
+
+static activations *activations_of(network *net, int b) {
+    return &((cpu_network *)net)->held[b];
+}
 
 static void update_running(moments *running, const moments *measured, float rate) {
     for (int c = 0; c < MAX_CHANNELS; c++) {
@@ -23,97 +25,91 @@ static void update_running(moments *running, const moments *measured, float rate
     }
 }
 
-static bf_status block_forward(network *net, int b, bool training, pass *run) {
-    block_pass *own = &run->blocks[b];
-    int64_t rows = shape_rows(own->input);
-    int64_t inputs = PATCH_PIXELS * own->input.channels;
-    TAKE(own->patches, rows * inputs);
-    im2col(run->features, own->input, own->patches);
-    bf_pool_release(net->pool, run->features);
+static bf_status block_forward(network *net, const pass *run, int b, purpose why, float *output) {
+    activations *own = activations_of(net, b);
+    shape input = block_input(b, run->count);
+    shape full = block_output(b, run->count);
+    TAKE(own->patches, PATCH_PIXELS * shape_elements(input));
+    im2col(run->values[b], input, own->patches);
 
-    TAKE(own->normalised, shape_elements(own->output));
-    linear(own->patches, net->state->weights.filters[b], rows, inputs, own->output.channels,
-           own->normalised);
-    own->used = training ? measure_moments(own->normalised, own->output) : net->state->running[b];
-    normalise(own->normalised, own->output, &own->used);
+    TAKE(own->normalised, shape_elements(full));
+    linear(own->patches, net->state->weights.filters[b], shape_rows(input),
+           PATCH_PIXELS * input.channels, full.channels, own->normalised);
+    moments *running = &net->state->running[b];
+    own->used = why == EVALUATING ? *running : measure_moments(own->normalised, full);
+    if (why == TRAINING) update_running(running, &own->used, (float)running_rate(run->slice));
+    normalise(own->normalised, full, &own->used);
 
-    TAKE(run->features, shape_elements(own->output) / 4);
-    TAKE(own->winners, shape_elements(own->output) / 4);
-    activate_and_pool(own->normalised, own->output, &net->state->weights.affines[b], run->features,
-                      own->winners);
+    TAKE(own->winners, shape_elements(full) / 4);
+    activate_and_pool(own->normalised, full, &net->state->weights.affines[b], output, own->winners);
     return BF_OK;
 }
 
-static void release_block(network *net, const block_pass *own) {
+/* Each gradient goes where its value lay. */
+static bf_status block_backward(network *net, const pass *run, int b) {
+    const activations *own = activations_of(net, b);
+    shape input = block_input(b, run->count);
+    shape full = block_output(b, run->count);
+    parameters *gradient = &net->state->slice_gradient;
+    batch_norm_pool_backward(own->normalised, full, &own->used, &net->state->weights.affines[b],
+                             own->winners, run->values[b + 1], &gradient->affines[b]);
+    float *d_patches = b > 0 ? own->patches : NULL;
+    linear_backward(own->patches, net->state->weights.filters[b], own->normalised,
+                    shape_rows(input), PATCH_PIXELS * input.channels, full.channels,
+                    gradient->filters[b], d_patches);
+    if (d_patches) col2im(d_patches, input, run->values[b]);
+    return BF_OK;
+}
+
+static void block_drop(network *net, int b) {
+    const activations *own = activations_of(net, b);
     bf_pool_release(net->pool, own->patches);
     bf_pool_release(net->pool, own->normalised);
     bf_pool_release(net->pool, own->winners);
 }
 
-static bf_status block_backward(network *net, int b, pass *run) {
-    block_pass *own = &run->blocks[b];
-    batch_norm_pool_backward(own->normalised, own->output, &own->used,
-                             &net->state->weights.affines[b], own->winners, run->features,
-                             &net->state->slice_gradient.affines[b]);
-    bf_pool_release(net->pool, run->features);
+static const block_functions CPU_BLOCKS = {block_forward, block_backward, block_drop};
 
-    int64_t rows = shape_rows(own->input);
-    int64_t inputs = PATCH_PIXELS * own->input.channels;
-    float *d_patches = NULL;
-    if (b > 0) TAKE(d_patches, rows * inputs);
-    linear_backward(own->patches, net->state->weights.filters[b], own->normalised, rows, inputs,
-                    own->output.channels, net->state->slice_gradient.filters[b], d_patches);
-    release_block(net, own);
-    if (b == 0) return BF_OK;
-
-    TAKE(run->features, shape_elements(own->input));
-    col2im(d_patches, own->input, run->features);
-    return bf_pool_release(net->pool, d_patches);
+static void apply_dropout(const pass *run) {
+    for (int64_t i = 0; i < run->count * FEATURES; i++) run->values[BLOCKS][i] *= run->dropout[i];
 }
 
-static bf_status forward(network *net, const sample *samples, int64_t count, bool training,
-                         pass *run) {
-    TAKE(run->features, count * INPUT_PIXELS);
-    load_pixels(samples, count, run->features);
-    for (int b = 0; b < BLOCKS; b++) {
-        run->blocks[b] =
-            (block_pass){.input = block_input(b, count), .output = block_output(b, count)};
-        TRY(block_forward(net, b, training, run));
-        if (!training) release_block(net, &run->blocks[b]);
-    }
-    if (training) {
+static bf_status forward(network *net, const sample *samples, pass *run) {
+    int64_t count = run->count;
+    TAKE(run->values[0], count * INPUT_PIXELS);
+    load_pixels(samples, count, run->values[0]);
+    TRY(blocks_forward(net, run));
+    if (run->slice) {
         TAKE(run->dropout, count * FEATURES);
         draw_dropout(net, count * FEATURES, run->dropout);
-        for (int64_t i = 0; i < count * FEATURES; i++) run->features[i] *= run->dropout[i];
+        apply_dropout(run);
     }
     TAKE(run->logits, count * CLASSES);
-    linear(run->features, net->state->weights.classifier, count, FEATURES, CLASSES, run->logits);
+    linear(run->values[BLOCKS], net->state->weights.classifier, count, FEATURES, CLASSES,
+           run->logits);
     return BF_OK;
 }
 
 static bf_status backward(network *net, const sample *batch, const bf_slice *slice, double *loss) {
-    model *state = net->state;
-    pass run;
-    TRY(forward(net, batch + slice->first, slice->count, true, &run));
-    for (int b = 0; b < BLOCKS; b++)
-        update_running(&state->running[b], &run.blocks[b].used, (float)running_rate(slice));
+    pass run = {.blocks = &CPU_BLOCKS, .count = slice->count, .slice = slice};
+    TRY(forward(net, batch + slice->first, &run));
     *loss = cross_entropy(run.logits, batch + slice->first, slice->count);
 
-    linear_backward(run.features, state->weights.classifier, run.logits, slice->count, FEATURES,
-                    CLASSES, state->slice_gradient.classifier, run.features);
-    for (int64_t i = 0; i < slice->count * FEATURES; i++) run.features[i] *= run.dropout[i];
+    float *features = run.values[BLOCKS];
+    linear_backward(features, net->state->weights.classifier, run.logits, slice->count, FEATURES,
+                    CLASSES, net->state->slice_gradient.classifier, features);
+    apply_dropout(&run);
     bf_pool_release(net->pool, run.dropout);
     bf_pool_release(net->pool, run.logits);
-    for (int b = BLOCKS - 1; b >= 0; b--) TRY(block_backward(net, b, &run));
-    return BF_OK;
+    return blocks_backward(net, &run);
 }
 
 static bf_status count_correct(network *net, const sample *samples, int64_t count,
                                int64_t *correct) {
-    pass run;
-    TRY(forward(net, samples, count, false, &run));
+    pass run = {.blocks = &CPU_BLOCKS, .count = count};
+    TRY(forward(net, samples, &run));
     *correct = count_best_guesses(run.logits, samples, count);
-    bf_pool_release(net->pool, run.features);
+    bf_pool_release(net->pool, run.values[BLOCKS]);
     return bf_pool_release(net->pool, run.logits);
 }
 
@@ -123,15 +119,18 @@ static void destroy(network *net) {
 }
 
 bf_status cpu_network_create(network **created, bf_error *error) {
-    network *net = *created = malloc(sizeof *net);
-    if (!net) return BF_OUT_OF_MEMORY;
-    *net = (network){.device = "the CPU",
-                     .backward = backward,
-                     .count_correct = count_correct,
-                     .destroy = destroy};
-    bf_status status = network_init(net, NULL, error);
-    if (status == BF_OK) return BF_OK;
-    destroy(net);
     *created = NULL;
+    cpu_network *cpu = calloc(1, sizeof *cpu);
+    if (!cpu) return BF_OUT_OF_MEMORY;
+    cpu->net = (network){.device = "the CPU",
+                         .remedies[RECOMPUTE] = recompute_remedy(),
+                         .backward = backward,
+                         .count_correct = count_correct,
+                         .destroy = destroy};
+    bf_status status = network_init(&cpu->net, NULL, error);
+    if (status == BF_OK)
+        *created = &cpu->net;
+    else
+        destroy(&cpu->net);
     return status;
 }

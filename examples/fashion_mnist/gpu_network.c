@@ -5,7 +5,7 @@
 
 #include <batchfit/cudnn.h>
 
-#include "network.h"
+#include "blocks.h"
 
 #define CUDA(call) TRY(bf_cuda_status(call))
 #define CUDNN(call) TRY(bf_cudnn_status(call))
@@ -18,6 +18,13 @@ typedef struct {
     cudnnTensorDescriptor_t channels, pooled;
 } block_layout;
 
+/* What a block's forward pass leaves for its backward pass. Pooling comes before ReLU here, which
+ * gives the same result on a quarter of the values. */
+typedef struct {
+    float *convolved, *normalised, *pooled;
+    moments *saved;
+} activations;
+
 typedef struct {
     network net;
     bf_cuda *cuda;
@@ -27,23 +34,12 @@ typedef struct {
     cudnnActivationDescriptor_t relu;
     cudnnPoolingDescriptor_t pooling;
     block_layout layouts[BLOCKS];
+    activations held[BLOCKS];
     float *staging; /* on the host, with room for the pixels of `staged_samples` */
     int64_t staged_samples;
 } gpu_network;
 
 _Static_assert((int)FEATURES <= (int)INPUT_PIXELS, "the dropout mask is staged too");
-
-/* Pooling comes before ReLU here, which gives the same result on a quarter of the values. */
-typedef struct {
-    float *input, *convolved, *normalised, *pooled;
-    moments *saved;
-} block_pass;
-
-typedef struct {
-    block_pass blocks[BLOCKS];
-    float *features; /* the latest layer's output; on the way back, its gradient */
-    float *dropout, *logits;
-} pass;
 
 static bf_status set_shape(cudnnTensorDescriptor_t tensor, shape to) {
     return bf_cudnn_status(cudnnSetTensor4dDescriptor(tensor, CUDNN_TENSOR_NHWC, CUDNN_DATA_FLOAT,
@@ -51,69 +47,66 @@ static bf_status set_shape(cudnnTensorDescriptor_t tensor, shape to) {
                                                       (int)to.side));
 }
 
-static bf_status block_forward(gpu_network *gpu, int b, int64_t count, const bf_slice *training,
-                               pass *run) {
+static bf_status batch_norm(gpu_network *gpu, const pass *run, int b, purpose why) {
     network *net = &gpu->net;
     const block_layout *layout = &gpu->layouts[b];
     cudnnTensorDescriptor_t full = layout->convolution.output;
-    shape output = block_output(b, count);
-    TRY(set_shape(layout->convolution.input, block_input(b, count)));
-    TRY(set_shape(full, output));
-    TRY(set_shape(layout->pooled, (shape){count, output.side / 2, output.channels}));
-
-    block_pass *own = &run->blocks[b];
-    *own = (block_pass){.input = run->features};
-    TAKE(own->convolved, shape_elements(output));
-    TRY(bf_governor_forward(gpu->governor, &layout->convolution, 1, own->input,
-                            net->state->weights.filters[b], 0, own->convolved));
-
+    activations *own = &gpu->held[b];
     const affine *by = &net->state->weights.affines[b];
     moments *running = &net->state->running[b];
-    TAKE(own->normalised, shape_elements(output));
-    if (training) {
-        TAKE(own->saved, 1);
-        CUDNN(cudnnBatchNormalizationForwardTraining(
-            gpu->cudnn, CUDNN_BATCHNORM_SPATIAL, &ONE, &ZERO, full, own->convolved, full,
-            own->normalised, layout->channels, by->scale, by->shift, running_rate(training),
-            running->mean, running->variance, EPSILON, own->saved->mean, own->saved->variance));
-    } else {
-        CUDNN(cudnnBatchNormalizationForwardInference(
+    if (why == EVALUATING)
+        return bf_cudnn_status(cudnnBatchNormalizationForwardInference(
             gpu->cudnn, CUDNN_BATCHNORM_SPATIAL, &ONE, &ZERO, full, own->convolved, full,
             own->normalised, layout->channels, by->scale, by->shift, running->mean,
             running->variance, EPSILON));
-    }
-
-    TAKE(own->pooled, shape_elements(output) / 4);
-    CUDNN(cudnnPoolingForward(gpu->cudnn, gpu->pooling, &ONE, full, own->normalised, &ZERO,
-                              layout->pooled, own->pooled));
-    TAKE(run->features, shape_elements(output) / 4);
-    return bf_cudnn_status(cudnnActivationForward(gpu->cudnn, gpu->relu, &ONE, layout->pooled,
-                                                  own->pooled, &ZERO, layout->pooled,
-                                                  run->features));
+    TAKE(own->saved, 1);
+    /* cuDNN keeps no running statistics if both are NULL. */
+    return bf_cudnn_status(cudnnBatchNormalizationForwardTraining(
+        gpu->cudnn, CUDNN_BATCHNORM_SPATIAL, &ONE, &ZERO, full, own->convolved, full,
+        own->normalised, layout->channels, by->scale, by->shift, running_rate(run->slice),
+        why == TRAINING ? running->mean : NULL, why == TRAINING ? running->variance : NULL, EPSILON,
+        own->saved->mean, own->saved->variance));
 }
 
-static void release_block(network *net, const block_pass *own) {
-    void *blocks[] = {own->input, own->convolved, own->normalised, own->pooled, own->saved};
-    for (size_t i = 0; i < sizeof blocks / sizeof blocks[0]; i++)
-        bf_pool_release(net->pool, blocks[i]);
+static bf_status block_forward(network *net, const pass *run, int b, purpose why, float *output) {
+    gpu_network *gpu = (gpu_network *)net;
+    const block_layout *layout = &gpu->layouts[b];
+    cudnnTensorDescriptor_t full = layout->convolution.output;
+    shape convolved = block_output(b, run->count);
+    TRY(set_shape(layout->convolution.input, block_input(b, run->count)));
+    TRY(set_shape(full, convolved));
+    TRY(set_shape(layout->pooled, (shape){run->count, convolved.side / 2, convolved.channels}));
+
+    activations *own = &gpu->held[b];
+    *own = (activations){.saved = NULL};
+    TAKE(own->convolved, shape_elements(convolved));
+    TRY(bf_governor_forward(gpu->governor, &layout->convolution, 1, run->values[b],
+                            net->state->weights.filters[b], 0, own->convolved));
+    TAKE(own->normalised, shape_elements(convolved));
+    TRY(batch_norm(gpu, run, b, why));
+    TAKE(own->pooled, shape_elements(convolved) / 4);
+    CUDNN(cudnnPoolingForward(gpu->cudnn, gpu->pooling, &ONE, full, own->normalised, &ZERO,
+                              layout->pooled, own->pooled));
+    return bf_cudnn_status(cudnnActivationForward(gpu->cudnn, gpu->relu, &ONE, layout->pooled,
+                                                  own->pooled, &ZERO, layout->pooled, output));
 }
 
 /* Each gradient goes where a value lay that is no longer needed. */
-static bf_status block_backward(gpu_network *gpu, int b, int64_t count, pass *run) {
-    network *net = &gpu->net;
+static bf_status block_backward(network *net, const pass *run, int b) {
+    gpu_network *gpu = (gpu_network *)net;
     const block_layout *layout = &gpu->layouts[b];
     cudnnTensorDescriptor_t full = layout->convolution.output;
-    block_pass *own = &run->blocks[b];
+    const activations *own = &gpu->held[b];
+    float *d_output = run->values[b + 1];
     /* ReLU's output is positive just where its input is, so the input stands for both. */
     CUDNN(cudnnActivationBackward(gpu->cudnn, gpu->relu, &ONE, layout->pooled, own->pooled,
-                                  layout->pooled, run->features, layout->pooled, own->pooled, &ZERO,
-                                  layout->pooled, run->features));
+                                  layout->pooled, d_output, layout->pooled, own->pooled, &ZERO,
+                                  layout->pooled, d_output));
     float *d_normalised;
-    TAKE(d_normalised, shape_elements(block_output(b, count)));
+    TAKE(d_normalised, shape_elements(block_output(b, run->count)));
     CUDNN(cudnnPoolingBackward(gpu->cudnn, gpu->pooling, &ONE, layout->pooled, own->pooled,
-                               layout->pooled, run->features, full, own->normalised, &ZERO, full,
+                               layout->pooled, d_output, full, own->normalised, &ZERO, full,
                                d_normalised));
-    bf_pool_release(net->pool, run->features);
 
     parameters *gradient = &net->state->slice_gradient;
     float *d_convolved = own->normalised;
@@ -124,17 +117,22 @@ static bf_status block_backward(gpu_network *gpu, int b, int64_t count, pass *ru
         own->saved->variance));
     bf_pool_release(net->pool, d_normalised);
 
-    TRY(bf_governor_backward_filter(gpu->governor, &layout->convolution, 1, own->input, d_convolved,
-                                    0, gradient->filters[b]));
-    if (b > 0) {
-        TRY(bf_governor_backward_data(gpu->governor, &layout->convolution, 1,
-                                      net->state->weights.filters[b], d_convolved, 0, own->input));
-        run->features = own->input;
-        own->input = NULL;
-    }
-    release_block(net, own);
-    return BF_OK;
+    TRY(bf_governor_backward_filter(gpu->governor, &layout->convolution, 1, run->values[b],
+                                    d_convolved, 0, gradient->filters[b]));
+    if (b == 0) return BF_OK;
+    return bf_governor_backward_data(gpu->governor, &layout->convolution, 1,
+                                     net->state->weights.filters[b], d_convolved, 0,
+                                     run->values[b]);
 }
+
+static void block_drop(network *net, int b) {
+    const activations *own = &((gpu_network *)net)->held[b];
+    void *blocks[] = {own->convolved, own->normalised, own->pooled, own->saved};
+    for (size_t i = 0; i < sizeof blocks / sizeof blocks[0]; i++)
+        bf_pool_release(net->pool, blocks[i]);
+}
+
+static const block_functions GPU_BLOCKS = {block_forward, block_backward, block_drop};
 
 static bf_status upload(gpu_network *gpu, float *target, int64_t count) {
     return bf_cuda_status(
@@ -142,16 +140,17 @@ static bf_status upload(gpu_network *gpu, float *target, int64_t count) {
 }
 
 /* A product with a diagonal matrix multiplies element by element. */
-static bf_status apply_dropout(gpu_network *gpu, const pass *run, int64_t count) {
-    int length = (int)count * FEATURES;
-    return bf_cublas_status(cublasSdgmm(gpu->cublas, CUBLAS_SIDE_LEFT, length, 1, run->features,
-                                        length, run->dropout, 1, run->features, length));
+static bf_status apply_dropout(gpu_network *gpu, const pass *run) {
+    int length = (int)run->count * FEATURES;
+    float *features = run->values[BLOCKS];
+    return bf_cublas_status(cublasSdgmm(gpu->cublas, CUBLAS_SIDE_LEFT, length, 1, features, length,
+                                        run->dropout, 1, features, length));
 }
 
 /* Leaves the logits in the staging area too. cuBLAS sees each matrix transposed. */
-static bf_status forward(gpu_network *gpu, const sample *samples, int64_t count,
-                         const bf_slice *training, pass *run) {
+static bf_status forward(gpu_network *gpu, const sample *samples, pass *run) {
     network *net = &gpu->net;
+    int64_t count = run->count;
     if (shape_elements(block_output(0, count)) > INT32_MAX) return BF_TOO_LARGE;
     if (count > gpu->staged_samples) {
         float *grown = realloc(gpu->staging, (size_t)count * INPUT_PIXELS * sizeof(float));
@@ -159,23 +158,20 @@ static bf_status forward(gpu_network *gpu, const sample *samples, int64_t count,
         gpu->staging = grown;
         gpu->staged_samples = count;
     }
-    TAKE(run->features, count * INPUT_PIXELS);
+    TAKE(run->values[0], count * INPUT_PIXELS);
     load_pixels(samples, count, gpu->staging);
-    TRY(upload(gpu, run->features, count * INPUT_PIXELS));
-    for (int b = 0; b < BLOCKS; b++) {
-        TRY(block_forward(gpu, b, count, training, run));
-        if (!training) release_block(net, &run->blocks[b]);
-    }
-    if (training) {
+    TRY(upload(gpu, run->values[0], count * INPUT_PIXELS));
+    TRY(blocks_forward(net, run));
+    if (run->slice) {
         TAKE(run->dropout, count * FEATURES);
         draw_dropout(net, count * FEATURES, gpu->staging);
         TRY(upload(gpu, run->dropout, count * FEATURES));
-        TRY(apply_dropout(gpu, run, count));
+        TRY(apply_dropout(gpu, run));
     }
     TAKE(run->logits, count * CLASSES);
     CUBLAS(cublasSgemm(gpu->cublas, CUBLAS_OP_T, CUBLAS_OP_N, CLASSES, (int)count, FEATURES, &ONE,
-                       net->state->weights.classifier, FEATURES, run->features, FEATURES, &ZERO,
-                       run->logits, CLASSES));
+                       net->state->weights.classifier, FEATURES, run->values[BLOCKS], FEATURES,
+                       &ZERO, run->logits, CLASSES));
     return bf_cuda_status(cudaMemcpy(gpu->staging, run->logits,
                                      (size_t)count * CLASSES * sizeof(float),
                                      cudaMemcpyDeviceToHost));
@@ -184,36 +180,31 @@ static bf_status forward(gpu_network *gpu, const sample *samples, int64_t count,
 static bf_status backward(network *net, const sample *batch, const bf_slice *slice, double *loss) {
     gpu_network *gpu = (gpu_network *)net;
     int count = (int)slice->count;
-    pass run;
-    TRY(forward(gpu, batch + slice->first, slice->count, slice, &run));
+    pass run = {.blocks = &GPU_BLOCKS, .count = count, .slice = slice};
+    TRY(forward(gpu, batch + slice->first, &run));
     *loss = cross_entropy(gpu->staging, batch + slice->first, count);
     TRY(upload(gpu, run.logits, count * CLASSES));
 
     CUBLAS(cublasSgemm(gpu->cublas, CUBLAS_OP_N, CUBLAS_OP_T, FEATURES, CLASSES, count, &ONE,
-                       run.features, FEATURES, run.logits, CLASSES, &ZERO,
+                       run.values[BLOCKS], FEATURES, run.logits, CLASSES, &ZERO,
                        net->state->slice_gradient.classifier, FEATURES));
     CUBLAS(cublasSgemm(gpu->cublas, CUBLAS_OP_N, CUBLAS_OP_N, FEATURES, count, CLASSES, &ONE,
                        net->state->weights.classifier, FEATURES, run.logits, CLASSES, &ZERO,
-                       run.features, FEATURES));
-    TRY(apply_dropout(gpu, &run, count));
+                       run.values[BLOCKS], FEATURES));
+    TRY(apply_dropout(gpu, &run));
     bf_pool_release(net->pool, run.dropout);
     bf_pool_release(net->pool, run.logits);
-    for (int b = BLOCKS - 1; b >= 0; b--) TRY(block_backward(gpu, b, count, &run));
-    return BF_OK;
+    return blocks_backward(net, &run);
 }
 
 static bf_status count_correct(network *net, const sample *samples, int64_t count,
                                int64_t *correct) {
     gpu_network *gpu = (gpu_network *)net;
-    pass run;
-    TRY(forward(gpu, samples, count, NULL, &run));
+    pass run = {.blocks = &GPU_BLOCKS, .count = count};
+    TRY(forward(gpu, samples, &run));
     *correct = count_best_guesses(gpu->staging, samples, count);
-    bf_pool_release(net->pool, run.features);
+    bf_pool_release(net->pool, run.values[BLOCKS]);
     return bf_pool_release(net->pool, run.logits);
-}
-
-static size_t reclaim(void *net) {
-    return bf_governor_reclaim(((gpu_network *)net)->governor);
 }
 
 static bf_status create_layout(block_layout *layout, int b) {
@@ -264,7 +255,8 @@ static bf_status set_up(gpu_network *gpu, bf_error *error) {
     config.handle = gpu->cudnn;
     config.pool = gpu->net.pool;
     config.deterministic = true;
-    return bf_governor_create(&config, &gpu->governor, error);
+    TRY(bf_governor_create(&config, &gpu->governor, error));
+    return bf_governor_make_remedy(gpu->governor, &gpu->net.remedies[SMALL_WORKSPACE], error);
 }
 
 static void destroy(network *net) {
@@ -293,7 +285,8 @@ bf_status gpu_network_create(network **created, bf_error *error) {
     *created = NULL;
     gpu_network *gpu = calloc(1, sizeof *gpu);
     if (!gpu) return BF_OUT_OF_MEMORY;
-    gpu->net = (network){.reclaim = reclaim,
+    gpu->net = (network){.remedies[RECOMPUTE] = recompute_remedy(),
+                         .remedies[SMALL_WORKSPACE] = BF_REMEDY_INIT,
                          .backward = backward,
                          .count_correct = count_correct,
                          .destroy = destroy};

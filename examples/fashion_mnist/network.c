@@ -62,7 +62,7 @@ static bf_tensor as_tensor(parameters *values) {
     return (bf_tensor){values, PARAMETER_COUNT, BF_FLOAT32};
 }
 
-bf_status network_register(network *net, bf_tuner *tuner, bf_error *error) {
+static bf_status register_state(network *net, bf_tuner *tuner, bf_error *error) {
     model *state = net->state;
     bf_tensor running = {state->running, sizeof state->running, BF_BYTES};
     bf_tensor random = {&net->random, sizeof net->random, BF_BYTES};
@@ -71,8 +71,16 @@ bf_status network_register(network *net, bf_tuner *tuner, bf_error *error) {
     TRY(bf_tuner_register(tuner, BF_STATE, running, error));
     TRY(bf_tuner_register(tuner, BF_HOST_STATE, random, error));
     TRY(bf_tuner_register(tuner, BF_PARAMETER, as_tensor(&state->weights), error));
-    TRY(bf_tuner_register(tuner, BF_PARAMETER, as_tensor(&state->velocity), error));
-    return net->reclaim ? bf_tuner_add_cache(tuner, net->reclaim, net, error) : BF_OK;
+    return bf_tuner_register(tuner, BF_PARAMETER, as_tensor(&state->velocity), error);
+}
+
+bf_status network_create_tuner(network *net, bf_config config, bf_tuner **tuner, bf_error *error) {
+    const bf_remedy *offered[REMEDIES + 1] = {NULL};
+    for (int i = 0; i < REMEDIES && net->remedies[i].name; i++) offered[i] = &net->remedies[i];
+    config.remedies = offered;
+    config.pool = net->pool;
+    TRY(bf_tuner_create(&config, tuner, error));
+    return register_state(net, *tuner, error);
 }
 
 bf_status network_update(network *net, float learning_rate) {

@@ -26,6 +26,9 @@ typedef struct model {
     moments running[BLOCKS];
 } model;
 
+/* Places in net->remedies, and so in slice->remedies. */
+enum { RECOMPUTE, SMALL_WORKSPACE, REMEDIES };
+
 typedef struct network network;
 
 /* After a failure, the pool blocks that a pass took are the tuner's to release. */
@@ -34,7 +37,7 @@ struct network {
     bf_pool *pool;
     model *state; /* in the pool's memory */
     uint64_t random;
-    bf_reclaim_fn reclaim; /* or NULL; takes the network */
+    bf_remedy remedies[REMEDIES]; /* the CPU has no workspace, and leaves that one zeroed */
 
     /* Writes the mean gradient of one slice of `batch` to slice_gradient, and gives its loss. */
     bf_status (*backward)(network *net, const sample *batch, const bf_slice *slice, double *loss);
@@ -45,11 +48,13 @@ struct network {
 };
 
 /* *net is NULL after a failure. */
+typedef bf_status (*network_maker)(network **net, bf_error *error);
 bf_status cpu_network_create(network **net, bf_error *error);
 bf_status gpu_network_create(network **net, bf_error *error);
 
-/* Tells the tuner what a step changes, and what can be freed. */
-bf_status network_register(network *net, bf_tuner *tuner, bf_error *error);
+/* Creates a tuner from `config`, with the network's pool and remedies, and tells it what a step
+ * changes. Destroy *tuner whatever the status. */
+bf_status network_create_tuner(network *net, bf_config config, bf_tuner **tuner, bf_error *error);
 
 /* SGD with momentum. */
 bf_status network_update(network *net, float learning_rate);

@@ -1,5 +1,6 @@
 /* Trains a small convolutional network on Fashion-MNIST while its memory limit falls and returns.
- * The allocations really fail; batchfit keeps every batch at 256. It uses a GPU if it can.
+ * The allocations really fail; batchfit keeps every batch at 256, by slicing it, and by recomputing
+ * activations when not even one sample fits. It uses a GPU if it can.
  *
  * Usage: train_fashion_mnist [folder of IDX files] */
 #include <inttypes.h>
@@ -10,20 +11,16 @@
 
 #include "examples/random.h"
 #include "network.h"
+#include "squeeze.h"
 
-enum { BATCH = 256, EPOCHS = 2, REPORT_EVERY = 25, MIB = 1 << 20 };
+enum { BATCH = 256, EPOCHS = 2, REPORT_EVERY = 25 };
 
 static const char DEBIAN_FOLDER[] = "/usr/share/datasets/fashion-mnist";
 static const float PEAK_LEARNING_RATE = 0.05F;
 
-/* Another program takes most of the memory, gives some back, and leaves. */
-static const struct {
-    int from_percent;
-    size_t limit_mib;
-} squeeze[] = {{0, 128}, {25, 16}, {45, 44}, {65, 128}};
-
 typedef struct {
     network *net;
+    squeeze needs;
     const sample *batch;
     float learning_rate;
     /* Slices add to this, so it is registered: a failed attempt must not count. */
@@ -32,7 +29,7 @@ typedef struct {
         int64_t correct;
         uint8_t times_seen[BATCH];
     } tally;
-    int64_t samples_due, samples_trained;
+    int64_t samples_due, samples_trained, steps_recomputed;
 } trainer;
 
 static bf_tuner *tuner;
@@ -74,14 +71,6 @@ static void shuffle(dataset *data, uint64_t *random) {
     }
 }
 
-static void follow_squeeze(bf_pool *pool, int64_t step, int64_t steps) {
-    for (size_t i = 0; i < sizeof squeeze / sizeof squeeze[0]; i++) {
-        if (step != steps * squeeze[i].from_percent / 100) continue;
-        bf_pool_set_limit(pool, squeeze[i].limit_mib * MIB);
-        printf("-- the memory limit is now %zu MiB\n", squeeze[i].limit_mib);
-    }
-}
-
 static bf_status train_batch(trainer *run, int64_t samples, bf_result *result) {
     bf_job job = BF_JOB_INIT;
     job.samples = samples;
@@ -96,7 +85,16 @@ static bf_status train_batch(trainer *run, int64_t samples, bf_result *result) {
     run->samples_due += samples;
     for (int i = 0; status == BF_OK && i < BATCH; i++)
         run->samples_trained += run->tally.times_seen[i] == 1;
+    run->steps_recomputed += status == BF_OK && strstr(result->remedies, "recompute");
     return status;
+}
+
+static void show_progress(const trainer *run, int64_t step, int64_t steps,
+                          const bf_result *result) {
+    printf("step %3" PRId64 "/%" PRId64 "  loss %.3f  batch %" PRId64 " as %" PRId64 " x %" PRId64
+           "%s%s\n",
+           step + 1, steps, run->tally.loss, result->samples_done, result->slices, result->slice,
+           result->remedies[0] ? " with " : "", result->remedies);
 }
 
 static bf_status train(trainer *run, dataset *data, bf_result *result) {
@@ -106,7 +104,7 @@ static bf_status train(trainer *run, dataset *data, bf_result *result) {
     for (int64_t step = 0; step < steps; step++) {
         int64_t first = step % steps_per_epoch * BATCH;
         if (first == 0) shuffle(data, &random);
-        follow_squeeze(run->net->pool, step, steps);
+        squeeze_follow(&run->needs, run->net->pool, step, steps);
         run->batch = data->samples + first;
         run->learning_rate = PEAK_LEARNING_RATE * (float)(steps - step) / (float)steps;
 
@@ -114,10 +112,7 @@ static bf_status train(trainer *run, dataset *data, bf_result *result) {
         bf_status status = train_batch(run, samples, result);
         if (status == BF_SKIPPED) continue;
         if (status != BF_OK) return status;
-        if ((step + 1) % REPORT_EVERY == 0)
-            printf("step %3" PRId64 "/%" PRId64 "  loss %.3f  batch %" PRId64 " as %" PRId64
-                   " x %" PRId64 "\n",
-                   step + 1, steps, run->tally.loss, samples, result->slices, result->slice);
+        if ((step + 1) % REPORT_EVERY == 0) show_progress(run, step, steps, result);
     }
     return BF_OK;
 }
@@ -141,6 +136,8 @@ static bool train_and_report(trainer *run, dataset *training, const dataset *tes
     }
     bf_stats stats = BF_STATS_INIT;
     bf_tuner_get_stats(tuner, NULL, &stats);
+    printf("%" PRId64 " steps recomputed activations, and %.0f s were spent waiting for memory\n",
+           run->steps_recomputed, stats.waited_seconds);
     printf("%" PRId64 " faults recovered, %" PRId64 " samples lost, test accuracy %.4f\n",
            stats.faults_recovered, run->samples_due - run->samples_trained,
            (double)run->tally.correct / (double)test->count);
@@ -157,23 +154,25 @@ static void interrupt(int signal_number) {
     bf_tuner_interrupt(tuner); /* NOLINT(bugprone-signal-handler): documented as safe here */
 }
 
-static bf_status create_network(network **net, bf_error *error) {
+static bf_status create_network(trainer *run, network_maker create, bf_error *error) {
+    TRY(squeeze_measure(&run->needs, create, error));
+    return create(&run->net, error);
+}
+
+static bf_status create_on_best_device(trainer *run, bf_error *error) {
 #ifdef HAS_GPU_NETWORK
-    bf_status status = gpu_network_create(net, error);
+    bf_status status = create_network(run, gpu_network_create, error);
     if (status != BF_DEVICE_LOST) return status;
     printf("%s\n", error->message);
 #endif
-    return cpu_network_create(net, error);
+    return create_network(run, cpu_network_create, error);
 }
 
 static bf_status set_up(trainer *run, bf_error *error) {
+    TRY(create_on_best_device(run, error));
     bf_config config = BF_CONFIG_INIT;
-    config.options = (const char *const[]){"min_slice=2", "log=debug", NULL};
     config.log = show_decision;
-    TRY(create_network(&run->net, error));
-    config.pool = run->net->pool;
-    TRY(bf_tuner_create(&config, &tuner, error));
-    TRY(network_register(run->net, tuner, error));
+    TRY(network_create_tuner(run->net, config, &tuner, error));
     bf_tensor tally = {&run->tally, sizeof run->tally, BF_BYTES};
     return bf_tuner_register(tuner, BF_HOST_STATE, tally, error);
 }

@@ -16,6 +16,9 @@ void stream_capture_is_refused(void);
 void each_device_has_its_own_tuner(void);
 void the_network_matches_the_cpus(void);
 void the_network_survives_each_failed_allocation(void);
+void recomputing_gives_the_same_bits_in_less_memory(void);
+void recomputing_survives_each_failed_allocation(void);
+void the_workspace_shrinks_before_slices_and_comes_back(void);
 void the_network_goes_through_a_squeeze(void);
 
 #endif

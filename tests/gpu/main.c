@@ -27,6 +27,9 @@ static const struct {
 #ifdef HAS_GPU_NETWORK
     CASE(the_network_matches_the_cpus),
     CASE(the_network_survives_each_failed_allocation),
+    CASE(recomputing_gives_the_same_bits_in_less_memory),
+    CASE(recomputing_survives_each_failed_allocation),
+    CASE(the_workspace_shrinks_before_slices_and_comes_back),
     CASE(the_network_goes_through_a_squeeze),
 #endif
 };

@@ -1,4 +1,5 @@
 #include <math.h>
+#include <string.h>
 
 #include "cases.h"
 #include "examples/fashion_mnist/network.h"
@@ -8,7 +9,9 @@
 enum { SAMPLES = 4 };
 
 static sample batch[SAMPLES];
+static int64_t batch_samples = SAMPLES;
 static double loss;
+static int workspace_level; /* in the latest slice */
 
 typedef struct {
     network *net;
@@ -17,6 +20,7 @@ typedef struct {
 
 static bf_status run_slice(void *user, const bf_slice *slice) {
     network *net = user;
+    if (net->remedies[SMALL_WORKSPACE].name) workspace_level = slice->remedies[SMALL_WORKSPACE];
     return net->backward(net, batch, slice, &loss);
 }
 
@@ -24,7 +28,7 @@ static bf_status update(void *user) {
     return network_update(user, 0.001F);
 }
 
-static trainer open_trainer(bf_status (*create)(network **, bf_error *)) {
+static trainer open_trainer(network_maker create) {
     uint64_t random = 1;
     for (int s = 0; s < SAMPLES; s++) {
         for (int p = 0; p < IMAGE_PIXELS; p++) batch[s].pixels[p] = (uint8_t)random_bits(&random);
@@ -34,26 +38,40 @@ static trainer open_trainer(bf_status (*create)(network **, bf_error *)) {
     bf_error error = BF_ERROR_INIT;
     CHECK_OK(create(&opened.net, &error));
     bf_config config = BF_CONFIG_INIT;
-    config.pool = opened.net->pool;
-    config.options = (const char *const[]){"log=quiet", NULL};
-    CHECK_OK(bf_tuner_create(&config, &opened.tuner, NULL));
-    CHECK_OK(network_register(opened.net, opened.tuner, NULL));
+    config.options = (const char *const[]){"log=quiet", "max_wait_seconds=0", NULL};
+    CHECK_OK(network_create_tuner(opened.net, config, &opened.tuner, NULL));
     return opened;
 }
 
+static bf_status try_step(const trainer *self, bf_result *result) {
+    bf_job job = BF_JOB_INIT;
+    job.samples = batch_samples;
+    job.run_slice = run_slice;
+    job.update = update;
+    job.user = self->net;
+    *result = (bf_result)BF_RESULT_INIT;
+    return bf_step(self->tuner, &job, result);
+}
+
+static bf_result next_step(const trainer *self) {
+    bf_result result;
+    CHECK_OK(try_step(self, &result));
+    return result;
+}
+
+/* As if it were the first. */
 static bf_result step(const trainer *self, int64_t max_slice) {
     char text[24];
     snprintf(text, sizeof text, "%d", (int)max_slice);
     CHECK_OK(bf_tuner_set_option(self->tuner, "max_slice", text, NULL));
     CHECK_OK(bf_tuner_forget(self->tuner, NULL));
-    bf_job job = BF_JOB_INIT;
-    job.samples = SAMPLES;
-    job.run_slice = run_slice;
-    job.update = update;
-    job.user = self->net;
-    bf_result result = BF_RESULT_INIT;
-    CHECK_OK(bf_step(self->tuner, &job, &result));
-    return result;
+    return next_step(self);
+}
+
+static bf_pool_stats pool_stats(const trainer *self) {
+    bf_pool_stats stats = BF_POOL_STATS_INIT;
+    CHECK_OK(bf_pool_get_stats(self->net->pool, &stats));
+    return stats;
 }
 
 static void check_close(const void *actual, const void *expected, size_t bytes) {
@@ -105,7 +123,7 @@ void the_network_matches_the_cpus(void) {
     for (int i = 0; i < 2; i++) close_trainer(&both[i]);
 }
 
-/* A workspace that cannot be had costs only speed, so not every fault brings a retry. */
+/* A smaller workspace may do for a convolution, so not every fault brings a retry. */
 void the_network_survives_each_failed_allocation(void) {
     int retries = 0;
     for (int64_t nth = 1;; nth++) {
@@ -116,8 +134,7 @@ void the_network_survives_each_failed_allocation(void) {
         step(&cpu, result.slice);
         compare(&gpu, &cpu);
         retries += result.attempts > 1;
-        bf_pool_stats stats = BF_POOL_STATS_INIT;
-        CHECK_OK(bf_pool_get_stats(gpu.net->pool, &stats));
+        bf_pool_stats stats = pool_stats(&gpu);
         close_trainer(&gpu);
         close_trainer(&cpu);
         if (stats.failures == 0) break;
@@ -125,29 +142,114 @@ void the_network_survives_each_failed_allocation(void) {
     CHECK(retries >= 15);
 }
 
-static size_t used_bytes(const trainer *self) {
-    bf_pool_stats stats = BF_POOL_STATS_INIT;
-    CHECK_OK(bf_pool_get_stats(self->net->pool, &stats));
-    return stats.used_bytes;
+/* ---- Remedies ---- */
+
+/* A network whose convolutions use the algorithms of this level, whatever its tuner thinks. */
+static trainer open_with_workspace(int level) {
+    trainer gpu = open_trainer(gpu_network_create);
+    const bf_remedy *remedy = &gpu.net->remedies[SMALL_WORKSPACE];
+    CHECK_OK(remedy->apply(remedy->user, level < remedy->levels ? level : remedy->levels));
+    return gpu;
 }
 
-/* Between steps the pool holds the model and the workspace, and nothing else. */
+enum { LEAST_WORKSPACE = 255 };
+
+static void run_first_slice(const trainer *gpu, int64_t count, int recomputed_blocks) {
+    const uint8_t levels[REMEDIES] = {[RECOMPUTE] = (uint8_t)recomputed_blocks};
+    bf_slice slice = {.count = count, .slices = 1, .remedies = levels};
+    CHECK_OK(gpu->net->backward(gpu->net, batch, &slice, &loss));
+}
+
+static size_t measure_peak(int64_t count, int workspace, int recomputed_blocks) {
+    trainer gpu = open_with_workspace(workspace);
+    run_first_slice(&gpu, count, recomputed_blocks);
+    size_t peak_bytes = pool_stats(&gpu).peak_bytes;
+    close_trainer(&gpu);
+    return peak_bytes;
+}
+
+/* After a step, slice_gradient is only scratch. */
+static void check_same_bits(const trainer *one, const trainer *other, bool compares_scratch) {
+    static model seen[2];
+    CHECK_OK(cudaMemcpy(&seen[0], one->net->state, sizeof(model), cudaMemcpyDeviceToHost));
+    CHECK_OK(cudaMemcpy(&seen[1], other->net->state, sizeof(model), cudaMemcpyDeviceToHost));
+    if (!compares_scratch) seen[0].slice_gradient = seen[1].slice_gradient;
+    CHECK(memcmp((const char *)&seen[0], (const char *)&seen[1], sizeof(model)) == 0);
+    CHECK(one->net->random == other->net->random);
+    CHECK(pool_stats(one).used_bytes == sizeof(model));
+}
+
+void recomputing_gives_the_same_bits_in_less_memory(void) {
+    size_t plain_bytes = measure_peak(1, LEAST_WORKSPACE, 0) - sizeof(model);
+    for (int level = 1; level < BLOCKS; level++) {
+        CHECK(measure_peak(1, LEAST_WORKSPACE, level) - sizeof(model) <= plain_bytes * 9 / 10);
+        trainer both[] = {open_trainer(gpu_network_create), open_trainer(gpu_network_create)};
+        for (int64_t count = SAMPLES; count >= 1; count /= 2) {
+            run_first_slice(&both[0], count, level);
+            run_first_slice(&both[1], count, 0);
+            check_same_bits(&both[0], &both[1], true);
+        }
+        for (int i = 0; i < 2; i++) close_trainer(&both[i]);
+    }
+}
+
+/* The limit leaves just room for one sample that is recomputed, so the tuner has no other way. */
+void recomputing_survives_each_failed_allocation(void) {
+    batch_samples = 2;
+    size_t limit_bytes = measure_peak(1, LEAST_WORKSPACE, BLOCKS - 1);
+    int commits = 0;
+    for (int64_t nth = 1;; nth++) {
+        trainer gpu = open_trainer(gpu_network_create);
+        int64_t earlier_takes = pool_stats(&gpu).takes;
+        bf_pool_set_limit(gpu.net->pool, limit_bytes);
+        bf_pool_inject_fault(gpu.net->pool, nth, false);
+        bf_result result;
+        bf_status status = try_step(&gpu, &result);
+        bool struck = pool_stats(&gpu).takes - earlier_takes >= nth;
+        CHECK(status == BF_OK || (struck && status == BF_GAVE_UP));
+
+        trainer plain = open_with_workspace(workspace_level);
+        if (status == BF_OK) {
+            CHECK(strstr(result.remedies, "recompute"));
+            CHECK(step(&plain, result.slice).remedies[0] == '\0');
+            commits++;
+        }
+        check_same_bits(&gpu, &plain, false);
+        close_trainer(&gpu);
+        close_trainer(&plain);
+        if (!struck) break;
+    }
+    CHECK(commits >= 50);
+}
+
+static void check_that_remedies_go(const trainer *gpu) {
+    bf_pool_set_limit(gpu->net->pool, BF_NO_LIMIT);
+    for (int i = 0; i < 3; i++) next_step(gpu);
+    bf_result result = next_step(gpu);
+    CHECK(result.slices == 1 && result.attempts == 1 && result.remedies[0] == '\0');
+}
+
+void the_workspace_shrinks_before_slices_and_comes_back(void) {
+    trainer gpu = open_trainer(gpu_network_create);
+    size_t least_bytes = measure_peak(SAMPLES, LEAST_WORKSPACE, 0);
+    if (measure_peak(SAMPLES, 0, 0) <= least_bytes)
+        skip_case("the fastest algorithms' workspace does not raise the peak here");
+    bf_pool_set_limit(gpu.net->pool, least_bytes);
+    bf_result result = next_step(&gpu);
+    CHECK(result.slices == 1 && strcmp(result.remedies, "small_workspace") == 0);
+    trainer cpu = open_trainer(cpu_network_create);
+    next_step(&cpu);
+    compare(&gpu, &cpu);
+    check_that_remedies_go(&gpu);
+    close_trainer(&gpu);
+    close_trainer(&cpu);
+}
+
 void the_network_goes_through_a_squeeze(void) {
     trainer gpu = open_trainer(gpu_network_create);
-    step(&gpu, SAMPLES);
-    size_t roomy_bytes = used_bytes(&gpu);
-    bf_pool_stats stats = BF_POOL_STATS_INIT;
-    CHECK_OK(bf_pool_get_stats(gpu.net->pool, &stats));
-    if (roomy_bytes == sizeof(model)) skip_case("the fastest algorithms need no workspace here");
-
-    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes);
-    for (int i = 0; i < 2; i++) step(&gpu, SAMPLES);
-    size_t spare_bytes = (size_t)bf_pool_headroom(gpu.net->pool);
-    bf_pool_set_limit(gpu.net->pool, stats.peak_bytes - spare_bytes - 1);
-    CHECK(step(&gpu, SAMPLES).attempts > 1);
-    CHECK(used_bytes(&gpu) < roomy_bytes);
-    bf_pool_set_limit(gpu.net->pool, BF_NO_LIMIT);
-    for (int i = 0; i < 3; i++) step(&gpu, SAMPLES);
-    CHECK(used_bytes(&gpu) == roomy_bytes);
+    next_step(&gpu);
+    bf_pool_set_limit(gpu.net->pool, measure_peak(1, LEAST_WORKSPACE, 0) - 1);
+    for (int i = 0; i < 5; i++) CHECK(strstr(next_step(&gpu).remedies, "recompute"));
+    check_that_remedies_go(&gpu);
     close_trainer(&gpu);
 }

@@ -105,6 +105,7 @@ cudnnStatus_t cudnnBatchNormalizationForwardTraining(
     const void *shift, double rate, void *running_mean, void *running_variance, double epsilon,
     void *mean, void *variance) {
     ENTER_CUDNN();
+    if (!running_mean != !running_variance) return CUDNN_STATUS_BAD_PARAM;
     double count = (double)elements_of(input) / channels->sides[1];
     for (int c = 0; c < channels->sides[1]; c++) {
         double average = 0;
@@ -117,6 +118,7 @@ cudnnStatus_t cudnnBatchNormalizationForwardTraining(
         }
         FLOATS(mean)[c] = (float)average;
         FLOATS(variance)[c] = (float)(spread / count);
+        if (!running_mean) continue;
         FLOATS(running_mean)[c] += (float)(rate * (average - FLOATS(running_mean)[c]));
         FLOATS(running_variance)
         [c] += (float)(rate * (spread / (count - 1) - FLOATS(running_variance)[c]));
