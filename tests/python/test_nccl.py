@@ -42,7 +42,7 @@ def faults(rank, memory):
     layers = [nn.Linear(2048, 2048) for _ in range(4)]
     model, tuner, plain, optimizer = join_nccl(rank, mlp(*layers, width=2048))
     hoard, results = [], []
-    tuner._context.on_roll_back = hoard.clear
+    tuner._rollback.on_roll_back = hoard.clear
     for factor, extra_mib, hoarded_mib in ((1, 700, 400), (256, 700, 0), (1, 400, 200)):
         batch, joined = gpu_batches(rank, factor)
         with gpu_room(extra_mib * MIB) if rank == 1 else nullcontext():

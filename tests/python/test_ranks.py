@@ -77,7 +77,7 @@ def tight_update(rank, memory, accumulates):
     """The update's need cannot be reserved on rank 1, so every rank must take a snapshot."""
     model, tuner, plain, optimizer = pair(mlp(nn.Linear(512, 512), width=512), max_wait_seconds=5)
     hoard, attempts = [], []
-    tuner._context.on_roll_back = hoard.clear
+    tuner._rollback.on_roll_back = hoard.clear
     for step in range(3):
         batch, joined = share_out(rank, lambda _: make_batch(2))
         with memory.room(16 << 20):
@@ -269,11 +269,14 @@ def beside_the_tuner(rank, memory):
     tuner.step(fail_in_a_second_slice, batch)
     plain_step(optimizer, classifier(plain), joined)
 
+    tuner.optimizer = tuner.optimizer
+    assert len(tuner.optimizer._optimizer_step_pre_hooks) == 1
     tuner.backward(classifier(model), batch)
     with pytest.raises(batchfit.Error, match="only this rank's gradients"):
         tuner.optimizer.step()
     model.zero_grad()
     own, tuner.optimizer = tuner.optimizer, None
+    assert not own._optimizer_step_pre_hooks
     for _ in range(2):
         tuner.backward(squeezed(rank, classifier(model)), batch)
         classifier(plain)(joined).backward()

@@ -10,15 +10,18 @@ from ._markers import PerSample, Whole
 from ._results import DrillReport, Result, Verdict
 
 if TYPE_CHECKING:
+    from ._step.attempts import Attempts, Part
     from ._tuner import Tuner
 
 __all__ = [
+    "Attempts",
     "BatchError",
     "DrillReport",
     "Error",
     "GaveUp",
     "Interrupted",
     "OptionError",
+    "Part",
     "PerSample",
     "PolicyError",
     "Result",
@@ -31,8 +34,11 @@ __all__ = [
 ]
 
 
+# Only these need PyTorch, which takes seconds to import.
+_HOMES = {"Attempts": "._step.attempts", "Part": "._step.attempts", "Tuner": "._tuner"}
+
+
 def __getattr__(name: str) -> Any:
-    # Only the tuner needs PyTorch, which takes seconds to import.
-    if name == "Tuner":
-        return import_module("._tuner", __name__).Tuner
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module 'batchfit' has no attribute {name!r}")

@@ -63,9 +63,11 @@ def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
 
 
 def parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
-    return [
-        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
-    ]
+    parameters: list[torch.Tensor] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+    return parameters
 
 
 class Inventory:
@@ -95,9 +97,9 @@ class Inventory:
     ) -> None:
         """In the order of `parameters()`, at a fraction of its cost."""
         for module in modules:
-            if module is None or id(module) in seen:
+            if module is None or (key := id(module)) in seen:
                 continue
-            seen[id(module)] = module
+            seen[key] = module
             for parameter in module._parameters.values():
                 if parameter is not None:
                     found[id(parameter)] = parameter

@@ -1,53 +1,46 @@
 import weakref
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from ._data.batch import Batch, Split
+from ._data.batch import Batch, Batches, Split
 from ._data.loss import BatchLoss, Weight
 from ._data.outputs import Device
+from ._devices.memory import Devices
 from ._errors import EmptyBatch, Error, OptionError
 from ._exactness.drill import DrillJob
 from ._exactness.verify import VerifyJob
-from ._inventory import Inventory, check_models, check_optimizers, parameters_of
-from ._parallel.jobs import IdleStep, SharedCoupledStep, SharedStep, SharedUpdate
-from ._parallel.peers import Peers, find_group
-from ._parallel.sharing import Sharing
-from ._parallel.wrappers import find_wrappers
+from ._inventory import Inventory, check_models, check_optimizers
+from ._parallel.choice import choose_parallelism
+from ._parallel.wrappers import find_group, find_wrappers
 from ._results import DrillReport, Result, Verdict
+from ._rollback.rollback import Rollback
 from ._rollback.state import check_tracked
-from ._step.context import Context
+from ._step.attempts import Attempts
+from ._step.batch_norm import Aging
+from ._step.changes import Changes
 from ._step.coupled import CoupledJob
 from ._step.driver import Driver
-from ._step.jobs import GradientJob, Job, MapJob, UpdateJob
+from ._step.evaluation import MapJob
+from ._step.failures import Failures
+from ._step.float32_accumulation import Float32Accumulation
+from ._step.gradients import GradientJob, IdleJob
+from ._step.jobs import FunctionJob, UpdateJob
 from ._step.machine import create_machine
+from ._step.reclaim import Reclaimer
 from ._update.updater import Updater
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
+# The batch, and the arguments split, samples and size.
+Cutting = tuple[Any, Split | None, int | None, int | None]
+Gradients = TypeVar("Gradients", bound=GradientJob)
 
 STATE_VERSION = 1
 
-_ALONE = nullcontext()
-
-
-def _refuse_partial_gradients(owner: "weakref.ref[Tuner]", optimizer: Any, *_: Any) -> None:
-    tuner = owner()
-    if tuner is None or not tuner._is_pending or tuner._context.is_running:
-        return
-    if (
-        any(p.grad is not None for p in parameters_of([optimizer]))
-        and optimizer in tuner._optimizers
-    ):
-        raise Error(
-            "tuner.backward has left only this rank's gradients; call tuner.update(), or give the "
-            "tuner no optimizer, and backward sums them"
-        )
+_NAMES = {"step": "train", "backward": "backward", "map": "eval"}
 
 
 class Tuner:
@@ -63,10 +56,9 @@ class Tuner:
         on_roll_back: Runs after each failed attempt, to undo what is not tracked.
         on_give_up: Runs before GaveUp is raised, to save a checkpoint. It may take that error.
         process_group: The ranks that share the model, if it is not a DistributedDataParallel.
+        defer_sync: The ranks first meet in their first step, so one alone may make a tuner.
         options: Any of batchfit's options, such as `min_slice=4` or `policy="overnight"`.
     """
-
-    _meets_at_once = True
 
     def __init__(
         self,
@@ -80,6 +72,7 @@ class Tuner:
         on_roll_back: Callable[[], object] | None = None,
         on_give_up: Callable[..., object] | None = None,
         process_group: Any = None,
+        defer_sync: bool = False,
         **options: Any,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -87,30 +80,44 @@ class Tuner:
         for callback in (before_update, on_roll_back, on_give_up):
             if callback is not None and not callable(callback):
                 raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
+        models, optimizers = check_models(model), check_optimizers(optimizer)
         messages: list[tuple[int, str]] = []
-        group = find_group(find_wrappers(check_models(model)), process_group)
-        machine = create_machine(options, messages, group)
+        group = find_group(find_wrappers(models), process_group)
+        self._machine = machine = create_machine(options, messages, group)
         # Also at exit, when Python may leave objects alive.
         weakref.finalize(self, machine.close)
-        updater = Updater(machine.settings()["update_guard"], scaler, max_grad_norm, before_update)
-        tracked = check_tracked(() if track is None else track)
-        self._context = Context(machine, messages, updater, tracked, on_roll_back, on_give_up)
-        self._is_pending = False
-        self._group = group
+        settings, devices = machine.settings(), Devices([])
+        self._updater = updater = Updater(
+            settings["update_guard"], scaler, max_grad_norm, before_update
+        )
+        self._rollback = Rollback(
+            devices, check_tracked(() if track is None else track), on_roll_back
+        )
+        self._batches, self._aging = Batches(), Aging()
+        self._accumulation = Float32Accumulation()
+        self._parallelism = choose_parallelism(
+            group,
+            process_group is not None,
+            settings["max_wait_seconds"],
+            models,
+            optimizers,
+            updater,
+        )
+        self._changes = Changes(machine, devices, updater, self._parallelism)
+        self._driver = Driver(
+            machine,
+            messages,
+            devices,
+            updater,
+            self._batches,
+            Failures(machine, on_give_up),
+            Reclaimer(machine, devices, updater, self._accumulation),
+            self._parallelism.bypassing,
+        )
         self.model = model
         self.optimizer = optimizer
-        if group is not None:
-            self._join(group, process_group is not None)
-
-    def _join(self, group: Any, is_given: bool) -> None:
-        context = self._context
-        inventory = Inventory(self._models, self._optimizers)
-        max_wait_seconds = context.machine.settings()["max_wait_seconds"]
-        context.peers = Peers(group, is_given, max_wait_seconds, inventory)
-        if self._meets_at_once:
-            with self._attending():
-                context.notice_changes(inventory)
-                context.peers.make_equal(context.fingerprint)
+        if not defer_sync:
+            self._parallelism.start(self._take_inventory)
 
     @property
     def model(self) -> Any:
@@ -119,10 +126,8 @@ class Tuner:
     @model.setter
     def model(self, model: Models) -> None:
         models = check_models(model)
-        wrappers = find_wrappers(models)
-        if find_group(wrappers, self._group) is not self._group:
-            raise OptionError("a model that ranks share needs a new tuner, made on every rank")
-        self._model, self._models, self._context.wrappers = model, models, wrappers
+        self._parallelism.use_models(models)
+        self._model, self._models = model, models
 
     @property
     def optimizer(self) -> Any:
@@ -132,63 +137,55 @@ class Tuner:
     def optimizer(self, optimizer: Optimizers) -> None:
         self._optimizers = check_optimizers(optimizer)
         self._optimizer = optimizer
-        self._context.updater.forget()
-        for each in self._optimizers if self._group is not None else ():
-            each.register_step_pre_hook(partial(_refuse_partial_gradients, weakref.ref(self)))
-
-    def _check_idle(self) -> None:
-        if self._context.is_running:
-            raise Error("the tuner is in the middle of a step; use a second tuner inside it")
+        self._updater.forget()
+        self._parallelism.use_optimizers(self._optimizers)
 
     def _take_inventory(self) -> Inventory:
-        self._check_idle()
         inventory = Inventory(self._models, self._optimizers)
-        self._context.notice_changes(inventory)
+        self._changes.notice(inventory)
         return inventory
 
-    def _check_batch(
-        self, batch: Any, split: Split | None, samples: int | None, size: int | None
-    ) -> Batch:
-        return Batch(batch, split, samples, size, self._context.copies_slices)
+    def _make_job(
+        self, kind: type[Gradients], call: str, inventory: Inventory, batch: Batch, loss: BatchLoss
+    ) -> Gradients:
+        if updates := call != "backward":
+            self._updater.refuse_pending(inventory)
+        sharing = self._parallelism.share(call, inventory)
+        return kind(
+            inventory,
+            batch,
+            self._rollback,
+            self._aging,
+            loss,
+            self._accumulation,
+            self._updater,
+            sharing,
+            updates,
+        )
 
-    def _check_nothing(self) -> Batch:
-        return self._check_batch(None, lambda *_: None, 1, 0)
+    def _begin_gradients(
+        self, call: str, name: str, cutting: Cutting, weight: Weight, reduction: str
+    ) -> FunctionJob:
+        self._driver.make_idle()
+        with self._parallelism.attending():
+            inventory = self._take_inventory()
+            try:
+                kind, batch = GradientJob, self._batches.check(*cutting)
+            except EmptyBatch as error:
+                self._parallelism.accept_empty(error)
+                kind, batch = IdleJob, Batch.of_nothing()
+            job = self._make_job(kind, call, inventory, batch, BatchLoss(weight, reduction))
+            self._driver.begin(job, name)
+        return job
 
-    def _attending(self) -> AbstractContextManager[None]:
-        """Goes around each call that every rank makes."""
-        peers = self._context.peers
-        if peers is None:
-            return _ALONE
-        self._check_idle()
-        return peers.sync_points.attending()
-
-    def _train(self, job: Job, call: str, name: str) -> Result:
-        context = self._context
-        if context.peers is not None:
-            context.peers.make_equal(context.fingerprint)
-            context.peers.sync_points.program = zlib.crc32(call.encode(), context.fingerprint)
-            job.sharing = Sharing(context.peers, job.inventory, context.updater, call != "backward")
-        return Driver(job).run(name)
-
-    def _check_step(
-        self, batch: Any, split: Split | None, samples: int | None, size: int | None
-    ) -> tuple[type[GradientJob], Batch]:
-        if self._context.peers is None:
-            return GradientJob, self._check_batch(batch, split, samples, size)
-        try:
-            return SharedStep, self._check_batch(batch, split, samples, size)
-        except EmptyBatch:
-            return IdleStep, self._check_nothing()
-
-    def _refuse_pending(self, inventory: Inventory) -> None:
-        if self._is_pending and any(
-            p.grad is not None and p.grad.any() for p in inventory.parameters
-        ):
-            raise Error(
-                "gradients from tuner.backward are pending, and a step would discard them; apply "
-                "them with tuner.update(), or drop them with model.zero_grad()"
-            )
-        self._is_pending = False
+    def _begin_map(
+        self, name: str, cutting: Cutting, loss: BatchLoss, output_device: Device
+    ) -> FunctionJob:
+        self._driver.make_idle()
+        inventory, batch = self._take_inventory(), self._batches.check(*cutting)
+        job = MapJob(inventory, batch, self._rollback, self._aging, loss, output_device)
+        self._driver.begin(job, name)
+        return job
 
     def step(
         self,
@@ -216,13 +213,9 @@ class Tuner:
             size: Grows with the memory that a sample needs. By default, its bytes.
             name: Steps of each name are tuned on their own.
         """
-        with self._attending():
-            inventory = self._take_inventory()
-            self._refuse_pending(inventory)
-            kind, checked = self._check_step(batch, split, samples, size)
-            loss = BatchLoss(weight, reduction)
-            job = kind(self._context, inventory, checked, loss_fn, loss, True)
-            return self._train(job, "step", name)
+        cutting = batch, split, samples, size
+        self._begin_gradients("step", name, cutting, weight, reduction).function = loss_fn
+        return self._driver.run()
 
     def backward(
         self,
@@ -237,26 +230,52 @@ class Tuner:
         name: str = "backward",
     ) -> Result:
         """As `step`, but adds to the gradients that are there, and does not update."""
-        with self._attending():
-            inventory = self._take_inventory()
-            kind, checked = self._check_step(batch, split, samples, size)
-            loss = BatchLoss(weight, reduction)
-            job = kind(self._context, inventory, checked, loss_fn, loss, False)
-            result = self._train(job, "backward", name)
-        self._is_pending = True
-        return result
+        cutting = batch, split, samples, size
+        self._begin_gradients("backward", name, cutting, weight, reduction).function = loss_fn
+        return self._driver.run()
 
     def update(self) -> Result:
         """Applies the pending gradients, and clears them. After GaveUp they are still pending."""
-        with self._attending():
+        self._driver.make_idle()
+        with self._parallelism.attending():
             inventory = self._take_inventory()
-            kind = UpdateJob if self._context.peers is None else SharedUpdate
-            job = kind(self._context, inventory, self._check_nothing())
-            result = self._train(job, "update", "update")
-        if result.skipped:
-            inventory.clear_gradients()
-        self._is_pending = False
-        return result
+            sharing = self._parallelism.share("update", inventory)
+            job = UpdateJob(inventory, self._rollback, self._updater, sharing)
+            self._driver.begin(job, "update")
+        return self._driver.run()
+
+    def attempts(
+        self,
+        batch: Any,
+        *,
+        mode: Literal["step", "backward", "map"] = "step",
+        weight: Weight = None,
+        reduction: str = "mean",
+        output_device: Device = "cpu",
+        split: Split | None = None,
+        samples: int | None = None,
+        size: int | None = None,
+        name: str | None = None,
+    ) -> Attempts:
+        """Does what the method named `mode` does, with a loop of yours in place of its function:
+
+            attempts = tuner.attempts(batch)
+            for part in attempts:
+                with part:
+                    part.backward(loss_fn(part.batch))
+            result = attempts.result
+
+        The update is made as the loop ends, and leaving the loop early rolls the step back. The
+        other arguments are that method's. Only `map` moves outputs to `output_device`.
+        """
+        if mode not in _NAMES:
+            raise OptionError(f"mode must be 'step', 'backward' or 'map', not {mode!r}")
+        cutting, name = (batch, split, samples, size), _NAMES[mode] if name is None else name
+        if mode == "map":
+            job = self._begin_map(name, cutting, BatchLoss(weight, reduction), output_device)
+        else:
+            job = self._begin_gradients(mode, name, cutting, weight, reduction)
+        return Attempts(self._driver, job)
 
     def step_coupled(
         self,
@@ -273,13 +292,17 @@ class Tuner:
         """A step for a loss that compares samples. `embed_fn` takes a slice, and
         `loss_fn(embeddings, batch)` sees the whole batch, or the part of it that
         `for_loss(batch)` picks. With several ranks, both are joined over all of them."""
-        with self._attending():
+        self._driver.make_idle()
+        with self._parallelism.attending():
             inventory = self._take_inventory()
-            self._refuse_pending(inventory)
-            checked = self._check_batch(batch, split, samples, size)
-            kind = CoupledJob if self._context.peers is None else SharedCoupledStep
-            job = kind(self._context, inventory, checked, embed_fn, loss_fn, for_loss)
-            return self._train(job, "step_coupled", name)
+            checked, loss = (
+                self._batches.check(batch, split, samples, size),
+                BatchLoss(None, "mean"),
+            )
+            job = self._make_job(CoupledJob, "step_coupled", inventory, checked, loss)
+            job.use(embed_fn, loss_fn, for_loss, self._machine.counts)
+            self._driver.begin(job, name)
+        return self._driver.run()
 
     def map(
         self,
@@ -297,11 +320,9 @@ class Tuner:
         It returns None if the policy skips the batch. With `output_device=None`, outputs stay
         where they are.
         """
-        inventory = self._take_inventory()
-        checked = self._check_batch(batch, split, samples, size)
-        return (
-            Driver(MapJob(self._context, inventory, checked, fn, output_device)).run(name).outputs
-        )
+        cutting = batch, split, samples, size
+        self._begin_map(name, cutting, BatchLoss(None, "mean"), output_device).function = fn
+        return self._driver.run().outputs
 
     def verify(
         self,
@@ -317,10 +338,12 @@ class Tuner:
     ) -> Verdict:
         """Tells whether slicing changes the gradient of `step` with these arguments. It changes
         nothing itself."""
+        self._driver.make_idle()
         inventory = self._take_inventory()
         checked = Batch(batch, split, samples, size, copies=True)
-        job = VerifyJob(self._context, inventory, checked, loss_fn, weight, reduction)
-        if Driver(job).run(name).skipped:
+        job = VerifyJob(inventory, checked, self._rollback, loss_fn, weight, reduction)
+        self._driver.begin(job, name)
+        if self._driver.run().skipped:
             raise Error("no memory to verify even the smallest slices")
         return max(job.verdicts, key=lambda verdict: verdict.error)
 
@@ -338,10 +361,12 @@ class Tuner:
     ) -> DrillReport:
         """Runs forward and backward without a fault, and again after a rollback, and names the
         state that was not rolled back. Only that state is changed."""
+        self._driver.make_idle()
         inventory = self._take_inventory()
         checked = Batch(batch, split, samples, size, copies=True)
-        job = DrillJob(self._context, inventory, checked, loss_fn, weight, reduction, self._model)
-        Driver(job).run(name)
+        job = DrillJob(inventory, checked, self._rollback, loss_fn, weight, reduction, self._model)
+        self._driver.begin(job, name)
+        self._driver.run()
         if job.report is None:
             raise Error("no memory to drill even the smallest slices")
         return job.report
@@ -349,20 +374,20 @@ class Tuner:
     def interrupt(self) -> None:
         """Makes the running call roll back before its next slice, or end its wait, and raise
         Interrupted; or else the next call. Safe in a signal handler and from any thread."""
-        self._context.is_interrupted = True
+        self._driver.is_interrupted = True
 
     def state_dict(self) -> dict[str, Any]:
         """What the tuner has counted and learned, as plain numbers, lists and dicts."""
         return {
             "version": STATE_VERSION,
-            "jobs": self._context.machine.export_jobs(),
-            "overflows": self._context.updater.overflows,
-            "copies_slices": self._context.copies_slices,
+            "jobs": self._machine.export_jobs(),
+            "overflows": self._updater.overflows,
+            "copies_slices": self._batches.copies_slices,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Sizes are hints, and are learned again if memory differs. Bad state changes nothing."""
-        self._check_idle()
+        self._driver.make_idle()
         version = state.get("version") if isinstance(state, Mapping) else None
         if version != STATE_VERSION:
             raise OptionError(
@@ -371,9 +396,9 @@ class Tuner:
             )
         try:
             overflows, copies_slices = int(state["overflows"]), bool(state["copies_slices"])
-            self._context.machine.import_jobs(state["jobs"])
+            self._machine.import_jobs(state["jobs"])
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise OptionError(f"the tuner's state_dict is damaged: {error}") from None
-        self._context.updater.overflows = overflows
-        self._context.copies_slices = copies_slices
-        self._context.signature = None
+        self._updater.overflows = overflows
+        self._batches.copies_slices = copies_slices
+        self._changes.trust_next_model()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._errors import BatchError, EmptyBatch
+from .._errors import BatchError, EmptyBatch, logger
 from .._markers import PerSample, Whole
 from .nest import (
     MAX_DEPTH,
@@ -26,6 +26,7 @@ MAX_NODES = 1_000_000
 _WATCHED_IN_WHOLE = 64
 # Tensors made in inference mode have none.
 _NO_VERSION = -1
+_ONLY_TENSORS = {torch.Tensor}
 
 _WAYS_OUT = (
     "wrap what every slice needs in batchfit.Whole, or a list of samples in batchfit.PerSample, "
@@ -33,20 +34,13 @@ _WAYS_OUT = (
 )
 
 
-def _is_tuple_of_tensors(value: Any) -> bool:
-    """What a DataLoader usually gives, and worth a short way past the other checks."""
-    return type(value) in (tuple, list) and len(value) > 0 and type(value[0]) is torch.Tensor
+def _is_flat(value: Any) -> bool:
+    """A tuple of tensors is what a DataLoader usually gives, and worth a short way."""
+    return type(value) in (tuple, list) and set(map(type, value)) == _ONLY_TENSORS
 
 
 def _is_list_of_samples(value: Any) -> bool:
     return is_plain_sequence(value) and len(value) > 0 and all(map(is_scalar, value))
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    try:
-        return tensor._version
-    except RuntimeError:
-        return _NO_VERSION
 
 
 class Batch:
@@ -63,9 +57,19 @@ class Batch:
         self._lengths: dict[int, Path] = {}
         # Each with its version, its path, and whether every slice sees all of it.
         self.tensors: list[tuple[torch.Tensor, int, Path, bool]] = []
-        self._survey(data, ())
+        self._is_flat = _is_flat(data)
+        if self._is_flat:
+            for key, tensor in enumerate(data):
+                self._survey_tensor(tensor, (key,), False)
+        else:
+            self._survey(data, ())
         self.samples = self._count_samples(samples)
         self.size = self._bytes // self.samples if size is None else operator.index(size)
+
+    @staticmethod
+    def of_nothing() -> "Batch":
+        """For a call without samples. The machine still needs one slice."""
+        return Batch(None, lambda *_: None, 1, 0, False)
 
     def _survey(self, value: Any, path: Path) -> None:
         self._nodes += 1
@@ -76,9 +80,6 @@ class Batch:
                 f"the batch is nested deeper than {MAX_DEPTH} levels, has over {MAX_NODES:,} parts "
                 f"or holds itself, at {spell('batch', path[:4])}...; flatten it, or {_WAYS_OUT}"
             )
-        elif _is_tuple_of_tensors(value):
-            for key, child in enumerate(value):
-                self._survey(child, (*path, key))
         elif isinstance(value, Whole):
             # It may be anything, of any size, so only the tensors at its top are watched.
             for _, inner in islice(
@@ -110,20 +111,31 @@ class Batch:
         lengths.setdefault(len(marked.items), path)
 
     def _survey_tensor(self, tensor: torch.Tensor, path: Path, shared: bool) -> None:
-        is_usual = tensor.layout is torch.strided and not tensor.is_nested
-        if not (is_usual or shared or tensor.is_sparse or self._split):
+        samples = None
+        if shared:
+            pass
+        elif tensor.layout is torch.strided and not tensor.is_nested:
+            if shape := tensor.shape:
+                samples = shape[0]
+                self._bytes += tensor.nbytes
+        elif tensor.is_sparse or self._split:
+            samples = tensor.size(0)
+            self._bytes += tensor.numel() * tensor.element_size()
+        else:
             raise BatchError(
                 f"cannot cut {spell('batch', path)}, a nested or compressed tensor; {_WAYS_OUT}"
             )
-        shape: tuple[int, ...] = () if shared else tensor.shape if is_usual else (tensor.size(0),)
-        version, shared = _version_of(tensor), not shape
-        self.tensors.append((tensor, version, path, shared))
-        self._copies = self._copies or version == _NO_VERSION
-        if not shared:
-            self._lengths.setdefault(shape[0], path)
-            self._bytes += tensor.nbytes if is_usual else tensor.numel() * tensor.element_size()
+        if samples is not None and samples not in self._lengths:
+            self._lengths[samples] = path
+        try:
+            version = tensor._version
+        except RuntimeError:
+            version, self._copies = _NO_VERSION, True
+        self.tensors.append((tensor, version, path, samples is None))
 
     def _count_samples(self, given: int | None) -> int:
+        if given is None and len(self._lengths) == 1 and 0 not in self._lengths:
+            return next(iter(self._lengths))
         claims = self._lengths if given is None or self._split is None else {}
         if given is not None:
             given = operator.index(given)
@@ -144,21 +156,27 @@ class Batch:
 
     def cut(self, first: int, count: int) -> Any:
         """Containers are always new, so a function may pop from them."""
-        if self._split is None:
-            return self._cut(self.data, first, count)
-        return self._own(self._split(self.data, first, count), 0)
+        if self._split is not None:
+            return self._own(self._split(self.data, first, count), 0)
+        if self._is_flat:
+            return type(self.data)([self._cut_tensor(each, first, count) for each in self.data])
+        return self._cut(self.data, first, count)
+
+    def whole(self) -> Any:
+        return self.cut(0, self.samples)
+
+    def _cut_tensor(self, tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
+        if count < self.samples and tensor.dim() > 0:
+            narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
+            tensor = narrow(0, first, count)
+        elif tensor.dtype.is_floating_point and not tensor.requires_grad:
+            # A function that asks for its input's gradient must not mark the caller's tensor.
+            tensor = tensor.detach()
+        return tensor.clone() if self._copies else tensor
 
     def _cut(self, value: Any, first: int, count: int) -> Any:
         if isinstance(value, torch.Tensor):
-            if count < self.samples and value.dim() > 0:
-                narrow = value.narrow_copy if value.is_sparse else value.narrow
-                value = narrow(0, first, count)
-            elif value.dtype.is_floating_point and not value.requires_grad:
-                # A function that asks for its input's gradient must not mark the caller's tensor.
-                value = value.detach()
-            return value.clone() if self._copies else value
-        if _is_tuple_of_tensors(value):
-            return type(value)([self._cut(child, first, count) for child in value])
+            return self._cut_tensor(value, first, count)
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH - 1) if self._copies else value.value
         if isinstance(value, PerSample):
@@ -183,7 +201,11 @@ class Batch:
 
     def find_edit(self, shared_only: bool = False) -> Path | None:
         for tensor, version, path, shared in self.tensors:
-            if _version_of(tensor) != version and (shared or not shared_only):
+            if (
+                version != _NO_VERSION
+                and tensor._version != version
+                and (shared or not shared_only)
+            ):
                 return path
         return None
 
@@ -199,3 +221,18 @@ class Batch:
     def describe(self) -> str:
         shapes = [f"{spell('batch', p)} {tuple(t.shape)}" for t, _, p, _ in self.tensors[:8]]
         return ", ".join(shapes) or "no tensors"
+
+
+class Batches:
+    """Slices are views, until a function has been seen to edit one."""
+
+    def __init__(self) -> None:
+        self.copies_slices = False
+
+    def check(self, data: Any, split: Split | None, samples: int | None, size: int | None) -> Batch:
+        return Batch(data, split, samples, size, self.copies_slices)
+
+    def notice_edits(self, batch: Batch) -> None:
+        if not self.copies_slices and batch.find_edit() is not None:
+            self.copies_slices = True
+            logger.info("the function edits its slice in place, so it gets copies from now on")

@@ -13,6 +13,7 @@ Weight = WeightFn | Mapping[str, WeightFn] | None
 
 # A loss with no terms is one term of this name, and a single weight function is filed under it.
 UNNAMED = ""
+_ONLY_UNNAMED = {UNNAMED}
 
 NO_GRAPH = (
     "the loss has no graph, so there is no gradient; look for torch.no_grad(), .item() or "
@@ -27,10 +28,14 @@ def unpack(returned: Any) -> tuple[Mapping[str, Any], Any]:
     outputs = None
     if isinstance(returned, (tuple, list)) and len(returned) == 2:
         returned, outputs = returned
+    return terms_of(returned), outputs
+
+
+def terms_of(loss: Any) -> Mapping[str, Any]:
     # Hugging Face's outputs are mappings too, but not of terms.
-    if hasattr(returned, "to_tuple"):
-        returned = getattr(returned, "loss", None)
-    return returned if isinstance(returned, Mapping) else {UNNAMED: returned}, outputs
+    if hasattr(loss, "to_tuple"):
+        loss = getattr(loss, "loss", None)
+    return loss if isinstance(loss, Mapping) else {UNNAMED: loss}
 
 
 def _check_term(name: str, term: Any) -> torch.Tensor:
@@ -96,6 +101,8 @@ class BatchLoss:
         self._shares_seen: dict[str, float] = {}
         self._has_graph = False
         self._has_weight = False
+        self.needs_graph = True
+        """False once the caller has run backward itself."""
 
     def shares_of(self, data: Any, whole: Callable[[], Any] | None) -> dict[str, float]:
         """This slice's part of each weight. `whole` gives the batch, if that is more."""
@@ -109,19 +116,22 @@ class BatchLoss:
             self._shares_seen[name] = self._shares_seen.get(name, 0) + share
         return shares
 
+    def share_of(self, name: str, shares: dict[str, float], sample_share: float) -> float:
+        return 1.0 if self._is_sum else shares.get(name, shares.get(UNNAMED, sample_share))
+
     def add(
         self, terms: Mapping[str, Any], shares: dict[str, float], sample_share: float
     ) -> torch.Tensor | None:
         """Gives what to differentiate, or None if nothing of weight has a graph."""
         for name, share in shares.items():
-            if name != UNNAMED and name not in terms and share > 0:
+            if name != UNNAMED and name not in terms and share > 0 and (terms or self.needs_graph):
                 raise BatchError(
                     f"weight names {name!r}, but the loss has no such term; return it in a dict"
                 )
         objective = None
         for name, given in terms.items():
             term = _check_term(name, given)
-            share = 1.0 if self._is_sum else shares.get(name, shares.get(UNNAMED, sample_share))
+            share = self.share_of(name, shares, sample_share)
             # Its mean is 0 / 0, which a factor of 0 would not cancel.
             if share == 0:
                 self.terms.setdefault(name, term.new_zeros(()))
@@ -138,16 +148,24 @@ class BatchLoss:
         self._has_graph = self._has_graph or objective is not None
         return objective
 
-    def finish(self) -> torch.Tensor:
-        if not self.terms or (self._has_weight and not self._has_graph):
+    def check(self) -> None:
+        """After the last slice."""
+        if self.needs_graph and (not self.terms or (self._has_weight and not self._has_graph)):
             raise BatchError(NO_GRAPH)
-        for name, total in (self._totals or {}).items():
-            own = (self._own_totals or self._totals or {})[name] / (total or 1)
+        if not self._totals:
+            return
+        for name, total in self._totals.items():
+            own = (self._own_totals or self._totals)[name] / (total or 1)
             if abs(self._shares_seen[name] - own) > 1e-3 * (own or 1):
                 times = self._shares_seen[name] / (own or 1)
                 raise BatchError(
                     f"the slices' weights add up to {times:.4g} times the whole batch's; weight "
                     "must be a count or a sum over samples, not a mean"
                 )
+
+    def total(self) -> tuple[torch.Tensor | None, dict[str, torch.Tensor]]:
+        """The loss, if any was given, and its terms, if they have names."""
+        if self.terms.keys() <= _ONLY_UNNAMED:
+            return self.terms.get(UNNAMED), {}
         first, *others = self.terms.values()
-        return sum(others, first)
+        return sum(others, first), {} if UNNAMED in self.terms else self.terms

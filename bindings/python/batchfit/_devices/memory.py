@@ -44,6 +44,9 @@ class Devices:
     """The accelerators that hold the model. With none, every method is cheap."""
 
     def __init__(self, accelerators: Sequence[torch.device]) -> None:
+        self.use(accelerators)
+
+    def use(self, accelerators: Sequence[torch.device]) -> None:
         self.accelerators = accelerators
         self._cuda = [device for device in accelerators if device.type == "cuda"]
         self._flushes = self._count_flushes()

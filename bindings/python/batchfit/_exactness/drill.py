@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from .._data.batch import Batch
 from .._data.loss import BatchLoss, Weight, unpack
 from .._inventory import Inventory
 from .._results import DrillReport
 from .._rollback.gradients import gradients_set_aside
-from .._step.context import Context
+from .._rollback.rollback import Rollback
 from .._step.jobs import Job
 from .distance import Gradient, distance, widen
 from .traces import find_changes, take_fingerprints
@@ -27,15 +25,15 @@ class DrillJob(Job):
 
     def __init__(
         self,
-        context: Context,
         inventory: Inventory,
         batch: Batch,
+        rollback: Rollback,
         loss_fn: Callable[[Any], Any],
         weight: Weight,
         reduction: str,
         model: Any,
     ) -> None:
-        super().__init__(context, inventory, batch)
+        super().__init__(inventory, batch, rollback)
         self._loss_fn = loss_fn
         self._loss = BatchLoss(weight, reduction)
         self._roots = [("model", model), ("loss_fn", loss_fn)]
@@ -51,24 +49,22 @@ class DrillJob(Job):
             if objective is not None:
                 objective.backward()
             computed = [widen(leaf) for leaf in self._leaves]
-        self.context.devices.synchronise()
-        torch.clear_autocast_cache()
-        self.roll_back()
-        if self.context.on_roll_back is not None:
-            self.context.on_roll_back()
+        self.rollback.settle()
+        self.rollback.restore()
+        self.rollback.announce()
         return computed
 
-    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
-        if index > 0:
+    def run_slice(self) -> None:
+        if self.index > 0:
             return
         start = take_fingerprints(self._roots)
-        clean = self._run_and_roll_back(count)
+        clean = self._run_and_roll_back(self.count)
         between = take_fingerprints(self._roots)
-        retried = self._run_and_roll_back(count)
+        retried = self._run_and_roll_back(self.count)
         # What is only filled in on first use, such as a cache, shows in neither comparison.
         traces = find_changes(start, between, True) + find_changes(
             between, take_fingerprints(self._roots), False
         )
-        tolerance = _GPU_TOLERANCE if self.context.devices.accelerators else _TOLERANCE
+        tolerance = _GPU_TOLERANCE if self.inventory.accelerators() else _TOLERANCE
         same_gradient = distance(clean, [retried], [1]) <= tolerance
         self.report = DrillReport(tuple(dict.fromkeys(traces)), same_gradient)

@@ -13,7 +13,7 @@ from .._errors import BatchError
 from .._inventory import Inventory
 from .._results import Verdict
 from .._rollback.gradients import gradients_set_aside
-from .._step.context import Context
+from .._rollback.rollback import Rollback
 from .._step.jobs import Job
 from .distance import Gradient, best_factors, distance, widen
 
@@ -47,14 +47,14 @@ class VerifyJob(Job):
 
     def __init__(
         self,
-        context: Context,
         inventory: Inventory,
         batch: Batch,
+        rollback: Rollback,
         loss_fn: Callable[[Any], Any],
         weight: Weight,
         reduction: str,
     ) -> None:
-        super().__init__(context, inventory, batch)
+        super().__init__(inventory, batch, rollback)
         self._loss_fn = loss_fn
         self._new_loss: Callable[[], BatchLoss] = lambda: BatchLoss(weight, reduction)
         self._least = self.min_slice
@@ -66,7 +66,7 @@ class VerifyJob(Job):
         self._width = min((leaf.real.element_size() for leaf in self._leaves), default=4)
         self.verdicts: list[Verdict] = []
 
-    def run_slice(self, first: int, count: int, index: int, slices: int) -> None:
+    def run_slice(self) -> None:
         # Dropout draws other masks for other slices, which is harmless but would hide all else.
         dropouts = [m for m in self.inventory.modules if isinstance(m, _DropoutNd) and m.training]
         hooks = [
@@ -78,14 +78,14 @@ class VerifyJob(Job):
             for dropout in dropouts:
                 dropout.training = False
             with gradients_set_aside(self._leaves):
-                self.verdicts.append(self._judge(first, count))
+                self.verdicts.append(self._judge(self.first, self.count))
         finally:
             for hook in hooks:
                 hook.remove()
             for dropout in dropouts:
                 dropout.training = True
-        self.context.devices.synchronise()
-        self.roll_back()
+        self.rollback.settle()
+        self.rollback.restore()
 
     def _note_width(self, _module: object, _inputs: object, output: torch.Tensor) -> None:
         self._width = min(self._width, output.real.element_size())
@@ -95,8 +95,7 @@ class VerifyJob(Job):
         first, samples = cuts[0][0], sum(count for _, count in cuts)
         loss, parts = self._new_loss(), []
         for start, count in cuts:
-            self.context.devices.synchronise()
-            self.context.state.restore_all_but_random()
+            self.rollback.restore_all_but_random()
             for leaf in self._leaves:
                 leaf.grad = None
             data = self.batch.cut(start, count)
@@ -105,7 +104,7 @@ class VerifyJob(Job):
             if objective is not None:
                 objective.backward()
             parts.append([widen(leaf) for leaf in self._leaves])
-        loss.finish()
+        loss.check()
         return parts
 
     def _judge(self, first: int, count: int) -> Verdict:
@@ -113,7 +112,7 @@ class VerifyJob(Job):
         (whole,) = self._differentiate([(first, count)])
         parts = self._differentiate([(first, head), (first + head, count - head)])
         tolerance = _TOLERANCES.get(self._width, _TOLERANCES[2])
-        if self._width == 4 and self.context.devices.accelerators:
+        if self._width == 4 and self.inventory.accelerators():
             tolerance = _GPU_TOLERANCE
         error = distance(whole, parts, [1, 1])
         if error <= tolerance:

@@ -1,2 +1,4 @@
-"""Data-parallel steps. No collective runs where a fault can strike: each rank recovers its own
-slices, and the ranks meet on the CPU before and after whatever they do together."""
+"""One object for each way of training, so that a step has no branch on it.
+
+No collective runs where a fault can strike: each rank recovers its own slices, and the ranks come
+to a sync point on the CPU before and after whatever they do together."""

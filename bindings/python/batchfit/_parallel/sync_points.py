@@ -34,7 +34,6 @@ class SyncPoints:
         self.rank, self.count = channel.rank, channel.count
         self.program = 0
         """Stands for the model and the kind of call, which must be the same on all ranks."""
-        self.owes_vote = False
         self.reasons: dict[int, str] = {}
         self._verdict: list[Ballot] | None = None
 
@@ -102,13 +101,17 @@ class SyncPoints:
         verdict, self._verdict = self._verdict, None
         return verdict or self._hold(SyncPoint.VOTE, vote, reason, wishes, layout)
 
+    def withdraw(self, error: BaseException) -> None:
+        """Leaves a call in which the others expect a vote."""
+        self.vote((_core.FAILED, False, False), summarise(error), 0, 0)
+
     @contextmanager
     def attending(self) -> Iterator[None]:
-        """Around a call that the others make too, so that no error leaves them waiting."""
-        self.owes_vote, self.reasons, self._verdict = True, {}, None
+        """Around the start of a call that the others make too, so that no error leaves them
+        waiting. From then on, the machine knows whether a vote is owed."""
+        self.reasons, self._verdict = {}, None
         try:
             yield
         except BaseException as error:
-            if self.owes_vote:
-                self.vote((_core.FAILED, False, False), summarise(error), 0, 0)
+            self.withdraw(error)
             raise

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -34,6 +35,18 @@ def find_wrappers(models: Sequence[nn.Module]) -> list[DistributedDataParallel]:
                 "module and sums the gradients itself, and would leave that out"
             )
     return wrappers
+
+
+def find_group(wrappers: Sequence[DistributedDataParallel], given: Any) -> Any:
+    if given is not None and not (dist.is_available() and isinstance(given, dist.ProcessGroup)):
+        raise OptionError(
+            "process_group must be a group that this process is in, such as "
+            f"torch.distributed.group.WORLD, not a {type(given).__name__}"
+        )
+    groups = [wrapper.process_group for wrapper in wrappers] + ([] if given is None else [given])
+    if len({tuple(dist.get_process_group_ranks(group)) for group in groups}) > 1:
+        raise OptionError("the models and process_group must all span the same ranks")
+    return groups[-1] if groups else None
 
 
 def shares_buffers(wrapper: DistributedDataParallel) -> bool:

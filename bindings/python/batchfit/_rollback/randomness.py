@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._classify import classify
+from .._devices.generators import cuda_generators
 from .._errors import logger
 
 Restore = Callable[[], object]
@@ -101,8 +102,7 @@ class Randomness:
         ]
         if numpy_random := sys.modules.get("numpy.random"):
             restores.append(self._save_numpy(numpy_random))
-        # The tuple is empty until CUDA is in use, and reading a generator opens no device.
-        for generator in torch.cuda.default_generators:
+        for generator in cuda_generators():
             restores.append(_save_torch(generator))
         for device in accelerators:
             if device.type == "cuda":

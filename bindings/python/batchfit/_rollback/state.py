@@ -68,10 +68,10 @@ class StepState:
         return self._randomness.save(accelerators, self._generators)
 
     def save(self, inventory: Inventory, accelerators: Sequence[torch.device]) -> None:
-        self._random_state = self.save_random(accelerators)
-        self._bindings = list(map(_Bindings, inventory.buffered))
+        self._random_state = self._randomness.save(accelerators, self._generators)
         try:
-            if self._bindings:
+            if inventory.buffered:
+                self._bindings = list(map(_Bindings, inventory.buffered))
                 buffers = [value for each in self._bindings for value in each.buffers.values()]
                 self._buffers.save([value for value in buffers if value is not None])
             if self._others:
@@ -100,7 +100,10 @@ class StepState:
             restore()
 
     def release(self) -> None:
-        self._bindings, self._state_dicts, self._random_state = [], [], []
-        self._buffers.release()
+        self._random_state = []
+        if self._bindings:
+            self._bindings = []
+            self._buffers.release()
         if self._others:
+            self._state_dicts = []
             self._tracked.release()

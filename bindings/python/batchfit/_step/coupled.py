@@ -2,83 +2,60 @@
 Learning Batch Size under Memory Limited Setup"."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import Any
 
 import torch
 
-from .._data.batch import Batch
-from .._data.loss import NO_GRAPH, BatchLoss, unpack
-from .._data.nest import MAX_DEPTH, entries_of, rebuild
+from .._data.embeddings import map_tensors, tensors_of
+from .._data.loss import NO_GRAPH, unpack
 from .._errors import BatchError
-from .._inventory import Inventory
 from .._rollback.randomness import Restore
-from .context import Context
-from .jobs import GradientJob
-
-_WAY_OUT = (
-    "return only tensors with one row for each sample, one for each view, and compute the rest in "
-    "the loss function"
-)
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = 0) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    entries = entries_of(value)
-    if entries is not None and depth < MAX_DEPTH:
-        return rebuild(value, [map_tensors(child, change, depth + 1) for _, child in entries])
-    if value is None:
-        return None
-    raise BatchError(f"the embeddings hold a {type(value).__name__}; {_WAY_OUT}")
-
-
-def _tensors_of(embeddings: Any, count: int) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-
-    def check(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.shape[:1] != (count,):
-            shape = tuple(tensor.shape)
-            raise BatchError(f"an embedding of {count} samples has shape {shape}; {_WAY_OUT}")
-        found.append(tensor)
-        return tensor
-
-    map_tensors(embeddings, check)
-    return found
+from .gradients import GradientJob
+from .jobs import UNCHANGED
 
 
 class CoupledJob(GradientJob):
     """The first slice's turn also embeds every slice without a graph, and differentiates the loss.
     Each turn then runs its own slice again, and sends that gradient back through it."""
 
-    def __init__(
+    def use(
         self,
-        context: Context,
-        inventory: Inventory,
-        batch: Batch,
         embed_fn: Callable[[Any], Any],
         loss_fn: Callable[[Any, Any], Any],
         for_loss: Callable[[Any], Any] | None,
+        counts: Callable[[], tuple[int, ...]],
     ) -> None:
-        super().__init__(context, inventory, batch, loss_fn, BatchLoss(None, "mean"), updates=True)
+        """`counts` gives those of all slices of the running attempt."""
         self._embed_fn = embed_fn
-        self.for_loss = for_loss
+        self._loss_fn = loss_fn
+        self._for_loss = for_loss or (lambda data: data)
+        self._counts = counts
         self._has_graph = False
         self._random_states: list[list[Restore]] = []
         # For each tensor of the embeddings, the gradient of each slice's rows.
         self._gradients: list[tuple[torch.Tensor, ...] | None] = []
 
-    def differentiate(self, first: int, count: int, index: int, slices: int) -> None:
+    def open_slice(self) -> None:
+        self.begin_gradients()
+
+    def around_slice(self) -> AbstractContextManager[object]:
+        """The first turn runs every slice, so BatchNorm ages inside it."""
+        return UNCHANGED
+
+    def run_slice(self) -> None:
+        first, count, index, slices = self.first, self.count, self.index, self.slices
         if slices == 1:
             embeddings = self._embed_fn(self.batch.cut(first, count))
-            _tensors_of(embeddings, count)
-            objective = self.weigh(embeddings)
+            tensors_of(embeddings, count)
+            objective = self._take_loss(embeddings)
             del embeddings
             self.backward(objective)
             return
         if index == 0:
             self._differentiate_loss()
-        with self.aging(index, slices):
+        with self.aging.by_slice(self.inventory.batch_norms, index, slices):
             self._replay(first, count, index)
         if index == slices - 1:
             self._restore_random(slices)
@@ -86,18 +63,14 @@ class CoupledJob(GradientJob):
             if not self._has_graph:
                 raise BatchError(NO_GRAPH)
 
-    def weigh(self, embeddings: Any) -> torch.Tensor | None:
-        data = self.batch.cut(0, self.batch.samples)
-        terms, outputs = unpack(
-            self.loss_fn(embeddings, data if self.for_loss is None else self.for_loss(data))
-        )
-        self.keep_outputs(outputs, self.batch.samples, 0, 1)
-        return self.loss.add(terms, {}, 1)
+    def _take_loss(self, embeddings: Any) -> torch.Tensor | None:
+        embeddings, data, samples, share = self.sharing.join(embeddings, self.batch, self._for_loss)
+        terms, outputs = unpack(self._loss_fn(embeddings, data))
+        self.keep_outputs(outputs, samples, 0, 1)
+        return self.loss.add(terms, {}, share)
 
     def _save_random(self) -> None:
-        self._random_states.append(
-            self.context.state.save_random(self.context.devices.accelerators)
-        )
+        self._random_states.append(self.rollback.save_random())
 
     def _restore_random(self, index: int) -> None:
         for restore in self._random_states[index]:
@@ -105,21 +78,20 @@ class CoupledJob(GradientJob):
 
     def _embed_all(self) -> tuple[Any, list[list[torch.Tensor]]]:
         """Gives one slice's embeddings, for their structure, and every slice's tensors."""
-        counts = self.context.machine.counts()
+        counts = self._counts()
         parts = []
         with torch.no_grad():
             for index, (end, count) in enumerate(zip(accumulate(counts), counts, strict=True)):
                 self._save_random()
-                with self.aging(index, len(counts)):
+                with self.aging.by_slice(self.inventory.batch_norms, index, len(counts)):
                     embeddings = self._embed_fn(self.batch.cut(end - count, count))
                 # A view, such as one token's row, would keep the whole activation alive.
                 embeddings = map_tensors(embeddings, torch.clone)
-                parts.append(_tensors_of(embeddings, count))
+                parts.append(tensors_of(embeddings, count))
         # Autocast would reuse the weights that it has just cast without a graph.
         torch.clear_autocast_cache()
         self.batch.refuse_edited()
-        self.context.devices.synchronise()
-        self.context.state.restore_all_but_random()
+        self.rollback.restore_all_but_random()
         return embeddings, parts
 
     def _differentiate_loss(self) -> None:
@@ -132,18 +104,18 @@ class CoupledJob(GradientJob):
         del parts, columns
         remaining = iter(joined)
         # A leaf could not be edited in place, as the embeddings of a whole batch can.
-        self.backward(self.weigh(map_tensors(like, lambda _: next(remaining).clone())))
+        self.backward(self._take_loss(map_tensors(like, lambda _: next(remaining).clone())))
         self._has_graph = any(p.grad is not None for p in self.inventory.parameters)
         self.batch.refuse_edited()
         self._save_random()
-        counts = self.context.machine.counts()
+        counts = self._counts()
         self._gradients = [
             None if each.grad is None else each.grad.split(counts) for each in joined
         ]
 
     def _replay(self, first: int, count: int, index: int) -> None:
         self._restore_random(index)
-        tensors = _tensors_of(self._embed_fn(self.batch.cut(first, count)), count)
+        tensors = tensors_of(self._embed_fn(self.batch.cut(first, count)), count)
         pairs = [
             (tensor, gradient[index])
             for tensor, gradient in zip(tensors, self._gradients, strict=True)

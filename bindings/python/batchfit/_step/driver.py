@@ -1,206 +1,236 @@
-"""Carries out the state machine's actions for one job. It decides nothing."""
+"""Carries out the state machine's actions. It decides nothing.
 
-import inspect
+The life of a call. `begin` starts it. `advance` carries actions out until a slice is due, and stops
+there. Whoever drives the call runs that slice's forward and backward inside `around_slice`, and
+tells `end_slice` how it went. When `advance` finds no more slices, `conclude` gives the result or
+raises. `run` is that loop for a job that has its own function, and attempts.py hands the same loop
+to the caller.
+
+All of it but `begin` happens inside `with driver`, and an exception that leaves that block abandons
+the call. Between two such blocks the call is paused, and its owner may never come back. So a paused
+call can be abandoned too: by its owner's finaliser, or at the latest by the tuner's next call.
+"""
+
 import logging
 import math
 import time
-import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from .. import _core
-from .._classify import causes, classify
-from .._devices.garbage import Collector
-from .._devices.memory import flush_autograd, read_refusal
-from .._errors import (
-    Error,
-    GaveUp,
-    Interrupted,
-    OptionError,
-    Overruled,
-    TornUpdate,
-    logger,
-    summarise,
-)
-from .._parallel.wrappers import bypassing
+from .._classify import classify
+from .._data.batch import Batches
+from .._devices.memory import Devices
+from .._errors import Error, OptionError, TornUpdate, logger, summarise
 from .._results import Result
-from .jobs import Job, MapJob
+from .._update.updater import Updater
+from .failures import Failures
+from .jobs import Job
 from .machine import log_messages
+from .reclaim import Reclaimer
 
-_FOREIGN_ERRORS = {_core.TORN_UPDATE: TornUpdate, _core.INTERRUPTED: Interrupted}
 _NAP_SECONDS = 0.05
-_STATUSES = {
-    "out_of_memory": _core.OUT_OF_MEMORY,
-    "too_large": _core.TOO_LARGE,
-    "device_lost": _core.DEVICE_LOST,
-}
-
-
-def _drop_frames(error: BaseException) -> None:
-    """A traceback holds the failed attempt's activations. Where it led stays, as text."""
-    if hasattr(error, "add_note") and not getattr(error, "__notes__", None):
-        error.add_note(
-            "Raised at:\n" + "".join(traceback.format_tb(error.__traceback__, -8)).rstrip()
-        )
-    for cause in causes(error):
-        traceback.clear_frames(cause.__traceback__)
-        cause.__traceback__ = cause.__context__ = None
+# In place of an action: the slice is open, and its outcome is still to be reported.
+_IN_SLICE = -1
+_LEFT_EARLY = "the loop over tuner.attempts was left before its end, so the step was rolled back"
 
 
 class Driver:
-    """The method for each action reports its outcome, and gives the next action."""
+    """Runs one call at a time. Each action's method reports the outcome, and gives the next action.
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._context = job.context
-        self._machine = job.context.machine
-        self._first_fault: BaseException | None = None
-        self._error: BaseException | None = None
-        self._is_dirty = False
-        self._is_retry = False
-        self._update_faults = 0
-        self._collector = Collector()
+    Attributes:
+        is_interrupted: Set from any thread or signal handler, and cleared when it takes effect.
+    """
 
-    def run(self, name: str) -> Result:
-        job, context = self._job, self._context
-        if context.devices.check_for_capture():
+    _job: Job
+
+    def __init__(
+        self,
+        machine: _core.Machine,
+        messages: list[tuple[int, str]],
+        devices: Devices,
+        updater: Updater,
+        batches: Batches,
+        failures: Failures,
+        reclaimer: Reclaimer,
+        bypassing: Callable[[bool], AbstractContextManager[None]],
+    ) -> None:
+        self._machine = machine
+        self._messages = messages
+        self._devices = devices
+        self._updater = updater
+        self._batches = batches
+        self._failures = failures
+        self._reclaimer = reclaimer
+        self._bypassing = bypassing
+        self._bypass: AbstractContextManager[None] = nullcontext()
+        self._watches_peak = machine.settings()["watches_peak"]
+        self._has_job = self._is_busy = self._is_dirty = self._is_retry = False
+        self._action = _core.FINISH
+        self.is_interrupted = False
+
+    def is_running(self, job: Job) -> bool:
+        return self._has_job and self._job is job
+
+    def make_idle(self) -> None:
+        if self._is_busy:
+            raise Error("the tuner is in the middle of a step; use a second tuner inside it")
+        if self._has_job:
+            self.abandon(self._job)
+
+    def begin(self, job: Job, name: str) -> None:
+        if self._devices.check_for_capture():
             raise Error("a CUDA graph is being captured, where a fault cannot be rolled back")
+        batch, across_ranks = job.batch, job.sharing.across_ranks
         try:
-            action = self._machine.begin(
-                name,
-                job.batch.samples,
-                job.batch.size,
-                job.min_slice,
-                job.evaluates,
-                job.sharing is not None,
+            self._action = self._machine.begin(
+                name, batch.samples, batch.size, job.min_slice, job.evaluates, across_ranks
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
-        context.is_running = True
+        self._reclaimer.begin()
+        self._is_dirty = self._is_retry = False
+        self._job, self._has_job = job, True
+
+    def run(self) -> Result:
+        job = self._job
+        with self:
+            while self.advance():
+                try:
+                    with self.around_slice():
+                        job.run_slice()
+                except BaseException as error:
+                    self.end_slice(error)
+                else:
+                    self.end_slice(None)
+            return self.conclude()
+
+    def __enter__(self) -> None:
+        self._bypass = self._bypassing(self._job.runs_backward)
+        self._bypass.__enter__()
+        self._is_busy = True
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            if context.may_meet_wrappers:
-                with bypassing(context.wrappers, not isinstance(job, MapJob)):
-                    self._follow(action)
-            else:
-                self._follow(action)
-            return self._conclude()
+            if error is not None and self._has_job:
+                self._abandon(error)
+        finally:
+            self._is_busy = False
+            self._bypass.__exit__(None, None, None)
+
+    def advance(self) -> bool:
+        """Tells whether it has stopped at a slice, and not at the end."""
+        action, messages = self._action, self._messages
+        while True:
+            if messages:
+                # A wait must be seen even where logging has not been set up.
+                log_messages(messages, logging.WARNING if action == _core.WAIT else logging.DEBUG)
+            if action == _IN_SLICE or action == _core.FINISH:
+                return action == _IN_SLICE
+            self._action = action = _ACTIONS[action](self)
+
+    def around_slice(self) -> AbstractContextManager[object]:
+        """Goes around every slice's forward and backward, in every kind of call."""
+        return self._job.around_slice()
+
+    def end_slice(self, error: BaseException | None) -> bool:
+        """Tells whether the call may still commit."""
+        self._action = action = self._close_slice() if error is None else self._fail(error)
+        return action != _core.ROLL_BACK or self._failures.latest is None or self._failures.may_pass
+
+    def conclude(self) -> Result:
+        job = self._job
+        try:
+            status, attempts = self._machine.ending()
+            if status == _core.OK:
+                job.commit(self._machine.counts())
+                job.result.attempts = attempts
+                return job.result
+            if status != _core.SKIPPED:
+                self._failures.raise_for(status, job)
+            logger.warning("%s", self._failures.explain(job))
+            job.skip()
+            return Result(attempts=attempts, skipped=True)
         finally:
             self._clean_up()
 
-    def _follow(self, action: int) -> None:
-        messages, owes_vote = self._context.messages, False
+    def abandon(self, job: Job) -> None:
+        """Ends the job's call, if that is paused."""
+        if self.is_running(job) and not self._is_busy:
+            logger.warning(_LEFT_EARLY)
+            with self:
+                self._abandon(Error(_LEFT_EARLY))
+
+    def _abandon(self, error: BaseException) -> None:
+        sharing, owes_vote = self._job.sharing, False
         try:
-            while action != _core.FINISH:
-                action = _ACTIONS[action](self)
-                if messages:
-                    # A wait must be seen even where logging has not been set up.
-                    log_messages(
-                        messages, logging.WARNING if action == _core.WAIT else logging.DEBUG
-                    )
-        except BaseException as error:
-            self._machine.set_detail(summarise(error))
-            owes_vote = self._machine.abandon()
+            if self._action != _core.FINISH:
+                self._machine.set_detail(summarise(error))
+                owes_vote = self._machine.abandon()
             # Ctrl-C can strike between two actions, too.
-            if self._is_dirty and self._context.updater.undoable:
+            if self._is_dirty and self._updater.undoable:
                 self._restore()
-            raise
         finally:
-            if self._job.sharing is not None:
-                self._job.sharing.sync_points.owes_vote = owes_vote
+            try:
+                if owes_vote:
+                    sharing.withdraw(error)
+            finally:
+                self._clean_up()
 
     def _clean_up(self) -> None:
-        context = self._context
-        self._first_fault = self._error = None
-        context.state.release()
-        context.saved_gradients.release()
-        context.updater.release()
-        context.updater.undoable = True
-        context.is_running = False
+        job, self._has_job = self._job, False
+        del self._job
+        self._failures.forget()
+        job.rollback.release()
+        self._updater.release()
+        self._updater.undoable = True
         torch.clear_autocast_cache()
-        if not context.copies_slices and self._job.batch.find_edit() is not None:
-            context.copies_slices = True
-            logger.info("the function edits its slice in place, so it gets copies from now on")
-        context.updater.held_interruptions.deliver()
-
-    def _conclude(self) -> Result:
-        status, attempts = self._machine.ending()
-        if status == _core.OK:
-            self._job.finish()
-            self._job.result.attempts = attempts
-            return self._job.result
-        if status == _core.SKIPPED:
-            logger.warning("%s", self._explain())
-            return Result(attempts=attempts, skipped=True)
-        if status == _core.GAVE_UP:
-            raise GaveUp(self._explain()) from self._first_fault
-        if (blamed := self._explain_blame()) is not None:
-            raise _FOREIGN_ERRORS.get(status, Error)(blamed)
-        assert self._error is not None
-        if status == _core.TORN_UPDATE:
-            kind = type(self._error).__name__
-            message = self._machine.explain(f"the update raised {kind}")
-            logger.error("%s", message)
-            raise TornUpdate(f"{message}. update_guard='snapshot' prevents this") from self._error
-        raise self._error
-
-    def _explain_blame(self) -> str | None:
-        """If it is another rank that has ended the step."""
-        rank, sharing = self._machine.blamed_rank(), self._job.sharing
-        if rank is None or sharing is None:
-            return None
-        return self._machine.explain(sharing.sync_points.reasons.get(rank))
-
-    def _explain(self) -> str:
-        if (blamed := self._explain_blame()) is not None:
-            return blamed
-        first_line = str(self._first_fault or "made up by the drill").partition("\n")[0][:300]
-        inputs = self._job.batch.describe()
-        return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
+        self._batches.notice_edits(job.batch)
+        self._updater.held_interruptions.deliver()
 
     def _fail(self, error: BaseException) -> int:
-        kind = classify(error)
-        if kind != "other" and not self._context.saved_gradients.is_whole:
-            lost = Error("a fault struck gradients that could not be saved, so they were cleared")
-            lost.__cause__, error, kind = error, lost, "other"
-        if kind not in ("other", "device_lost"):
-            _drop_frames(error)
-            self._first_fault = self._first_fault or error
-        else:
-            self._machine.set_detail(summarise(error))
-        self._error = error
-        status = _STATUSES.get(kind, _core.FAILED)
-        return self._machine.fail(status, kind == "suspect", self._context.updater.undoable)
+        has_saved_gradients = self._job.rollback.gradients.is_whole
+        return self._failures.report(error, has_saved_gradients, self._updater.undoable)
 
     def _take_interruption(self) -> int:
-        self._context.is_interrupted = False
-        self._error = Interrupted("the step was interrupted, and rolled back")
-        return self._machine.fail(_core.INTERRUPTED, False, True)
+        self.is_interrupted = False
+        return self._failures.report_interruption()
 
     def _measure(self) -> int:
-        return self._machine.report_reading(*self._context.devices.read())
+        return self._machine.report_reading(*self._devices.read())
 
     def _prepare(self) -> int:
         self._is_dirty = False
         self._job.prepare()
         return self._machine.succeed()
 
-    def _run_slice(self) -> int:
-        first, count, index, slices = self._machine.slice()
-        devices = self._context.devices
+    def _open_slice(self) -> int:
+        job = self._job
+        job.first, job.count, job.index, job.slices = self._machine.slice()
         self._is_dirty = True
-        if self._context.is_interrupted:
+        if self.is_interrupted:
             return self._take_interruption()
         try:
-            if self._context.watches_peak and (index == 0 or self._is_retry):
-                devices.watch_peak()
+            if self._watches_peak and (job.index == 0 or self._is_retry):
+                self._devices.watch_peak()
             if self._is_retry:
                 self._is_retry = False
-                self._job.batch.refuse_edited()
-            self._job.run_slice(first, count, index, slices)
+                job.batch.refuse_edited()
+            job.open_slice()
         except BaseException as error:
             return self._fail(error)
-        self._is_dirty = not self._job.evaluates
-        return self._machine.succeed(index == slices - 1 and devices.have_flushed())
+        return _IN_SLICE if job.has_samples else self._close_slice()
+
+    def _close_slice(self) -> int:
+        job = self._job
+        try:
+            job.close_slice()
+        except BaseException as error:
+            return self._fail(error)
+        self._is_dirty = not job.evaluates
+        return self._machine.succeed(job.index == job.slices - 1 and self._devices.have_flushed())
 
     def _update(self) -> int:
         try:
@@ -208,28 +238,24 @@ class Driver:
         except BaseException as error:
             return self._fail(error)
         self._is_dirty = False
-        return self._machine.succeed(False, self._context.updater.undoable)
+        return self._machine.succeed(False, self._updater.undoable)
 
     def _agree(self) -> int:
         sharing, vote = self._job.sharing, self._machine.vote()
-        assert sharing is not None
-        error = None if vote[0] == _core.OK or isinstance(self._error, Overruled) else self._error
-        votes, redo = sharing.vote(vote, b"" if error is None else summarise(error))
-        for other in sharing.sync_points.reasons.values():
+        reason = b"" if vote[0] == _core.OK else self._failures.own_reason()
+        votes, redo = sharing.vote(vote, reason)
+        for other in sharing.reasons.values():
             self._machine.set_detail(other.encode())
         return self._machine.report_votes(votes, redo)
 
     def _restore(self) -> None:
-        context = self._context
+        rollback = self._job.rollback
         self._job.drop_attempt()
-        flush_autograd()
-        context.devices.synchronise()
-        torch.clear_autocast_cache()
-        context.updater.roll_back()
-        self._job.roll_back()
+        rollback.settle()
+        self._updater.roll_back()
+        rollback.restore()
         self._is_dirty = False
-        if context.on_roll_back is not None:
-            context.on_roll_back()
+        rollback.announce()
 
     def _roll_back(self) -> int:
         self._is_retry = True
@@ -237,59 +263,29 @@ class Driver:
             self._restore()
         except Exception as error:
             self._is_dirty = False
-            if classify(error) != "device_lost":
-                if self._context.updater.has_snapshot:
-                    raise TornUpdate(
-                        "a failed update could not be undone; reload a checkpoint"
-                    ) from error
-                raise
-            if self._error is None or classify(self._error) != "device_lost":
-                self._error = error
-            return self._machine.fail(_core.DEVICE_LOST, False, True)
+            if classify(error) == "device_lost":
+                return self._failures.report_lost_device(error)
+            if self._updater.has_snapshot:
+                raise TornUpdate(
+                    "a failed update could not be undone; reload a checkpoint"
+                ) from error
+            raise
         return self._machine.succeed()
 
     def _reclaim(self) -> int:
-        context = self._context
-        in_update, was_probe, had_fit, is_smallest = self._machine.fault()
-        self._update_faults += in_update
-        if in_update:
-            # The first fault may have been a passing one, and another update gives other bits.
-            freed_own = self._update_faults > 1 and context.updater.use_single_tensor(
-                self._job.inventory.optimizers
-            )
-        else:
-            freed_own = is_smallest and context.float32_accumulation.give_up()
-        collected = self._collector.collect(was_probe, had_fit or in_update or is_smallest)
-        emptied = context.devices.empty_caches()
-        context.devices.have_flushed()
-        reading = (*context.devices.read(), *read_refusal(self._error))
-        return self._machine.report_reading(*reading, freed_own, collected or emptied)
+        return self._reclaimer.reclaim(self._job.inventory.optimizers, self._failures.latest)
 
     def _wait(self) -> int:
         seconds = self._machine.wait_seconds()
         naps = math.ceil(seconds / _NAP_SECONDS)
         for _ in range(naps):
-            if self._context.is_interrupted:
+            if self.is_interrupted:
                 return self._take_interruption()
             time.sleep(seconds / naps)
         return self._machine.succeed()
 
     def _give_up(self) -> int:
-        callback = self._context.on_give_up
-        if callback is None:
-            return self._machine.succeed()
-        error = GaveUp(self._explain())
-        try:
-            inspect.signature(callback).bind()
-            arguments = []
-        except TypeError:
-            arguments = [error]
-        except ValueError:
-            arguments = []
-        try:
-            callback(*arguments)
-        except Exception:
-            logger.exception("on_give_up failed")
+        self._failures.call_on_give_up(self._job)
         return self._machine.succeed()
 
 
@@ -297,7 +293,7 @@ _ACTIONS = {
     _core.SURVEY: Driver._measure,
     _core.MEASURE: Driver._measure,
     _core.PREPARE: Driver._prepare,
-    _core.RUN_SLICE: Driver._run_slice,
+    _core.RUN_SLICE: Driver._open_slice,
     _core.AGREE: Driver._agree,
     _core.UPDATE: Driver._update,
     _core.ROLL_BACK: Driver._roll_back,

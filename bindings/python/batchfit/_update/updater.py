@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._errors import OneWarning, logger
+from .._errors import Error, OneWarning, logger
 from .._inventory import Inventory, parameters_of
 from .._results import Result
 from .._rollback.gradients import clip_gradients
@@ -17,6 +17,13 @@ from .need import Needs, can_reserve, estimate_need, has_many_tensor_step
 
 _SINGLE_TENSOR_UPDATES = 256
 _INTERRUPTIBLE = nullcontext()
+
+
+def _count_states(optimizers: Sequence[torch.optim.Optimizer]) -> int:
+    count = 0
+    for optimizer in optimizers:
+        count += len(optimizer.state)
+    return count
 
 
 class Updater:
@@ -35,6 +42,9 @@ class Updater:
         self.guard = guard
         self.undoable = True
         self.overflows = 0
+        self.has_pending = False
+        """Whether `tuner.backward` has left gradients for a later update."""
+        self.is_stepping = False
         self.held_interruptions = HeldInterruptions()
         self._snapshot: Snapshot | None = None
         self._spare = Snapshot()
@@ -51,14 +61,26 @@ class Updater:
         self._state_count = 0
         self._needs: Needs | None = None
 
+    def refuse_pending(self, inventory: Inventory) -> None:
+        if self.has_pending and any(
+            p.grad is not None and p.grad.any() for p in inventory.parameters
+        ):
+            raise Error(
+                "gradients from tuner.backward are pending, and a step would discard them; apply "
+                "them with tuner.update(), or drop them with model.zero_grad()"
+            )
+        self.has_pending = False
+
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def _find_newcomers(self, inventory: Inventory) -> list[int]:
         """The parameters that get their first update, whose need is unknown."""
-        if sum([len(optimizer.state) for optimizer in inventory.optimizers]) < self._state_count:
+        if _count_states(inventory.optimizers) < self._state_count:
             self.forget()
         updated = self._updated
+        if updated.issuperset(map(id, inventory.optimized)):
+            return []
         return [id(p) for p in inventory.optimized if id(p) not in updated and p.grad is not None]
 
     def wants_snapshot(self, inventory: Inventory) -> bool:
@@ -73,9 +95,9 @@ class Updater:
             return True
         if self._needs is None:
             self._needs = estimate_need(optimizers, self._single_tensor_for > 0)
-        return not can_reserve(self._needs)
+        return bool(self._needs) and not can_reserve(self._needs)
 
-    def guard_update(self, inventory: Inventory, is_wanted: bool | None = None) -> None:
+    def guard_update(self, inventory: Inventory, is_wanted: bool | None) -> None:
         """Takes a snapshot if one is wanted, which ranks settle together."""
         self.undoable, self._snapshot = True, None
         self._newcomers = self._find_newcomers(inventory)
@@ -115,17 +137,14 @@ class Updater:
         """Whether a fault that can be undone may find the gradients changed."""
         return self._snapshot is not None or self.prepares_gradients
 
-    def apply(
-        self, inventory: Inventory, result: Result, before_step: Callable[[], None] | None = None
-    ) -> None:
-        scaled = self._unscale(inventory.optimizers)
+    def apply(self, inventory: Inventory, result: Result, before_step: Callable[[], None]) -> None:
+        scaled = [] if self.scaler is None else self._unscale(inventory.optimizers)
         if self.before_update is not None:
             self.before_update()
         if self.max_grad_norm is not None:
             result.grad_norm = clip_gradients(inventory.clipped_parameters(), self.max_grad_norm)
         overflowed = bool(scaled) and self._has_overflowed(scaled)
-        if before_step is not None:
-            before_step()
+        before_step()
         self.undoable = self._snapshot is not None or not inventory.optimizers
         with _INTERRUPTIBLE if self.undoable else self.held_interruptions:
             self._step(inventory.optimizers, scaled, overflowed)
@@ -140,13 +159,13 @@ class Updater:
             )
             return
         self._updated.update(self._newcomers)
-        self._state_count = sum([len(optimizer.state) for optimizer in inventory.optimizers])
+        self._state_count = _count_states(inventory.optimizers)
         if self._single_tensor_for > 0:
             self._single_tensor_for -= 1
             self._needs = self._needs if self._single_tensor_for else None
 
     def _unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
-        if self.scaler is None or not self.scaler.is_enabled():
+        if not self.scaler.is_enabled():
             return []
         scaled = [o for o in optimizers if any(p.grad is not None for p in parameters_of([o]))]
         for optimizer in scaled:
@@ -165,16 +184,18 @@ class Updater:
         overflowed: bool,
     ) -> None:
         """An overflow in one optimizer holds all back, so that no update is partial."""
-        groups = (
-            [g for o in optimizers for g in o.param_groups] if self._single_tensor_for > 0 else []
-        )
-        choices = [(group, group["foreach"]) for group in groups if has_many_tensor_step(group)]
+        choices = []
+        if self._single_tensor_for > 0:
+            groups = [g for o in optimizers for g in o.param_groups if has_many_tensor_step(g)]
+            choices = [(group, group["foreach"]) for group in groups]
         try:
+            self.is_stepping = True
             for group, _ in choices:
                 group["foreach"] = False
             for optimizer in () if overflowed else optimizers:
                 optimizer.step()
         finally:
+            self.is_stepping = False
             for group, choice in choices:
                 group["foreach"] = choice
         if scaled:

@@ -120,7 +120,7 @@ class Steps:
 
     @contextmanager
     def slice(self, step: str, data: Any) -> Iterator[Slice]:
-        first, count, index, slices = self.tuner._context.machine.slice()
+        first, count, index, slices = self.tuner._machine.slice()
         if self._keeps_slices:
             self._mark_slice(first)
         weigh = self.settings.weight if slices > 1 and step != "predict_step" else None

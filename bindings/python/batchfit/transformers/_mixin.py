@@ -32,12 +32,6 @@ else:
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 
-class _Tuner(Tuner):
-    """One rank alone may make a Trainer, as to save a model, so ranks meet in the first step."""
-
-    _meets_at_once = False
-
-
 class TrainerMixin(_Base):
     """Makes a Trainer survive running out of memory. Put it first: `class A(TrainerMixin, B)`.
 
@@ -70,12 +64,14 @@ class TrainerMixin(_Base):
         self.__warn_of_obstacle = OneWarning("a micro-batch cannot be cut if it does not fit: %s")
         self.__on_roll_back = options.pop("on_roll_back", None)
         options.setdefault("on_give_up", self.__save_last_step)
-        self.tuner: Tuner = _Tuner(
+        self.tuner: Tuner = Tuner(
             self.model_wrapped,
             scaler=self.accelerator.scaler,
             before_update=self.__before_update,
             on_roll_back=self.__roll_back,
             process_group=torch.distributed.group.WORLD if self.args.world_size > 1 else None,
+            # One rank alone may make a Trainer, as to save a model.
+            defer_sync=True,
             **options,
         )
 

@@ -1,11 +1,10 @@
-"""What a tuner keeps about the other ranks."""
+"""Keeping the ranks' copies of a model equal."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -17,18 +16,6 @@ from .buckets import MIN_BUCKET_BYTES, Buckets
 from .channel import channel_for
 from .sync_points import SyncPoint, SyncPoints
 from .wrappers import shares_buffers
-
-
-def find_group(wrappers: Sequence[DistributedDataParallel], given: Any) -> Any:
-    if given is not None and not (dist.is_available() and isinstance(given, dist.ProcessGroup)):
-        raise OptionError(
-            "process_group must be a group that this process is in, such as "
-            f"torch.distributed.group.WORLD, not a {type(given).__name__}"
-        )
-    groups = [wrapper.process_group for wrapper in wrappers] + ([] if given is None else [given])
-    if len({tuple(dist.get_process_group_ranks(group)) for group in groups}) > 1:
-        raise OptionError("the models and process_group must all span the same ranks")
-    return groups[-1] if groups else None
 
 
 def _check_modules(inventory: Inventory) -> None:
@@ -57,7 +44,7 @@ def _can_travel(buffer: torch.Tensor) -> bool:
     return is_dense or (0 not in buffer.stride() and buffer.nbytes <= MIN_BUCKET_BYTES)
 
 
-class Peers:
+class Replicas:
     def __init__(
         self, group: Any, is_given: bool, max_wait_seconds: float, inventory: Inventory
     ) -> None:

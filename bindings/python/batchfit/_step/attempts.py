@@ -1,0 +1,158 @@
+"""A call whose slices the caller runs, in a loop of its own. See docs/driving.md."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+from .._errors import Error
+from .._results import Result
+from .._rollback.graphs import next_node_number, release_graphs
+from .driver import Driver
+from .jobs import FunctionJob
+
+_ENDED = (
+    "this step has been rolled back: its loop was left, it raised an error, or the tuner has been "
+    "called again since; call tuner.attempts anew"
+)
+
+
+class Part:
+    """One slice of one attempt. Run its forward and backward inside `with part:`.
+
+    A fault ends that block without an exception, and the loop goes on with another attempt.
+
+    Attributes:
+        first: The slice's first sample.
+        count: Its number of samples.
+        index: Its place among the slices, from 0.
+        slices: How many slices the batch takes, if nothing more fails.
+        share: The factor on the slice's loss that makes the slices add up to the batch's.
+    """
+
+    def __init__(self, driver: Driver, job: FunctionJob) -> None:
+        self.first, self.count = job.first, job.count
+        self.index, self.slices = job.index, job.slices
+        self.share = job.share()
+        self._driver, self._job = driver, job
+        self._data = job.take_data()
+        self._stack = ExitStack()
+        self._has_begun = self._has_ended = self._has_loss = False
+        # What fails this part, even if the block does not raise it.
+        self._error: BaseException | None = None
+
+    @property
+    def batch(self) -> Any:
+        """The slice. The part lets go of it when its block ends."""
+        if self._has_ended:
+            raise Error("part.batch is gone once `with part:` has ended")
+        if self._error is not None:
+            raise self._error
+        return self._data
+
+    def backward(self, loss: Any) -> None:
+        """Weighs, scales and differentiates what `step`'s function would return."""
+        self._take(self._job.accept, loss)
+
+    def report(self, loss: Any = None, outputs: Any = None) -> None:
+        """In place of `backward`, if you have differentiated `loss * part.share` yourself, or
+        only evaluate. The slice's own loss and outputs go into the result."""
+        self._take(self._job.report, loss, outputs)
+
+    def _take(self, take: Callable[..., None], *given: Any) -> None:
+        if not self._has_begun or self._has_ended:
+            raise Error("call part.backward and part.report inside `with part:`")
+        if self._error is not None:
+            raise self._error
+        try:
+            if self._has_loss:
+                raise Error("a part takes one backward or report; give several terms in a dict")
+            take(*given)
+        except BaseException as error:
+            self._error = error
+            raise
+        self._has_loss = True
+
+    def __enter__(self) -> "Part":
+        if not self._driver.is_running(self._job):
+            raise Error(_ENDED)
+        if self._has_begun:
+            self._driver.abandon(self._job)
+            self._error = Error("a part can be entered only once, so the step was rolled back")
+            raise self._error
+        self._has_begun = True
+        self._first_node_number = next_node_number()
+        self._driver.__enter__()
+        try:
+            self._stack.enter_context(self._driver.around_slice())
+        except BaseException as error:
+            # The block cannot be skipped. It meets this as soon as it asks the part for anything.
+            self._error = error
+        return self
+
+    def __exit__(
+        self, kind: object, raised: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        with ExitStack() as stack:
+            stack.push(self._driver)
+            if not self._driver.end_slice(self._leave(raised)):
+                self._driver.advance()
+                self._driver.conclude()
+            elif traceback is not None:
+                release_graphs(traceback.tb_frame, self._first_node_number)
+        return True
+
+    def _leave(self, raised: BaseException | None) -> BaseException | None:
+        """Gives what the part has failed of, if anything."""
+        error = self._error if raised is None else raised
+        self._has_ended, self._data, self._error = True, None, None
+        if error is None and not (self._has_loss or self._job.evaluates):
+            error = Error("`with part:` ended without part.backward or part.report")
+        try:
+            if error is None:
+                self._stack.close()
+            else:
+                self._stack.__exit__(type(error), error, error.__traceback__)
+        except BaseException as later:
+            return later
+        return error
+
+
+class Attempts:
+    """Gives a `Part` for each slice of each attempt, until one attempt commits."""
+
+    def __init__(self, driver: Driver, job: FunctionJob) -> None:
+        self._driver = driver
+        self._job: FunctionJob | None = job
+        self._result: Result | None = None
+
+    @property
+    def result(self) -> Result:
+        """What the call did, once the loop has run to its end."""
+        if self._result is None:
+            raise Error("there is no result until the loop over the parts has run to its end")
+        return self._result
+
+    def __iter__(self) -> Iterator[Part]:
+        # Only the loop holds the generator, so leaving the loop closes it at once.
+        driver, job, self._job = self._driver, self._job, None
+        if job is None:
+            raise Error("attempts can be looped over only once; call tuner.attempts anew")
+        try:
+            part = None
+            while driver.is_running(job):
+                with driver:
+                    if part is not None and not part._has_ended:
+                        raise Error("a part was not entered; run each one inside `with part:`")
+                    if not driver.advance():
+                        self._result = driver.conclude()
+                        return
+                    part = Part(driver, job)
+                yield part
+            raise Error(_ENDED)
+        finally:
+            driver.abandon(job)
+
+    def __del__(self) -> None:
+        if self._job is not None:
+            self._driver.abandon(self._job)

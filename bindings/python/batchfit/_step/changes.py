@@ -1,0 +1,35 @@
+"""Noticing that the model or its optimizers are no longer those of the last call."""
+
+from .. import _core
+from .._devices.memory import Devices
+from .._inventory import Inventory, Signature
+from .._parallel.one_process import OneProcess
+from .._update.updater import Updater
+
+
+class Changes:
+    """Tells those who have learned something about the old model."""
+
+    def __init__(
+        self, machine: _core.Machine, devices: Devices, updater: Updater, parallelism: OneProcess
+    ) -> None:
+        self._machine = machine
+        self._devices = devices
+        self._updater = updater
+        self._parallelism = parallelism
+        self._signature: Signature | None = None
+
+    def notice(self, inventory: Inventory) -> None:
+        if self._signature is not None and inventory.matches(self._signature):
+            return
+        self._parallelism.adopt(inventory)
+        if self._signature is not None:
+            self._machine.forget()
+        self._signature = inventory.sign()
+        self._updater.forget()
+        self._devices.use(inventory.accelerators())
+        self._machine.identify(inventory.fingerprint(), self._devices.capacity_bytes())
+
+    def trust_next_model(self) -> None:
+        """The machine has loaded what it knows, and must not forget that at the next call."""
+        self._signature = None
