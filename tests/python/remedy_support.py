@@ -1,10 +1,14 @@
 """Running steps under given remedies, and comparing them with the plain loop's."""
 
 import copy
+import os
+import resource
+from contextlib import contextmanager, suppress
 
+import pytest
 import torch
 from batchfit._inventory import Inventory
-from batchfit._remedies.remedies import Remedies
+from batchfit._remedies.remedies import Remedies, RemedyFailed
 from support import as_bits, plain_step, random_bits, seed_all
 from torch import nn
 
@@ -76,6 +80,42 @@ def step_need(memory, model, batch, levels, make_loss=square_loss):
     stepper = Stepper(model, torch.optim.SGD(model.parameters(), lr=0.01), **levels)
     stepper.step(make_loss(model), batch)
     return memory.need(lambda: stepper.step(make_loss(model), batch))
+
+
+def assert_fails(name, words, model, loss_fn, batch, levels):
+    """The remedy says that it cannot work. Only the mechanism shows this, and no tuner."""
+    optimizer, remedies = torch.optim.Adam(model.parameters()), Remedies()
+    counts = remedies.count_levels(Inventory([model], [optimizer]))
+    with pytest.raises(RemedyFailed, match=words) as caught:
+        remedies.begin_attempt({k: counts[k] if v is FULL else v for k, v in levels.items()}, True)
+        with remedies.around_slice():
+            loss_fn(batch).backward()
+    assert caught.value.name == name
+
+
+def count_levels(model, optimizer=None):
+    models = model if isinstance(model, list) else [model]
+    return Remedies().count_levels(Inventory(models, [] if optimizer is None else [optimizer]))
+
+
+@contextmanager
+def file_size_limit(nbytes):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def open_file_bytes(folder):
+    """The size of each file in the folder that this process has open."""
+    sizes = []
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith(str(folder)):
+                sizes.append(os.fstat(int(descriptor)).st_size)
+    return sizes
 
 
 class Residual(nn.Module):

@@ -1,11 +1,24 @@
 """Offloading the optimizer's state, and streaming its update, leave the update's bits alone."""
 
+import copy
+import io
 from functools import partial
 
 import pytest
 import torch
 from batchfit._remedies import optimizer_state
-from remedy_support import FULL, Stack, Stepper, assert_plain, square_loss
+from remedy_support import (
+    FULL,
+    Stack,
+    Stepper,
+    assert_fails,
+    assert_plain,
+    count_levels,
+    file_size_limit,
+    open_file_bytes,
+    square_loss,
+)
+from support import as_bits, plain_step
 from torch import nn, optim
 
 ALL = {"offload_optimizer": FULL}
@@ -104,3 +117,120 @@ def test_adamw_trains_in_little_more_than_half_the_plain_peak(memory):
     peaks = [peak({"offload_optimizer": level}) for level in range(0, 9, 2)]
     assert peaks == sorted(set(peaks), reverse=True)
     assert peaks[-1] < 0.55 * peaks[0]
+
+
+def test_a_single_tensor_update_has_the_temporaries_of_one_tensor(memory):
+    def need(levels):
+        model = wide_model(16)
+        stepper = Stepper(model, optim.Adam(model.parameters(), foreach=True), **levels)
+        stepper.step(square_loss(model), torch.ones(2, 128))
+        return memory.need(lambda: stepper.step(square_loss(model), torch.ones(2, 128)))
+
+    one_bytes = 128 * 129 * 4
+    assert need(SINGLE) < (16 + 2) * one_bytes < 31 * one_bytes < need({})
+
+
+def test_remedies_are_offered_only_where_they_help():
+    def offered(make):
+        model = Stack()
+        counts = count_levels(model, make(model.parameters()))
+        return bool(counts["single_tensor_update"]), bool(counts["offload_optimizer"])
+
+    assert offered(optim.SGD) == (False, False)
+    assert offered(optim.Adam) == (False, True)
+    assert offered(OPTIMIZERS["foreach"]) == (True, True)
+    assert offered(OPTIMIZERS["fused"]) == (False, True)
+    assert offered(partial(Clipping, foreach=True)) == (False, True)
+
+
+def twins(make=optim.AdamW, **levels):
+    model = Stack()
+    plain = copy.deepcopy(model)
+    return (
+        model,
+        Stepper(model, make(model.parameters()), **levels),
+        plain,
+        make(plain.parameters()),
+    )
+
+
+def test_hooks_and_the_scheduler_see_one_whole_step(where, recwarn):
+    model, stepper, plain, optimizer = twins(**ALL)
+    seen = []
+
+    def note(each, *_):
+        seen.append((len(each.param_groups[0]["params"]), as_bits(model) == as_bits(plain)))
+
+    stepper.optimizer.register_step_pre_hook(note)
+    stepper.optimizer.register_step_post_hook(note)
+    schedulers = [optim.lr_scheduler.ExponentialLR(o, 0.5) for o in (stepper.optimizer, optimizer)]
+    for batch in (rows(), rows()):
+        plain_step(optimizer, square_loss(plain), batch)
+        stepper.step(square_loss(model), batch)
+        for scheduler in schedulers:
+            scheduler.step()
+    assert seen == [(18, False), (18, True)] * 2
+    assert not [warning for warning in recwarn if "lr_scheduler" in str(warning.message)]
+
+
+def test_an_optimizer_behind_accelerates_wrapper():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState
+
+    def make_optimizer(model):
+        return Accelerator(cpu=True).prepare(optim.Adam(model.parameters(), foreach=True))
+
+    try:
+        assert_plain(Stack, rows(), ALL, make_optimizer=make_optimizer)
+        model = Stack()
+        assert count_levels(model, make_optimizer(model))["single_tensor_update"] == 1
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+
+def test_between_steps_the_optimizer_is_an_ordinary_one(where):
+    model, stepper, plain, optimizer = twins(**ALL)
+
+    def reload(each):
+        file = io.BytesIO()
+        torch.save(each.state_dict(), file)
+        assert file.tell() < 3 * sum(p.nbytes for p in model.parameters())
+        file.seek(0)
+        each.load_state_dict(torch.load(file))
+
+    def copy_state(each):
+        assert as_bits(copy.deepcopy(each)) == as_bits(optimizer)
+
+    def own_step(each):
+        plain_step(each, square_loss(plain if each is optimizer else model), torch.ones(2, 16))
+
+    for use in (reload, copy_state, own_step, lambda each: each.load_state_dict(each.state_dict())):
+        batch = rows()
+        stepper.step(square_loss(model), batch)
+        plain_step(optimizer, square_loss(plain), batch)
+        use(stepper.optimizer)
+        use(optimizer)
+        assert as_bits([model, stepper.optimizer]) == as_bits([plain, optimizer])
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, Normalised])
+def test_state_comes_and_goes_and_its_files_do_not_pile_up(make, where, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    model, stepper, plain, optimizer = twins(make)
+    weights_bytes = sum(p.nbytes for p in model.parameters())
+    for level in [8, 8, 2, 6, 1, 8, 3] * 5 + [0]:
+        stepper.levels, batch = {"offload_optimizer": level}, rows()
+        stepper.step(square_loss(model), batch)
+        plain_step(optimizer, square_loss(plain), batch)
+        assert sum(open_file_bytes(tmp_path)) < 8 * weights_bytes
+        assert not list(tmp_path.iterdir())
+    assert as_bits([model, stepper.optimizer]) == as_bits([plain, optimizer])
+    assert not open_file_bytes(tmp_path)
+    assert not stepper.optimizer._optimizer_step_pre_hooks
+
+
+def test_a_full_disk_is_found_before_the_first_update():
+    model = Stack()
+    with file_size_limit(4096):
+        assert_fails("offload_optimizer", "too large", model, square_loss(model), rows(), ALL)

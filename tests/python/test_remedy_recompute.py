@@ -1,9 +1,11 @@
 """Recomputing gives the plain loop's bits, whatever the blocks do."""
 
 import copy
+import itertools
 import pickle
 import random
 
+import batchfit
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from remedy_support import (
     Residual,
     Stack,
     Stepper,
+    assert_fails,
     assert_plain,
     language_loss,
     llama,
@@ -20,6 +23,7 @@ from remedy_support import (
     square_loss,
     step_need,
 )
+from support import assert_same_weights, plain_step, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -90,6 +94,17 @@ class Differentiates(Residual):
         return x * slope.tanh()
 
 
+class HooksInput(Residual):
+    def forward(self, x):
+        x.register_hook(lambda grad: grad * 0.5)
+        return super().forward(x)
+
+
+class EndsInNoise(Residual):
+    def forward(self, x):
+        return F.rrelu(super().forward(x), training=True)
+
+
 def with_spectral_norm(normalise):
     return lambda: Residual(normalise(nn.Linear(32, 32)))
 
@@ -104,6 +119,8 @@ BLOCKS = {
     "input edited": EditsInput,
     "reentrant checkpoint inside": lambda: Checkpointed(True),
     "checkpoint inside": lambda: Checkpointed(False),
+    "hook on the input": HooksInput,
+    "saved before it is filled": EndsInNoise,
     "gradient inside": Differentiates,
 }
 
@@ -322,10 +339,40 @@ def test_llama_with_its_cache_left_on(use_reentrant):
     def make():
         model = llama(attention_dropout=0.1)
         if use_reentrant is not None:
-            model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+            model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
         return model
 
     assert_plain(make, torch.randint(48, (2, 12)), ALL, make_loss=language_loss)
+
+
+def test_a_cache_with_a_sliding_window():
+    from transformers import MistralConfig, MistralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = MistralConfig(vocab_size=48, sliding_window=4, **sizes, **heads)
+    tokens = torch.randint(48, (2, 12))
+    assert_plain(lambda: MistralForCausalLM(config), tokens, ALL, make_loss=language_loss)
+
+
+def test_a_block_that_needs_a_cache_that_is_gone_says_so():
+    from transformers import DynamicCache
+
+    class Shares(Residual):
+        def forward(self, x, cache, index):
+            keys = self.up(x)[None, None]
+            cache.update(keys, keys, index)
+            return super().forward(x + self.down(cache.layers[0].keys[0, 0]))
+
+    class Model(Stack):
+        def forward(self, x):
+            cache = DynamicCache()
+            for index, block in enumerate(self.blocks):
+                x = block(x, cache, index)
+            return x
+
+    model = Model(Shares)
+    assert_fails("recompute", "Shares failed to run again", model, square_loss(model), rows(), ALL)
 
 
 def test_a_cache_that_a_second_pass_reads():
@@ -346,3 +393,115 @@ def test_a_long_sample_needs_a_small_share_of_the_plain_peak(memory):
     plain = step_need(memory, model, tokens, {}, language_loss)
     assert step_need(memory, model, tokens, ALL, language_loss) < 0.27 * plain
     assert step_need(memory, model, tokens, {**ALL, "offload": FULL}, language_loss) < 0.18 * plain
+
+
+EXTRA_LOSSES = []
+
+
+def test_globals_that_a_forward_names_advance_once():
+    noise = np.random.default_rng()
+
+    class Block(Residual):
+        def forward(self, x):
+            EXTRA_LOSSES.append(x.square().mean())
+            return super().forward(x * noise.random())
+
+    def make_loss(model):
+        noise.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+        def loss_fn(batch):
+            loss = model(batch).square().mean() + sum(EXTRA_LOSSES)
+            EXTRA_LOSSES.clear()
+            return loss
+
+        return loss_fn
+
+    assert_plain(lambda: Stack(Block), rows(), ALL, make_loss=make_loss)
+
+
+def test_what_a_second_forward_leaves_elsewhere_cannot_reach_a_gradient():
+    left = []
+    leave = left.append
+
+    class Block(Residual):
+        def forward(self, x):
+            leave(x.square().mean())
+            return super().forward(x)
+
+    model = Stack(Block)
+    Stepper(model, momentum_sgd(model), **ALL).step(square_loss(model), rows())
+    with pytest.raises(batchfit.Error, match="that Block stored outside the model"):
+        left[-1].backward()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda x, call: x * (1 + call / 1000), "other values"),
+        (lambda x, call: x.sin() if call < 4 else x, "failed to run again"),
+    ],
+)
+def test_a_block_that_reads_hidden_state_is_noticed(change, words):
+    calls = itertools.count()
+
+    class Block(Residual):
+        def forward(self, x):
+            return super().forward(change(x, next(calls)))
+
+    model = Stack(Block)
+    assert_fails("recompute", words, model, square_loss(model), rows(), ALL)
+
+
+def test_a_weight_that_is_edited_before_backward_is_noticed():
+    model = Stack()
+
+    def loss_fn(batch):
+        loss = model(batch).sum()
+        with torch.no_grad():
+            model.blocks[1].up.bias.add_(1)
+        return loss
+
+    assert_fails("recompute", "later edited in place", model, loss_fn, rows(), ALL)
+
+
+def test_the_users_error_passes_through_and_nothing_stays_patched():
+    class Broken(Residual):
+        def forward(self, x):
+            raise KeyError("the user's own")
+
+    model = Stack(Broken)
+    with pytest.raises(KeyError, match="the user's own"):
+        Stepper(model, momentum_sgd(model), **ALL).step(square_loss(model), rows())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_functional_gradient_around_the_blocks_runs_without_recomputing():
+    def make_loss(model):
+        return lambda batch: torch.func.grad(square_loss(model))(batch).square().sum()
+
+    assert_plain(Stack, rows(), ALL, make_loss=make_loss)
+
+
+@pytest.mark.parametrize("how", ["wrapper", "in place", "each block", "function"])
+@pytest.mark.parametrize("remedy", ["recompute", "offload"])
+def test_a_compiled_model_needs_less_and_is_not_compiled_again(how, remedy, memory):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    backend = CompileCounterWithBackend("aot_eager")
+    settings = {"backend": backend, "fullgraph": True}
+    model, batch = Stack(lambda: Residual(nn.GELU()), count=6), rows(256)
+    plain = copy.deepcopy(model)
+    loss_fn = square_loss(torch.compile(model, **settings) if how == "wrapper" else model)
+    for module in {"in place": [model], "each block": model.blocks}.get(how, []):
+        module.compile(**settings)
+    if how == "function":
+        loss_fn = torch.compile(loss_fn, **settings)
+    stepper, optimizer, needs = Stepper(model, sgd(model)), sgd(plain), []
+    for levels in ({}, {}, {remedy: FULL}, {remedy: 2}, {}):
+        stepper.levels = levels
+        needs.append(memory.need(lambda: stepper.step(loss_fn, batch)))
+        plain_step(optimizer, square_loss(plain), batch)
+    assert needs[2] < 0.7 * needs[1] and needs[4] == needs[1]
+    assert backend.frame_count == 1
+    assert_same_weights(model, plain, tolerance=1e-6)

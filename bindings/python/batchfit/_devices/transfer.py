@@ -5,9 +5,9 @@ out and which PyTorch never gives back. So a copy goes in chunks through a small
 slots. A thread of its own drives the ring: while the device fills or drains one slot on a side
 stream, the thread copies another to or from ordinary memory.
 
-Two rules keep this safe without `record_stream`. A copy first waits for what the caller's stream
-had queued when the copy was asked for, which covers both the kernel that writes a source and the
-last user of a target's memory. And it holds its tensors until the device has finished with them.
+Two rules keep the side stream safe. A copy first waits for what its tensor's own stream had queued
+when the copy was asked for, which covers both the kernel that writes a source and the last user of
+a target's memory. And it holds its tensors until the device has finished with them.
 """
 
 from collections import deque
@@ -24,14 +24,24 @@ SLOT_BYTES = 16 << 20
 Wait = Callable[[], object]
 
 
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def note_use(tensor: torch.Tensor) -> None:
+    """Keeps its memory from being reused too early, if another stream allocated it."""
+    if tensor.is_cuda:
+        tensor.record_stream(current_stream(tensor.device))
+
+
 class Lane:
     """A device's way to copy. This one, for any device but CUDA's, finishes each copy at once."""
 
     def make_slot(self) -> torch.Tensor:
         return torch.empty(SLOT_BYTES, dtype=torch.uint8, device="cpu")
 
-    def mark(self) -> Any:
-        """On the caller's thread: stands for the work that it has queued so far."""
+    def mark(self, stream: Any) -> Any:
+        """On the caller's thread: stands for the work that the stream has queued so far."""
 
     @contextmanager
     def after(self, mark: Any) -> Iterator[None]:
@@ -51,8 +61,8 @@ class _CudaLane(Lane):
     def make_slot(self) -> torch.Tensor:
         return torch.empty(SLOT_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def mark(self) -> Any:
-        return torch.cuda.current_stream(self._device).record_event()
+    def mark(self, stream: Any) -> Any:
+        return stream.record_event()
 
     @contextmanager
     def after(self, mark: Any) -> Iterator[None]:
@@ -83,11 +93,14 @@ class Transfer:
         self._slots = [self._lane.make_slot() for _ in range(SLOTS)]
         self._thread = ThreadPoolExecutor(1, "batchfit-transfer")
 
-    def to_host(self, host: torch.Tensor, source: torch.Tensor) -> Future[None]:
-        return self._thread.submit(self._run, self._drain, [host, source], self._lane.mark())
+    def to_host(self, host: torch.Tensor, source: torch.Tensor, stream: Any) -> Future[None]:
+        """`stream` is the one that writes the source."""
+        return self._thread.submit(self._run, self._drain, [host, source], self._lane.mark(stream))
 
     def to_device(self, target: torch.Tensor, host: torch.Tensor) -> Future[None]:
-        return self._thread.submit(self._run, self._fill, [host, target], self._lane.mark())
+        """The target has been allocated on the current stream."""
+        mark = self._lane.mark(current_stream(target.device))
+        return self._thread.submit(self._run, self._fill, [host, target], mark)
 
     def _run(self, copy: Callable[..., None], tensors: list[torch.Tensor], mark: Any) -> None:
         with self._lane.after(mark):

@@ -10,6 +10,9 @@ import torch
 from .._data.nest import MAX_DEPTH
 from .saved_tensors import version_of
 
+# Keys and values have at least as many. A length or a window's size has fewer.
+_MIN_KEY_DIMENSIONS = 3
+
 
 class _Slot(NamedTuple):
     """Stands for one of the tensors."""
@@ -57,13 +60,13 @@ class _CachedTensor:
         self.reference = weakref.ref(tensor)
         self.held: torch.Tensor | None = tensor
         self.version = version_of(tensor)
-        self._shape, self._dtype = tensor.shape, tensor.dtype
+        self.shape, self._dtype = tensor.shape, tensor.dtype
 
     def get(self) -> torch.Tensor:
         """One that is gone still has its shape, and any use of its values fails."""
         tensor = self.reference()
         if tensor is None:
-            return torch.empty(self._shape, dtype=self._dtype, device="meta")
+            return torch.empty(self.shape, dtype=self._dtype, device="meta")
         return tensor
 
 
@@ -92,7 +95,7 @@ class _CacheBefore:
         # A block that has written nothing is there to read the keys of others.
         if now != {id(each.held) for each in self.tensors}:
             for each in self.tensors:
-                if id(each.held) in now:
+                if id(each.held) in now and len(each.shape) >= _MIN_KEY_DIMENSIONS:
                     each.held = None
 
     def make(self) -> Any:
@@ -113,7 +116,8 @@ class Arguments:
     def _take_out(self, value: Any) -> Any:
         if id(value) in self._stand_ins:
             return self._stand_ins[id(value)]
-        if isinstance(value, torch.Tensor):
+        # Autograd refuses to save a tensor that was made in inference mode.
+        if isinstance(value, torch.Tensor) and not value.is_inference():
             self._stand_ins[id(value)] = _Slot(len(self.tensors))
             self.tensors.append(value)
         elif _is_cache(type(value)):

@@ -9,7 +9,8 @@ What the first forward saves is dropped only at its end. If it turns out to have
 that cannot be done again, such as editing a weight, the block keeps its activations instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from .._classify import classify
+from .._errors import Error
 from .arguments import Arguments
 from .block_state import BlockState
 from .failure import RemedyFailed
@@ -28,22 +30,58 @@ from .spot_check import ACTIVATIONS_PER_BLOCK, SpotCheck, take_sample
 NAME = "recompute"
 
 
+def reach_of(tensor: torch.Tensor) -> int:
+    """The number of values from its first to its last, with the gaps."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
     """Other strides could select other kernels, which give other bits."""
-    reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided([reach], [1]).clone().as_strided(tensor.shape, tensor.stride())
+    return (
+        tensor.as_strided([reach_of(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+    )
+
+
+@contextmanager
+def _sealing_graph(name: str) -> Iterator[None]:
+    """A second forward may leave a result where nobody can take it back, such as in a global list
+    of extra losses. That must neither hold activations nor add to a later gradient."""
+    checkpoints = hooks_in_force()
+    assert checkpoints is not None
+    saved: list[Any] = []
+
+    def pack(tensor: torch.Tensor) -> int:
+        saved.append(checkpoints[0](tensor))
+        return len(saved) - 1
+
+    def unpack(index: int) -> torch.Tensor:
+        if not saved:
+            raise Error(
+                f"the loss uses a tensor that {name} stored outside the model while it was being "
+                "recomputed; clear that store at the start of your function, or leave recompute "
+                "out of the option remedies"
+            )
+        return checkpoints[1](saved[index])
+
+    try:
+        with saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        saved.clear()
 
 
 class _Saved:
     """One tensor that the block has saved. It is either `kept`, or recomputed by its `handle`."""
 
-    __slots__ = ("handle", "is_activation", "kept", "sample", "unpack_kept")
+    __slots__ = ("handle", "is_activation", "kept", "may_be_unwritten", "sample", "unpack_kept")
 
     def __init__(self, tensor: torch.Tensor, handle: Any) -> None:
         self.handle = handle
         self.kept: Any = Kept(tensor)
         self.unpack_kept: Callable[[Any], torch.Tensor] | None = Kept.unpack
         self.is_activation = tensor.grad_fn is not None
+        is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+        self.may_be_unwritten = not (tensor.requires_grad or is_weight)
         self.sample: torch.Tensor | None = None
 
 
@@ -57,18 +95,19 @@ class BlockCall:
         members: Sequence[nn.Module],
         arguments: Arguments,
         devices: Sequence[torch.device],
-        on_recompute: Callable[[bool], None],
+        note_edits: Callable[[bool], None],
     ) -> None:
         self._function = function
         self._name = type(members[0]).__name__
         self._arguments = arguments
-        self._on_recompute = on_recompute
+        self._note_edits = note_edits
         self._state = BlockState([*members, *arguments.others], devices)
         self._hooks = HookLog(self._state)
         self._needs_grad = [tensor.requires_grad for tensor in arguments.tensors]
         self._watches = [EditWatch(t) if is_plain(t) else None for t in arguments.tensors]
         self._is_copied: list[bool] = []
         self._first: Callable[[], Any] | None = None
+        self._runs_to_end = False
         self.is_recomputed = False
 
     def run(self, call: Callable[[], Any], held: list[torch.Tensor], check: SpotCheck) -> Any:
@@ -119,7 +158,17 @@ class BlockCall:
             return tensor
 
         with saved_tensors_hooks(pack, unpack), self._hooks.recording((pack, unpack), outer):
-            return call()
+            output = call()
+        self._runs_to_end = any(entry.may_be_unwritten for entry in saved[-2:])
+        self._mark_end()
+        return output
+
+    def _mark_end(self) -> None:
+        """PyTorch stops a second forward at the last tensor that is saved, and an operation saves
+        its inputs before it runs. Where one may be filled only then, as RReLU's noise is, one more
+        tensor is saved at the very end."""
+        if self._runs_to_end and (checkpoints := hooks_in_force()) is not None:
+            checkpoints[0](torch.empty(0, device="cpu"))
 
     def _find_edits(self) -> list[bool]:
         return [watch is not None and watch.has_seen_edit() for watch in self._watches]
@@ -132,7 +181,7 @@ class BlockCall:
     def _settle(self, saved: list[_Saved], outer: Hooks) -> None:
         """Drops what the first forward saved, or hands it to the hooks that were in force."""
         if not self._can_run_again():
-            self._on_recompute(any(self._find_edits()))
+            self._note_edits(any(self._find_edits()))
             for entry in saved:
                 if outer is not KEEPING_HOOKS:
                     entry.kept, entry.unpack_kept = outer[0](entry.kept.tensor), outer[1]
@@ -149,17 +198,18 @@ class BlockCall:
 
     def _run_again(self, held: Sequence[torch.Tensor]) -> None:
         edits = self._find_edits()
-        self._on_recompute(any(edits))
+        self._note_edits(any(edits))
         if not self._can_run_again():
             raise RemedyFailed(NAME, f"a tensor that {self._name} read was later edited in place")
         tensors = []
         for tensor, needs_grad, is_edited in zip(held, self._needs_grad, edits, strict=True):
-            if needs_grad and not tensor.requires_grad:
-                # A view, because autocast would keep its cast of a leaf, as it does a weight's.
-                tensor = tensor.detach().requires_grad_()[...]
-            elif is_edited and not needs_grad:
-                tensor = tensor.detach()
+            # Cut from the graph, where a hook that the block adds to its input would fire twice.
+            tensor = tensor.detach().requires_grad_(needs_grad)
+            if needs_grad and is_plain(tensor):
+                # Autocast would keep its cast of a leaf, as it does a weight's, but not of a view.
+                tensor = tensor[...]
             tensors.append(copy_with_strides(tensor) if is_edited else tensor)
         args, kwargs = self._arguments.rebuild(tensors)
-        with self._state.returned_to(), self._hooks.replaying():
+        with _sealing_graph(self._name), self._state.returned_to(), self._hooks.replaying():
             self._function(*args, **kwargs)
+        self._mark_end()

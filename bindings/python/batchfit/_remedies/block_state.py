@@ -1,10 +1,11 @@
 """The state that a block's forward starts from, so that a second forward can start from it too."""
 
+import inspect
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import is_
 from typing import Any
@@ -18,6 +19,7 @@ from .saved_tensors import is_plain, version_of
 
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 _ATOMS = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device))
+_CONTAINERS = (list, dict, set, deque)
 # How far the search goes from a module, so that it does not go through a data set or a trainer.
 _MAX_DEPTH = 4
 _MAX_SEARCHED_ITEMS = 256
@@ -54,6 +56,22 @@ def _is_programs_own(kind: type) -> bool:
     package = kind.__module__.partition(".")[0]
     is_library = package in sys.stdlib_module_names and package != "__main__"
     return kind.__name__.endswith("Namespace") or not (is_library or issubclass(kind, type))
+
+
+def _find_shared_state(kind: type[nn.Module]) -> list[Any]:
+    """The containers and generators that a class's forward names, outside of its instances."""
+    if kind.forward.__module__.startswith("torch."):
+        return []
+    forward = inspect.unwrap(kind.forward)
+    if not inspect.isfunction(forward):
+        return []
+    names = set(forward.__code__.co_names)
+    tables = [forward.__globals__, *map(vars, kind.__mro__)]
+    found = [table[name] for table in tables for name in table.keys() & names]
+    for cell in forward.__closure__ or ():
+        with suppress(ValueError):  # It is empty.
+            found.append(cell.cell_contents)
+    return [each for each in found if isinstance(each, _CONTAINERS) or is_generator(each)]
 
 
 def _contents_of(container: Any) -> Any:
@@ -139,9 +157,12 @@ class BlockState:
                 self._containers.append((table, dict(table)))
                 self._search(table.values(), depth)
         self._search([attributes[name] for name in attributes.keys() - _MODULE_TABLES], depth)
+        if id(type(module)) not in self._seen:
+            self._seen.add(id(type(module)))
+            self._search(_find_shared_state(type(module)), depth)
 
     def _note_other(self, value: Any, depth: int) -> None:
-        if isinstance(value, (tuple, list, dict, set, deque)):
+        if isinstance(value, (tuple, *_CONTAINERS)):
             if not isinstance(value, tuple):
                 self._containers.append((value, _contents_of(value)))
             if len(value) <= _MAX_SEARCHED_ITEMS:

@@ -103,8 +103,10 @@ def _search(module: nn.Module) -> list[Block]:
             found.append(Block(child))
             continue
         inner = _search(child)
-        # An only child is the model itself, inside a wrapper.
-        is_whole = len(inner) < 2 and len(children) > 1 and _has_forward(child)
+        # The one block of a list may be called many times. An only child is the model, wrapped.
+        loops = any(isinstance(each, nn.ModuleList) for each in child.children())
+        is_wrapped = len(children) == 1 and not isinstance(module, nn.ModuleList)
+        is_whole = len(inner) < (1 if loops else 2) and not is_wrapped and _has_forward(child)
         found += [Block(child)] if is_whole else inner
     return found + (_cut(module, run) if run else [])
 

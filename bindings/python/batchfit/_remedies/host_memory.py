@@ -7,7 +7,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -102,7 +102,11 @@ class TemporaryFile:
 
 def map_host_zeros(nbytes: int, room: HostRoom) -> mmap.mmap:
     room.claim(nbytes)
-    return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    # Filling small pages takes a fault for each.
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
 def padded_bytes(nbytes: int) -> int:

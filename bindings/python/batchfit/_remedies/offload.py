@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 
-from .._devices.transfer import Transfer
+from .._classify import classify
+from .._devices.transfer import Transfer, current_stream
 from . import stores
 from .failure import RemedyFailed
 from .host_memory import failing_as
@@ -52,6 +53,7 @@ class _Storage:
         "place",
         "readers",
         "resident",
+        "stream",
         "ticket",
     )
 
@@ -60,6 +62,7 @@ class _Storage:
         self.ticket: stores.Ticket | None = None
         self.arrival: stores.Arrival | None = None
         self.device = storage.device
+        self.stream = current_stream(self.device)
         self.nbytes = storage.nbytes()
         self.place = place
         self.readers = 0
@@ -83,6 +86,15 @@ def _can_move(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     # One that cannot be resized has an owner outside PyTorch, such as a NumPy array.
     return storage.nbytes() >= _MIN_BYTES and storage.resizable()
+
+
+def _open_transfer(device: torch.device) -> Transfer:
+    try:
+        return Transfer(device)
+    except RuntimeError as error:
+        if classify(error) != "out_of_memory":
+            raise
+        raise RemedyFailed(NAME, "the host has no memory to pin") from None
 
 
 class _SliceOffload:
@@ -133,7 +145,7 @@ class _SliceOffload:
         self._owed_bytes += self._share * storage.nbytes
         if self._owed_bytes > 0 and raw.nbytes() == storage.nbytes:
             with failing_as(NAME):
-                storage.ticket = self._store_for(storage.device).put(raw)
+                storage.ticket = self._store_for(storage.device).put(raw, storage.stream)
             self._owed_bytes -= storage.nbytes
             storage.resident = None
             del self._resident[raw._cdata]
@@ -143,7 +155,7 @@ class _SliceOffload:
         if device not in self._stores:
             if stores.needs_staging(device):
                 if device not in self._transfers:
-                    self._transfers[device] = Transfer(device)
+                    self._transfers[device] = _open_transfer(device)
                 self._stores[device] = stores.HostStore(device, self._transfers[device])
             else:
                 self._stores[device] = stores.FileStore()
@@ -210,10 +222,8 @@ class Offload:
             raise RemedyFailed(NAME, "the program has disabled saved-tensor hooks")
         own, users = _SliceOffload(level / LEVELS, self._transfers), hooks_in_force()
         hooks: Hooks = (own.pack, own.unpack) if users is None else _behind(users, own)
-        # Between two graphs of a compiled function, the compiler would trace the hooks.
-        pack, unpack = map(torch.compiler.disable, hooks)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            with torch.autograd.graph.saved_tensors_hooks(*hooks):
                 yield
         finally:
             for transfer in self._transfers.values():

@@ -16,13 +16,15 @@ from torch import nn
 
 from .._replace import replacing
 from .arguments import Arguments
-from .block_call import NAME, BlockCall, copy_with_strides
+from .block_call import NAME, BlockCall, copy_with_strides, reach_of
 from .blocks import Block, is_plain_sequential
 from .failure import RemedyFailed
 from .saved_tensors import are_hooks_disabled, hooks_in_force, is_plain, version_of
 from .spot_check import SpotCheck
 
 _MAX_LEVELS = 255
+# A copy has the gaps too: that of one time step would be as large as the whole sequence.
+_MAX_SPREAD = 2
 
 _Key = tuple[int, range | None]
 
@@ -31,6 +33,10 @@ def _run_layers(layers: Sequence[nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
     return value
+
+
+def _note_edits(has_edited: dict[_Key, bool], key: _Key, is_edited: bool) -> None:
+    has_edited[key] = is_edited or has_edited.get(key, False)
 
 
 def _can_checkpoint() -> bool:
@@ -70,7 +76,7 @@ class _SliceRecompute:
         ):
             return function(*args, **kwargs)
         held = self._hold(key, tensors)
-        note_edits = partial(self._has_edited.__setitem__, key)
+        note_edits = partial(_note_edits, self._has_edited, key)
         block_call = BlockCall(function, members, arguments, self._devices, note_edits)
         self._is_in_block = True
         try:
@@ -94,6 +100,7 @@ class _SliceRecompute:
             id(tensor)
             for tensor, storage in zip(plain, storages, strict=True)
             if storages.count(storage) == 1
+            and reach_of(tensor) <= _MAX_SPREAD * tensor.numel()
             and (has_edited or tensor.grad_fn is not None or tensor is tensors[0])
         }
         return [self._copy_once(tensor) if id(tensor) in copied else tensor for tensor in tensors]
@@ -153,8 +160,6 @@ class Recompute:
         count = math.ceil(level * len(self._blocks) / max(self.levels, 1))
         run = _SliceRecompute(count, self._devices, self._has_edited)
         with ExitStack() as stack:
-            # A compiled graph would either ignore the new forwards or be compiled again for them.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module, forward in self._make_forwards(run):
                 stack.enter_context(replacing(module, forward=forward))
             yield

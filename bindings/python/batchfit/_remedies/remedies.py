@@ -112,6 +112,9 @@ class Remedies:
         self._changes_slices = False
         try:
             with ExitStack() as stack:
+                # A compiled graph ignores a block's new forward, or is compiled again for it. And
+                # it saves its activations only at its end, when they have all had to fit.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
                 if offloaded:
                     stack.enter_context(self._offload.applied(offloaded))
                 if recomputed:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import torch
 
-from .._devices.transfer import Transfer
+from .._devices.transfer import Transfer, note_use
 from .host_memory import HostRoom, TemporaryFile, map_host_zeros
 
 IN_FLIGHT_BYTES = 128 << 20
@@ -32,7 +33,7 @@ class FileStore:
     def __init__(self) -> None:
         self._file = TemporaryFile()
 
-    def put(self, storage: torch.UntypedStorage) -> Ticket:
+    def put(self, storage: torch.UntypedStorage, stream: Any) -> Ticket:
         return partial(self._read, self._file.append(_memory_of(storage)), storage.nbytes())
 
     def _read(self, offset: int, nbytes: int) -> Arrival:
@@ -53,11 +54,11 @@ class HostStore:
         self._leaving: deque[tuple[Future[None], int]] = deque()
         self._leaving_bytes = 0
 
-    def put(self, storage: torch.UntypedStorage) -> Ticket:
+    def put(self, storage: torch.UntypedStorage, stream: Any) -> Ticket:
         nbytes = storage.nbytes()
         host = torch.frombuffer(map_host_zeros(nbytes, self._room), dtype=torch.uint8)
         source = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
-        sent = self._transfer.to_host(host, source)
+        sent = self._transfer.to_host(host, source, stream)
         self._leaving.append((sent, nbytes))
         self._leaving_bytes += nbytes
         while len(self._leaving) > 1 and self._leaving_bytes > IN_FLIGHT_BYTES:
@@ -73,6 +74,7 @@ class HostStore:
         def arrive() -> torch.UntypedStorage:
             sent.result()
             fetched.result()
+            note_use(target)
             return target.untyped_storage()
 
         return arrive
