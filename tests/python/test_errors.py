@@ -43,7 +43,8 @@ def test_only_what_a_smaller_slice_can_cure_is_retried(message, calls):
     assert seen == calls
 
 
-def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch):
+@pytest.mark.parametrize(("remedies", "rungs"), [("none", 0), ("offload", 4)])
+def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch, remedies, rungs):
     monkeypatch.setattr(time, "sleep", pytest.fail)
     error, calls = RuntimeError("CUDA driver error: device not ready"), []
 
@@ -51,10 +52,11 @@ def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch):
         calls.append(batch)
         raise error
 
+    tuner = tuner_for(mlp(), max_wait_seconds=300, on_exhausted="skip", remedies=remedies)
     with pytest.raises(RuntimeError) as raised:
-        tuner_for(mlp(), max_wait_seconds=300, on_exhausted="skip").step(loss_fn, make_batch(8))
+        tuner.step(loss_fn, make_batch(8))
     assert raised.value is error
-    assert len(calls) == 5
+    assert [len(batch[0]) for batch in calls] == [8, 4, 2, 1, *[1] * rungs, 8]
 
 
 def test_a_fault_on_a_dead_device_is_not_retried(monkeypatch):

@@ -98,7 +98,7 @@ def test_a_stored_state_opens_whole():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "later batchfit"),
+        ('"version": 1', '"version": 3', "later batchfit"),
         ('"steps": 2', '"steps": -1', "'steps'"),
         ('"patience": 0', '"patience": 99999999999999999999999', "'patience'"),
         ("[56, 2, 1, 0, 0]", "[56, 0, 1, 0, 0]", "'fits'"),

@@ -209,22 +209,31 @@ def test_an_overflow_skips_every_optimizer_and_is_counted(caplog):
     assert as_bits(model) != before
 
 
-def bfloat16_error(memory, room):
+def bfloat16_error(memory, room, samples=512, **options):
     model = nn.Linear(64, 1000, bias=False).bfloat16()
-    batch = (1 + torch.rand(512, 64)).bfloat16()
-    tuner = batchfit.Tuner(model, max_slice=1, max_wait_seconds=0)
+    batch = (1 + torch.rand(samples, 64)).bfloat16()
+    tuner = batchfit.Tuner(model, max_slice=1, max_wait_seconds=0, **options)
     with memory.room(room):
-        tuner.backward(lambda x: model(x)[:, 0].mean(), batch)
-    return float((model.weight.grad[0].double() / batch.double().mean(0) - 1).abs().max())
+        result = tuner.backward(lambda x: model(x)[:, 0].mean(), batch)
+    error = (model.weight.grad[0].double() / batch.double().mean(0) - 1).abs().max()
+    return float(error), result
 
 
-def test_16_bit_gradients_are_summed_in_float32_where_there_is_room(memory, caplog):
-    assert bfloat16_error(memory, 10**7) < 2**-8
-    assert not caplog.records
-    for room in (300_000, 262_000):
-        caplog.clear()
-        assert bfloat16_error(memory, room) > 0.05
-        assert len(logged(caplog, "no room to sum 16-bit gradients")) == 1
+@pytest.mark.parametrize("samples", [32, 512])
+@pytest.mark.parametrize("room", [10**7, 300_000, 262_000])
+def test_16_bit_gradients_are_summed_in_float32_wherever_there_is_room(memory, room, samples):
+    error, result = bfloat16_error(memory, room, samples)
+    assert error < 2**-8
+    assert result.remedies == (() if room == 10**7 else ("offload_accumulation",))
+
+
+def test_a_drill_does_not_change_16_bit_sums(memory):
+    torch.manual_seed(0)
+    calm, _ = bfloat16_error(memory, 10**7)
+    torch.manual_seed(0)
+    drilled, result = bfloat16_error(memory, 10**7, drill=1)
+    assert result.attempts > 1
+    assert drilled == calm
 
 
 def test_hugging_faces_batches_are_cut_and_its_outputs_joined():

@@ -106,7 +106,8 @@ def test_an_update_that_never_fits_gives_up_without_shrinking(memory):
         pytest.raises(batchfit.GaveUp, match=r"down to slice 2 .*the update needs more memory"),
         memory.room(400_000),
     ):
-        batchfit.Tuner(model, optimizer, max_wait_seconds=0).step(lambda x: model(x).sum(), batch)
+        tuner = batchfit.Tuner(model, optimizer, max_wait_seconds=0, remedies="none")
+        tuner.step(lambda x: model(x).sum(), batch)
     assert as_bits([model, optimizer]) == before
 
 

@@ -1,4 +1,4 @@
-"""The C state machine. runtime/core/machine.h explains the actions and outcomes."""
+"""The C state machine. runtime/core/step.h explains the actions and outcomes."""
 
 from typing import Any, TypedDict
 
@@ -31,6 +31,13 @@ FINISH: int
 GUARD_SNAPSHOT: int
 GUARD_NONE: int
 
+RECLAIM_QUICK: int
+RECLAIM_THOROUGH: int
+
+HELPS_SLICES: int
+HELPS_UPDATE: int
+HELPS_EVALUATION: int
+
 def host_room_bytes() -> int:
     """The least that the machine, each cgroup and the process's limits have left, or UNKNOWN."""
 
@@ -44,9 +51,16 @@ class _Settings(TypedDict):
 
 class Machine:
     def __init__(
-        self, options: list[bytes], messages: list[tuple[int, str]], rank: int, ranks: int, /
+        self,
+        options: list[bytes],
+        offers: list[tuple[str, float, int, str]],
+        messages: list[tuple[int, str]],
+        rank: int,
+        ranks: int,
+        /,
     ) -> None:
-        """Appends (level, text) to `messages`. Raises ValueError(status, text)."""
+        """An offer is a remedy's name, cost, flags and unit. It appends (level, text) to
+        `messages`, and raises ValueError(status, text)."""
 
     def begin(
         self,
@@ -56,14 +70,17 @@ class Machine:
         min_slice: int,
         evaluates: bool,
         across_ranks: bool,
+        levels: bytes,
         /,
     ) -> int:
-        """Gives the first action."""
+        """`levels` tells how many each offer has in this call. Gives the first action."""
 
     def succeed(self, strained: bool = False, undoable: bool = True, /) -> int:
         """This and the next two report an outcome, and give the next action."""
 
-    def fail(self, status: int, suspect: bool, undoable: bool, /) -> int: ...
+    def fail(
+        self, status: int, suspect: bool, undoable: bool, failed_remedy: str = ..., /
+    ) -> int: ...
     def report_reading(
         self,
         free_bytes: int,
@@ -94,8 +111,12 @@ class Machine:
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""
 
-    def fault(self) -> tuple[bool, bool, bool, bool]:
-        """Whether it was in the update, a probe, at a size that had fit, at the smallest slices."""
+    def attempt(self) -> tuple[dict[str, int], int]:
+        """The level of each remedy in force, and the update's guard."""
+
+    def reclaim_depth(self) -> int: ...
+    def state_holdings(self, weights: int, gradients: int, optimizer: int, fit: bool, /) -> None:
+        """Their bytes, for the diagnosis, and whether there is room for all of them."""
 
     def wait_seconds(self) -> float: ...
     def explain(self, detail: str | None, /) -> str: ...

@@ -23,6 +23,8 @@ class Result:
     skipped: bool = False
     grad_norm: Tensor | None = None
     """Before clipping. None without `max_grad_norm`."""
+    remedies: tuple[str, ...] = ()
+    """The names of those that were in force in the attempt that committed."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from ._exactness.verify import VerifyJob
 from ._inventory import Inventory, check_models, check_optimizers
 from ._parallel.choice import choose_parallelism
 from ._parallel.wrappers import find_group, find_wrappers
+from ._remedies.remedies import Remedies
 from ._results import DrillReport, Result, Verdict
 from ._rollback.rollback import Rollback
 from ._rollback.state import check_tracked
@@ -29,6 +30,7 @@ from ._step.float32_accumulation import Float32Accumulation
 from ._step.gradients import GradientJob, IdleJob
 from ._step.jobs import FunctionJob, UpdateJob
 from ._step.machine import create_machine
+from ._step.offers import Levels
 from ._step.reclaim import Reclaimer
 from ._update.updater import Updater
 
@@ -38,7 +40,8 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 Cutting = tuple[Any, Split | None, int | None, int | None]
 Gradients = TypeVar("Gradients", bound=GradientJob)
 
-STATE_VERSION = 1
+# Version 2 adds remedies. State without any is still written as 1, which earlier releases can read.
+STATE_VERSION = 2
 
 _NAMES = {"step": "train", "backward": "backward", "map": "eval"}
 
@@ -86,15 +89,16 @@ class Tuner:
         self._machine = machine = create_machine(options, messages, group)
         # Also at exit, when Python may leave objects alive.
         weakref.finalize(self, machine.close)
-        settings, devices = machine.settings(), Devices([])
+        settings, devices, remedies = machine.settings(), Devices([]), Remedies()
+        levels = Levels(remedies)
         self._updater = updater = Updater(
-            settings["update_guard"], scaler, max_grad_norm, before_update
+            settings["update_guard"], remedies, scaler, max_grad_norm, before_update
         )
         self._rollback = Rollback(
             devices, check_tracked(() if track is None else track), on_roll_back
         )
         self._batches, self._aging = Batches(), Aging()
-        self._accumulation = Float32Accumulation()
+        self._accumulation = Float32Accumulation(remedies)
         self._parallelism = choose_parallelism(
             group,
             process_group is not None,
@@ -103,15 +107,17 @@ class Tuner:
             optimizers,
             updater,
         )
-        self._changes = Changes(machine, devices, updater, self._parallelism)
+        self._changes = Changes(machine, devices, updater, self._parallelism, levels)
         self._driver = Driver(
             machine,
             messages,
             devices,
             updater,
+            remedies,
+            levels,
             self._batches,
             Failures(machine, on_give_up),
-            Reclaimer(machine, devices, updater, self._accumulation),
+            Reclaimer(machine, devices),
             self._parallelism.bypassing,
         )
         self.model = model
@@ -137,7 +143,7 @@ class Tuner:
     def optimizer(self, optimizer: Optimizers) -> None:
         self._optimizers = check_optimizers(optimizer)
         self._optimizer = optimizer
-        self._updater.forget()
+        self._changes.expect_new_optimizers()
         self._parallelism.use_optimizers(self._optimizers)
 
     def _take_inventory(self) -> Inventory:
@@ -378,9 +384,10 @@ class Tuner:
 
     def state_dict(self) -> dict[str, Any]:
         """What the tuner has counted and learned, as plain numbers, lists and dicts."""
+        jobs = self._machine.export_jobs()
         return {
-            "version": STATE_VERSION,
-            "jobs": self._machine.export_jobs(),
+            "version": STATE_VERSION if any("remedies" in job for job in jobs.values()) else 1,
+            "jobs": jobs,
             "overflows": self._updater.overflows,
             "copies_slices": self._batches.copies_slices,
         }
@@ -389,9 +396,9 @@ class Tuner:
         """Sizes are hints, and are learned again if memory differs. Bad state changes nothing."""
         self._driver.make_idle()
         version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
+        if version not in range(1, STATE_VERSION + 1):
             raise OptionError(
-                f"this is no tuner's state_dict of version {STATE_VERSION}: its version is "
+                f"this is no tuner's state_dict of version 1 to {STATE_VERSION}: its version is "
                 f"{version!r}; a later one needs a later batchfit"
             )
         try:

@@ -35,13 +35,32 @@ static void keep_message(void *messages, bf_log_level level, const char *text) {
     Py_XDECREF(message);
 }
 
-static bool create_host(machine_object *self, PyObject *options, const bf_ranks *ranks) {
+/* The texts are borrowed from the list. Their levels come with each call. */
+static bool read_offers(PyObject *offers, bf_remedy remedies[BF_MAX_REMEDIES],
+                        const bf_remedy *listed[BF_MAX_REMEDIES + 1]) {
+    for (Py_ssize_t i = 0; i < PyList_Size(offers) && i < BF_MAX_REMEDIES; i++) {
+        bf_remedy *remedy = &remedies[i];
+        *remedy = (bf_remedy)BF_REMEDY_INIT;
+        if (!PyArg_ParseTuple(PyList_GetItem(offers, i), "sdIs", &remedy->name, &remedy->cost,
+                              &remedy->flags, &remedy->unit))
+            return false;
+        listed[i] = remedy;
+    }
+    return true;
+}
+
+static bool create_host(machine_object *self, PyObject *options, PyObject *offers,
+                        const bf_ranks *ranks) {
+    bf_remedy remedies[BF_MAX_REMEDIES];
+    const bf_remedy *listed[BF_MAX_REMEDIES + 1] = {NULL};
+    if (!read_offers(offers, remedies, listed)) return false;
     const char *texts[BF_OPTION_COUNT * 2 + 1] = {NULL};
     for (Py_ssize_t i = 0; i < PyList_Size(options) && i < BF_OPTION_COUNT * 2; i++)
         if (!(texts[i] = PyBytes_AsString(PyList_GetItem(options, i)))) return false;
     bf_config config = BF_CONFIG_INIT;
     config.options = texts;
     config.ranks = ranks;
+    config.remedies = listed;
     config.log = keep_message;
     config.log_user = self->messages;
     bf_error error = BF_ERROR_INIT;
@@ -57,16 +76,17 @@ static bool create_host(machine_object *self, PyObject *options, const bf_ranks 
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     PyObject *options;
+    PyObject *offers;
     PyObject *messages;
     bf_ranks ranks = BF_RANKS_INIT;
-    if (!PyArg_ParseTuple(arguments, "O!O!ii", &PyList_Type, &options, &PyList_Type, &messages,
-                          &ranks.rank, &ranks.count))
+    if (!PyArg_ParseTuple(arguments, "O!O!O!ii", &PyList_Type, &options, &PyList_Type, &offers,
+                          &PyList_Type, &messages, &ranks.rank, &ranks.count))
         return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     Py_INCREF(messages);
     ((machine_object *)self)->messages = messages;
-    if (!create_host((machine_object *)self, options, &ranks)) Py_CLEAR(self);
+    if (!create_host((machine_object *)self, options, offers, &ranks)) Py_CLEAR(self);
     return self;
 }
 
@@ -85,10 +105,13 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     long long min_slice;
     int evaluates;
     int across_ranks;
-    if (!PyArg_ParseTuple(arguments, "sLLLpp", &name, &samples, &size, &min_slice, &evaluates,
-                          &across_ranks))
+    const char *levels;
+    Py_ssize_t level_count;
+    if (!PyArg_ParseTuple(arguments, "sLLLppy#", &name, &samples, &size, &min_slice, &evaluates,
+                          &across_ranks, &levels, &level_count))
         return NULL;
     bf_request request = {name, samples, size, min_slice, evaluates, .across_ranks = across_ranks};
+    memcpy(request.levels.levels, levels, (size_t)bf_min(level_count, BF_MAX_REMEDIES));
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
         return PyErr_Format(PyExc_ValueError, "%s", error.message);
@@ -114,9 +137,20 @@ static PyObject *fail(PyObject *self, PyObject *arguments) {
     int status;
     int suspect;
     int undoable;
-    if (!PyArg_ParseTuple(arguments, "ipp", &status, &suspect, &undoable)) return NULL;
-    return report(
-        self, &(bf_outcome){.status = (bf_status)status, .suspect = suspect, .undoable = undoable});
+    const char *remedy = NULL;
+    if (!PyArg_ParseTuple(arguments, "ipp|s", &status, &suspect, &undoable, &remedy)) return NULL;
+    bf_outcome outcome = {.status = (bf_status)status, .suspect = suspect, .undoable = undoable};
+    int place = remedy ? bf_remedy_find(&machine_of(self)->offers.names, remedy) : -1;
+    if (place >= 0) outcome.failed_remedies.levels[place] = BF_MAX_REMEDY_LEVELS;
+    return report(self, &outcome);
+}
+
+static PyObject *state_holdings(PyObject *self, PyObject *arguments) {
+    long long bytes[3];
+    int fit;
+    if (!PyArg_ParseTuple(arguments, "LLLp", &bytes[0], &bytes[1], &bytes[2], &fit)) return NULL;
+    bf_host_state_holdings(host_of(self), (bf_holdings){bytes[0], bytes[1], bytes[2], fit});
+    Py_RETURN_NONE;
 }
 
 static PyObject *report_reading(PyObject *self, PyObject *arguments) {
@@ -182,13 +216,21 @@ static PyObject *ending(PyObject *self, PyObject *unused) {
     return Py_BuildValue("iL", step->status, (long long)step->attempts);
 }
 
-static PyObject *fault(PyObject *self, PyObject *unused) {
-    if (!has_begun(self)) return NULL;
-    const bf_step_state *step = &machine_of(self)->step;
-    bool is_smallest = bf_step_smallest_slice(step) == step->plan.slice;
-    return Py_BuildValue("NNNN", PyBool_FromLong(step->fault.in_update),
-                         PyBool_FromLong(step->fault.was_probe),
-                         PyBool_FromLong(step->fault.had_fit), PyBool_FromLong(is_smallest));
+static PyObject *attempt(PyObject *self, PyObject *unused) {
+    const bf_machine *machine = machine_of(self);
+    PyObject *levels = PyDict_New();
+    for (int i = 0; levels && i < machine->offers.names.count; i++) {
+        if (machine->step.batch.remedies.levels[i] == 0) continue;
+        PyObject *level = PyLong_FromLong(machine->step.batch.remedies.levels[i]);
+        if (!level || PyDict_SetItemString(levels, machine->offers.names.items[i], level) != 0)
+            Py_CLEAR(levels);
+        Py_XDECREF(level);
+    }
+    return Py_BuildValue("Ni", levels, machine->step.guard);
+}
+
+static PyObject *reclaim_depth(PyObject *self, PyObject *unused) {
+    return PyLong_FromLong(machine_of(self)->step.reclaim);
 }
 
 static PyObject *wait_seconds(PyObject *self, PyObject *unused) {
@@ -287,7 +329,9 @@ static PyMethodDef methods[] = {
     {"blamed_rank", blamed_rank, METH_NOARGS, NULL},
     {"counts", counts, METH_NOARGS, NULL},
     {"ending", ending, METH_NOARGS, NULL},
-    {"fault", fault, METH_NOARGS, NULL},
+    {"attempt", attempt, METH_NOARGS, NULL},
+    {"reclaim_depth", reclaim_depth, METH_NOARGS, NULL},
+    {"state_holdings", state_holdings, METH_VARARGS, NULL},
     {"explain", explain, METH_VARARGS, NULL},
     {"settings", settings, METH_NOARGS, NULL},
     {"forget", forget, METH_NOARGS, NULL},
@@ -315,12 +359,35 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
-    CONSTANT(OK),          CONSTANT(OUT_OF_MEMORY),  CONSTANT(TOO_LARGE),  CONSTANT(FAILED),
-    CONSTANT(DEVICE_LOST), CONSTANT(SKIPPED),        CONSTANT(GAVE_UP),    CONSTANT(TORN_UPDATE),
-    CONSTANT(INTERRUPTED), CONSTANT(POLICY_ERROR),   CONSTANT(SURVEY),     CONSTANT(MEASURE),
-    CONSTANT(PREPARE),     CONSTANT(RUN_SLICE),      CONSTANT(AGREE),      CONSTANT(UPDATE),
-    CONSTANT(ROLL_BACK),   CONSTANT(RECLAIM),        CONSTANT(WAIT),       CONSTANT(GIVE_UP),
-    CONSTANT(FINISH),      CONSTANT(GUARD_SNAPSHOT), CONSTANT(GUARD_NONE), CONSTANT(UNKNOWN),
+    CONSTANT(OK),
+    CONSTANT(OUT_OF_MEMORY),
+    CONSTANT(TOO_LARGE),
+    CONSTANT(FAILED),
+    CONSTANT(DEVICE_LOST),
+    CONSTANT(SKIPPED),
+    CONSTANT(GAVE_UP),
+    CONSTANT(TORN_UPDATE),
+    CONSTANT(INTERRUPTED),
+    CONSTANT(POLICY_ERROR),
+    CONSTANT(SURVEY),
+    CONSTANT(MEASURE),
+    CONSTANT(PREPARE),
+    CONSTANT(RUN_SLICE),
+    CONSTANT(AGREE),
+    CONSTANT(UPDATE),
+    CONSTANT(ROLL_BACK),
+    CONSTANT(RECLAIM),
+    CONSTANT(WAIT),
+    CONSTANT(GIVE_UP),
+    CONSTANT(FINISH),
+    CONSTANT(GUARD_SNAPSHOT),
+    CONSTANT(GUARD_NONE),
+    CONSTANT(UNKNOWN),
+    CONSTANT(RECLAIM_QUICK),
+    CONSTANT(RECLAIM_THOROUGH),
+    CONSTANT(HELPS_SLICES),
+    CONSTANT(HELPS_UPDATE),
+    CONSTANT(HELPS_EVALUATION),
 };
 
 PyMODINIT_FUNC PyInit__core(void) {

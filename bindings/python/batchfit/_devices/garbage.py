@@ -5,6 +5,8 @@ import sys
 
 import torch
 
+from .._core import RECLAIM_QUICK, RECLAIM_THOROUGH
+
 _HAS_GENERATIONS = sys.version_info < (3, 14)
 _YOUNG, _ALL = 1, 2
 
@@ -29,19 +31,16 @@ def _collect(generation: int) -> bool:
 
 
 class Collector:
-    """For one call. Going through all objects takes tenths of a second, so while sizes are only
-    being searched, it looks at what the failed attempt can have left."""
+    """For one call. It goes through as few objects as it can to free what the machine asks for."""
 
     def __init__(self) -> None:
         # While this stays the same, no new object has left the young generations.
         self._promotions = gc.get_count()[_ALL]
-        self._has_seen_all = False
 
-    def collect(self, was_probe: bool, is_grave: bool) -> bool:
+    def collect(self, depth: int) -> bool:
         """Tells whether any of the garbage was a tensor."""
         has_promoted = not _HAS_GENERATIONS or self._promotions != gc.get_count()[_ALL]
-        sees_all = not was_probe and (has_promoted or (is_grave and not self._has_seen_all))
-        self._has_seen_all |= sees_all
+        sees_all = depth == RECLAIM_THOROUGH or (depth != RECLAIM_QUICK and has_promoted)
         found = _collect(_ALL if sees_all else _YOUNG)
         self._promotions = gc.get_count()[_ALL]
         return found

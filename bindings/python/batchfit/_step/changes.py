@@ -5,22 +5,34 @@ from .._devices.memory import Devices
 from .._inventory import Inventory, Signature
 from .._parallel.one_process import OneProcess
 from .._update.updater import Updater
+from .offers import Levels
 
 
 class Changes:
     """Tells those who have learned something about the old model."""
 
     def __init__(
-        self, machine: _core.Machine, devices: Devices, updater: Updater, parallelism: OneProcess
+        self,
+        machine: _core.Machine,
+        devices: Devices,
+        updater: Updater,
+        parallelism: OneProcess,
+        levels: Levels,
     ) -> None:
         self._machine = machine
         self._devices = devices
         self._updater = updater
         self._parallelism = parallelism
+        self._levels = levels
+        self._has_new_optimizers = False
         self._signature: Signature | None = None
 
     def notice(self, inventory: Inventory) -> None:
-        if self._signature is not None and inventory.matches(self._signature):
+        is_same = self._signature is not None and inventory.matches(self._signature)
+        if self._has_new_optimizers or not is_same:
+            self._levels.count(inventory)
+            self._has_new_optimizers = False
+        if is_same:
             return
         self._parallelism.adopt(inventory)
         if self._signature is not None:
@@ -29,6 +41,11 @@ class Changes:
         self._updater.forget()
         self._devices.use(inventory.accelerators())
         self._machine.identify(inventory.fingerprint(), self._devices.capacity_bytes())
+
+    def expect_new_optimizers(self) -> None:
+        """They may have the same parameters, and yet other state."""
+        self._updater.forget()
+        self._has_new_optimizers = True
 
     def trust_next_model(self) -> None:
         """The machine has loaded what it knows, and must not forget that at the next call."""

@@ -14,8 +14,8 @@ call can be abandoned too: by its owner's finaliser, or at the latest by the tun
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -24,11 +24,13 @@ from .._classify import classify
 from .._data.batch import Batches
 from .._devices.memory import Devices
 from .._errors import Error, OptionError, TornUpdate, logger, summarise
+from .._remedies.remedies import Remedies
 from .._results import Result
 from .._update.updater import Updater
 from .failures import Failures
 from .jobs import Job
 from .machine import log_messages
+from .offers import Levels
 from .reclaim import Reclaimer
 
 _NAP_SECONDS = 0.05
@@ -52,6 +54,8 @@ class Driver:
         messages: list[tuple[int, str]],
         devices: Devices,
         updater: Updater,
+        remedies: Remedies,
+        levels: Levels,
         batches: Batches,
         failures: Failures,
         reclaimer: Reclaimer,
@@ -61,6 +65,9 @@ class Driver:
         self._messages = messages
         self._devices = devices
         self._updater = updater
+        self._remedies = remedies
+        self._levels = levels
+        self._in_force: dict[str, int] = {}
         self._batches = batches
         self._failures = failures
         self._reclaimer = reclaimer
@@ -86,7 +93,13 @@ class Driver:
         batch, across_ranks = job.batch, job.sharing.across_ranks
         try:
             self._action = self._machine.begin(
-                name, batch.samples, batch.size, job.min_slice, job.evaluates, across_ranks
+                name,
+                batch.samples,
+                batch.size,
+                job.min_slice,
+                job.evaluates,
+                across_ranks,
+                self._levels.of(job),
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
@@ -133,7 +146,12 @@ class Driver:
 
     def around_slice(self) -> AbstractContextManager[object]:
         """Goes around every slice's forward and backward, in every kind of call."""
-        return self._job.around_slice()
+        return self._with_remedies() if self._in_force else self._job.around_slice()
+
+    @contextmanager
+    def _with_remedies(self) -> Iterator[None]:
+        with self._job.around_slice(), self._remedies.around_slice():
+            yield
 
     def end_slice(self, error: BaseException | None) -> bool:
         """Tells whether the call may still commit."""
@@ -147,6 +165,7 @@ class Driver:
             if status == _core.OK:
                 job.commit(self._machine.counts())
                 job.result.attempts = attempts
+                job.result.remedies = tuple(self._in_force)
                 return job.result
             if status != _core.SKIPPED:
                 self._failures.raise_for(status, job)
@@ -213,15 +232,22 @@ class Driver:
         if self.is_interrupted:
             return self._take_interruption()
         try:
-            if self._watches_peak and (job.index == 0 or self._is_retry):
-                self._devices.watch_peak()
-            if self._is_retry:
-                self._is_retry = False
-                job.batch.refuse_edited()
+            if job.index == 0 or self._is_retry:
+                self._begin_attempt()
             job.open_slice()
         except BaseException as error:
             return self._fail(error)
         return _IN_SLICE if job.has_samples else self._close_slice()
+
+    def _begin_attempt(self) -> None:
+        is_retry, self._is_retry = self._is_retry, False
+        self._in_force, guard = self._machine.attempt()
+        self._updater.begin_attempt(self._in_force, guard)
+        if is_retry:
+            self._job.batch.refuse_edited()
+        self._remedies.begin_attempt(self._in_force, self._job.updates)
+        if self._watches_peak:
+            self._devices.watch_peak()
 
     def _close_slice(self) -> int:
         job = self._job
@@ -251,6 +277,7 @@ class Driver:
     def _restore(self) -> None:
         rollback = self._job.rollback
         self._job.drop_attempt()
+        self._remedies.drop_attempt()
         rollback.settle()
         self._updater.roll_back()
         rollback.restore()
@@ -273,7 +300,7 @@ class Driver:
         return self._machine.succeed()
 
     def _reclaim(self) -> int:
-        return self._reclaimer.reclaim(self._job.inventory.optimizers, self._failures.latest)
+        return self._reclaimer.reclaim(self._job, self._failures.latest)
 
     def _wait(self) -> int:
         seconds = self._machine.wait_seconds()

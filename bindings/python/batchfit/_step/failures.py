@@ -8,6 +8,7 @@ from typing import NoReturn
 from .. import _core
 from .._classify import causes, classify
 from .._errors import Error, GaveUp, Interrupted, Overruled, TornUpdate, logger, summarise
+from .._remedies.failure import RemedyFailed
 from .jobs import Job
 
 _FOREIGN_ERRORS = {_core.TORN_UPDATE: TornUpdate, _core.INTERRUPTED: Interrupted}
@@ -48,7 +49,8 @@ class Failures:
         self._first_fault = self.latest = None
 
     def report(self, error: BaseException, has_saved_gradients: bool, undoable: bool) -> int:
-        kind = classify(error)
+        failed = next((each for each in causes(error) if isinstance(each, RemedyFailed)), None)
+        kind = classify(error) if failed is None else "out_of_memory"
         if kind != "other" and not has_saved_gradients:
             lost = Error("a fault struck gradients that could not be saved, so they were cleared")
             lost.__cause__, error, kind = error, lost, "other"
@@ -59,6 +61,9 @@ class Failures:
         else:
             self._machine.set_detail(summarise(error))
         self.latest = error
+        if failed is not None and self.may_pass:
+            self._machine.set_detail(failed.reason.encode(errors="replace"))
+            return self._machine.fail(_core.OUT_OF_MEMORY, False, undoable, failed.name)
         return self._machine.fail(_STATUSES.get(kind, _core.FAILED), kind == "suspect", undoable)
 
     def report_interruption(self) -> int:

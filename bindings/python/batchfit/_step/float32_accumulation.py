@@ -4,27 +4,26 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .._classify import classify
-from .._errors import OneWarning
 from .._remedies.host_memory import Arena, failing_as, padded_bytes
-from .._remedies.remedies import NARROW_TYPES
+from .._remedies.remedies import NARROW_TYPES, Remedies
 
-_MAX_NARROW_SLICES = 16
-_STEPS_WITHOUT_ROOM = 256
+MAX_NARROW_SLICES = 16
 # Adding across types or devices makes a temporary, so it is done this many values at a time.
 _CPU_CHUNK = 1 << 16
 _ACCELERATOR_CHUNK = 1 << 22
 
 
-def _chunks(total: torch.Tensor, grad: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    most = _CPU_CHUNK if grad.is_cpu else _ACCELERATOR_CHUNK
+def _chunks(
+    total: torch.Tensor, grad: torch.Tensor, most: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    most = min(most, _CPU_CHUNK if grad.is_cpu else _ACCELERATOR_CHUNK)
     if grad.numel() <= most:
         yield total, grad
         return
     side = max(range(grad.dim()), key=lambda each: (grad.shape[each] > 1, grad.stride(each)))
     rows = max(most * grad.shape[side] // grad.numel(), 1)
     for parts in zip(total.split(rows, side), grad.split(rows, side), strict=True):
-        yield from _chunks(*parts)
+        yield from _chunks(*parts, most)
 
 
 def _zeros_off_device(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -39,51 +38,32 @@ def _zeros_off_device(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
 class Float32Accumulation:
     """Adds many slices' 16-bit gradients in float32, where late ones are not rounded away."""
 
-    def __init__(self) -> None:
+    def __init__(self, remedies: Remedies) -> None:
+        self._remedies = remedies
         self._sums: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._chunk = 0
         self._reached: set[int] = set()
-        self._paused_for = 0
-        self._warn_of_no_room = OneWarning(
-            "no room to sum 16-bit gradients in float32, so many slices lose accuracy; "
-            "raise min_slice or free memory"
-        )
-        self._was_used = False
 
     def begin(self, parameters: Sequence[torch.Tensor], slices: int) -> None:
-        self._was_used = False
-        if slices <= _MAX_NARROW_SLICES:
-            return
-        if self._paused_for > 0:
-            self._paused_for -= 1
-            return
-        narrow = [p for p in parameters if p.requires_grad and p.dtype in NARROW_TYPES]
-        self._was_used = bool(narrow)
-        try:
-            self._sums = [(p, torch.zeros_like(p, dtype=torch.float32)) for p in narrow]
-        except RuntimeError as error:
-            if classify(error) != "out_of_memory":
-                raise
-            self.give_up()
-
-    def start(self, parameters: Sequence[torch.Tensor], slices: int, is_offloaded: bool) -> None:
-        """`is_offloaded` is the remedy offload_accumulation. Without it, no room is a fault."""
-        self.release()
-        if slices <= _MAX_NARROW_SLICES:
+        """Without the remedy offload_accumulation, no room for the sums is a fault."""
+        if slices <= MAX_NARROW_SLICES:
             return
         narrow = [
             p for p in parameters if p.requires_grad and p.dtype in NARROW_TYPES and p.numel()
         ]
-        if is_offloaded:
+        if self._remedies.offloads_accumulation:
             totals = _zeros_off_device(narrow)
         else:
             totals = [torch.zeros_like(p, dtype=torch.float32) for p in narrow]
         self._sums = list(zip(narrow, totals, strict=True))
+        # Its temporary is no larger than the gradient that a sum in 16 bits would need.
+        self._chunk = max([1, *(p.numel() // 2 for p in narrow)])
 
     def add_slice(self, is_last: bool) -> None:
         for parameter, total in self._sums:
             grad = parameter.grad
             if grad is not None and not grad.is_sparse:
-                for total_part, part in _chunks(total, grad.detach()):
+                for total_part, part in _chunks(total, grad.detach(), self._chunk):
                     total_part.add_(part.to(total.device))
                 self._reached.add(id(parameter))
                 if not is_last:
@@ -95,22 +75,13 @@ class Float32Accumulation:
         if is_last:
             self.release()
 
-    @staticmethod
-    def _round_into_gradient(parameter: torch.Tensor, total: torch.Tensor) -> None:
+    def _round_into_gradient(self, parameter: torch.Tensor, total: torch.Tensor) -> None:
         """The last slice's gradient is written over, so that no second one is needed."""
         last = parameter.grad
         grad = torch.empty_like(parameter) if last is None or last.is_sparse else last.detach()
-        for total_part, part in _chunks(total, grad):
+        for total_part, part in _chunks(total, grad, self._chunk):
             part.copy_(total_part)
         parameter.grad = grad.add_(last) if last is not None and last.is_sparse else grad
-
-    def give_up(self) -> bool:
-        """Does without for a while. Tells whether that leaves the next attempt more room."""
-        was_used, self._was_used = self._was_used, False
-        if was_used:
-            self._paused_for = _STEPS_WITHOUT_ROOM
-            self._warn_of_no_room()
-        return was_used
 
     def release(self) -> None:
         self._sums = []

@@ -41,7 +41,7 @@ class GradientJob(FunctionJob):
         self.sharing = sharing
         self._accumulation = accumulation
         self._updater = updater
-        self._updates = updates
+        self.updates = updates
         self._samples_in_all = 0
         self._outputs: Outputs | None = None
         self._inputs = []
@@ -57,7 +57,7 @@ class GradientJob(FunctionJob):
 
     def prepare(self) -> None:
         kept = self._inputs + self.rollback.tracked_leaves
-        if self._updates:
+        if self.updates:
             self.inventory.clear_gradients()
         else:
             kept += self.inventory.parameters
@@ -131,7 +131,7 @@ class GradientJob(FunctionJob):
 
     def update(self) -> None:
         self.sharing.sum(self.result)
-        if self._updates:
+        if self.updates:
             self._updater.guard_update(self.inventory, self.sharing.needs_snapshot)
             self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
 
@@ -140,19 +140,19 @@ class GradientJob(FunctionJob):
         self._data = self._outputs = None
         self.loss.restart()
         self._accumulation.release()
-        if self._updates:
+        if self.updates:
             self.inventory.clear_gradients()
 
     def commit(self, counts: tuple[int, ...]) -> None:
         self.result.slices = counts if self.has_samples else ()
         self.sharing.commit()
-        self._updater.has_pending = not self._updates
-        if self._updates:
+        self._updater.has_pending = not self.updates
+        if self.updates:
             self._updater.commit(self.inventory, self.result)
             self.inventory.clear_gradients()
 
     def skip(self) -> None:
-        self._updater.has_pending = not self._updates
+        self._updater.has_pending = not self.updates
 
 
 class IdleJob(GradientJob):

@@ -20,6 +20,7 @@ class Job:
     calls `open_slice`, then `run_slice` inside `around_slice`, then `close_slice`."""
 
     evaluates = False
+    updates = False
     runs_backward = True
     has_samples = True
     """Without any, there is no forward or backward between opening a slice and closing it."""
@@ -92,6 +93,7 @@ class FunctionJob(Job):
 class UpdateJob(Job):
     """Applies pending gradients. They cannot be computed again, so a rollback restores them."""
 
+    updates = True
     has_samples = False
 
     def __init__(

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._errors import OptionError, PolicyError, logger
+from .offers import describe_offers
 
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 
@@ -24,12 +25,17 @@ def create_machine(
     for name, value in options.items():
         if isinstance(value, float):
             value = f"{value:f}"
+        if name.lower() == "remedies" and isinstance(value, (list, tuple, set, frozenset)):
+            value = ",".join(map(str, value)) or "none"
         if value is not None:
             text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
             texts.append(name.encode() + b"=" + os.fsencode(text).replace(b"\0", b"\\0"))
     try:
         machine = _core.Machine(
-            texts, messages, *((0, 1) if group is None else (group.rank(), group.size()))
+            texts,
+            describe_offers(),
+            messages,
+            *((0, 1) if group is None else (group.rank(), group.size())),
         )
     except ValueError as error:
         status, message = error.args

@@ -1,48 +1,60 @@
-"""Making room after a fault."""
+"""Making room after a fault, and telling the machine what holds the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from .. import _core
 from .._devices.garbage import Collector
 from .._devices.memory import Devices, read_refusal
-from .._update.updater import Updater
-from .float32_accumulation import Float32Accumulation
+from .._update.need import can_reserve, needs_of
+from .jobs import Job
+
+
+def _count_bytes(values: Iterable[Any]) -> int:
+    return sum(
+        value.numel() * value.element_size()
+        for value in values
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    )
+
+
+def _count_holdings(job: Job) -> tuple[int, int, int, bool]:
+    parameters = job.inventory.parameters
+    trained = [p for p in parameters if p.requires_grad and job.runs_backward]
+    states = [state for optimizer in job.inventory.optimizers for state in optimizer.state.values()]
+    still_to_come = {
+        device: _count_bytes(p for p in trained if p.device == device and p.grad is None)
+        for device in {p.device for p in trained}
+    }
+    return (
+        _count_bytes(parameters),
+        _count_bytes(trained),
+        sum(_count_bytes(state.values()) for state in states if isinstance(state, dict)),
+        can_reserve(needs_of(still_to_come)),
+    )
 
 
 class Reclaimer:
-    def __init__(
-        self,
-        machine: _core.Machine,
-        devices: Devices,
-        updater: Updater,
-        accumulation: Float32Accumulation,
-    ) -> None:
+    def __init__(self, machine: _core.Machine, devices: Devices) -> None:
         self._machine = machine
         self._devices = devices
-        self._updater = updater
-        self._accumulation = accumulation
         self.begin()
 
     def begin(self) -> None:
         """At the start of each call."""
-        self._update_faults = 0
         self._collector = Collector()
 
-    def reclaim(
-        self, optimizers: Sequence[torch.optim.Optimizer], fault: BaseException | None
-    ) -> int:
+    def reclaim(self, job: Job, fault: BaseException | None) -> int:
         """Carries out RECLAIM, and gives the next action."""
-        in_update, was_probe, had_fit, is_smallest = self._machine.fault()
-        self._update_faults += in_update
-        if in_update:
-            # The first fault may have been a passing one, and another update gives other bits.
-            freed_own = self._update_faults > 1 and self._updater.use_single_tensor(optimizers)
-        else:
-            freed_own = is_smallest and self._accumulation.give_up()
-        collected = self._collector.collect(was_probe, had_fit or in_update or is_smallest)
+        depth = self._machine.reclaim_depth()
+        collected = self._collector.collect(depth)
         emptied = self._devices.empty_caches()
+        if depth == _core.RECLAIM_THOROUGH:
+            self._machine.state_holdings(*_count_holdings(job))
+            # Trying the gradients for size has left a block in the cache.
+            self._devices.empty_caches()
         self._devices.have_flushed()
         reading = (*self._devices.read(), *read_refusal(fault))
-        return self._machine.report_reading(*reading, freed_own, collected or emptied)
+        return self._machine.report_reading(*reading, False, collected or emptied)

@@ -1,6 +1,6 @@
 """The optimizer's update, whole or not at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,13 +9,13 @@ import torch
 from .. import _core
 from .._errors import Error, OneWarning, logger
 from .._inventory import Inventory, parameters_of
+from .._remedies.remedies import Remedies
 from .._results import Result
 from .._rollback.gradients import clip_gradients
 from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
-from .need import Needs, can_reserve, estimate_need, has_many_tensor_step
+from .need import Needs, can_reserve, estimate_need
 
-_SINGLE_TENSOR_UPDATES = 256
 _INTERRUPTIBLE = nullcontext()
 
 
@@ -32,6 +32,7 @@ class Updater:
     def __init__(
         self,
         guard: int,
+        remedies: Remedies,
         scaler: Any,
         max_grad_norm: float | None,
         before_update: Callable[[], object] | None,
@@ -39,7 +40,9 @@ class Updater:
         self.scaler = scaler
         self.max_grad_norm = max_grad_norm
         self.before_update = before_update
-        self.guard = guard
+        self._guard = guard
+        self._remedies = remedies
+        self._levels: Mapping[str, int] = {}
         self.undoable = True
         self.overflows = 0
         self.has_pending = False
@@ -47,8 +50,8 @@ class Updater:
         self.is_stepping = False
         self.held_interruptions = HeldInterruptions()
         self._snapshot: Snapshot | None = None
-        self._spare = Snapshot()
-        self._single_tensor_for = 0
+        # Where every update is saved, the storage is worth keeping.
+        self._spare = Snapshot() if guard == _core.GUARD_SNAPSHOT else None
         self._newcomers: list[int] = []
         self._warn_of_no_room = OneWarning(
             "no host memory to guard the update (%s); a fault will tear it"
@@ -60,6 +63,12 @@ class Updater:
         self._updated: set[int] = set()
         self._state_count = 0
         self._needs: Needs | None = None
+
+    def begin_attempt(self, levels: Mapping[str, int], guard: int) -> None:
+        """Takes the machine's choices. The guard `auto` saves an update that may fail."""
+        self._guard = guard
+        if levels != self._levels:
+            self._levels, self._needs = levels, None
 
     def refuse_pending(self, inventory: Inventory) -> None:
         if self.has_pending and any(
@@ -89,12 +98,12 @@ class Updater:
     def _wants_snapshot(
         self, optimizers: Sequence[torch.optim.Optimizer], newcomers: list[int]
     ) -> bool:
-        if self.guard == _core.GUARD_NONE or not optimizers:
+        if self._guard == _core.GUARD_NONE or not optimizers:
             return False
-        if self.guard == _core.GUARD_SNAPSHOT or newcomers:
+        if self._guard == _core.GUARD_SNAPSHOT or newcomers:
             return True
         if self._needs is None:
-            self._needs = estimate_need(optimizers, self._single_tensor_for > 0)
+            self._needs = estimate_need(optimizers, self._remedies)
         return bool(self._needs) and not can_reserve(self._needs)
 
     def guard_update(self, inventory: Inventory, is_wanted: bool | None) -> None:
@@ -114,7 +123,7 @@ class Updater:
         else:  # The callback can give any parameter a gradient.
             changed = [p for p in inventory.optimized if p.requires_grad]
         scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
-        snapshot = self._spare if self.guard == _core.GUARD_SNAPSHOT else Snapshot()
+        snapshot = self._spare or Snapshot()
         try:
             snapshot.save(
                 [*changed, *states, *groups, *scales], shallow=[group["params"] for group in groups]
@@ -160,9 +169,8 @@ class Updater:
             return
         self._updated.update(self._newcomers)
         self._state_count = _count_states(inventory.optimizers)
-        if self._single_tensor_for > 0:
-            self._single_tensor_for -= 1
-            self._needs = self._needs if self._single_tensor_for else None
+        if self._newcomers:
+            self._needs = None
 
     def _unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
         if not self.scaler.is_enabled():
@@ -184,20 +192,15 @@ class Updater:
         overflowed: bool,
     ) -> None:
         """An overflow in one optimizer holds all back, so that no update is partial."""
-        choices = []
-        if self._single_tensor_for > 0:
-            groups = [g for o in optimizers for g in o.param_groups if has_many_tensor_step(g)]
-            choices = [(group, group["foreach"]) for group in groups]
         try:
             self.is_stepping = True
-            for group, _ in choices:
-                group["foreach"] = False
             for optimizer in () if overflowed else optimizers:
-                optimizer.step()
+                if self._levels:
+                    self._remedies.step_optimizer(optimizer)
+                else:
+                    optimizer.step()
         finally:
             self.is_stepping = False
-            for group, choice in choices:
-                group["foreach"] = choice
         if scaled:
             self.scaler.update()
 
@@ -210,15 +213,6 @@ class Updater:
             self.scaler._per_optimizer_states.clear()
             if self.scaler._growth_tracker is None:
                 self.scaler._scale = None
-
-    def use_single_tensor(self, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
-        """Updates one tensor at a time for a while. Tells whether that needs less memory."""
-        if self._single_tensor_for > 0 or not any(
-            has_many_tensor_step(g) for o in optimizers for g in o.param_groups
-        ):
-            return False
-        self._single_tensor_for, self._needs = _SINGLE_TENSOR_UPDATES, None
-        return True
 
     def release(self) -> None:
         if self._snapshot is not None:
