@@ -10,6 +10,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EPOCH = 1_800_000_000
 MEMORY = {"free_bytes": 3 << 30, "total_bytes": 8 << 30, "held_bytes": 1 << 30}
+LEVELS = {"recompute": 8, "offload": 1, "spill": 1}
+OFFERING = {
+    "options": {"remedies": "all"},
+    "offers": [
+        {"name": "recompute", "cost_permille": 400, "flags": 1, "unit": "blocks"},
+        {"name": "offload", "cost_permille": 500, "flags": 1, "unit": "levels"},
+        {"name": "spill", "cost_permille": 250, "flags": 2, "unit": "levels"},
+    ],
+}
 
 
 class Run:
@@ -17,6 +26,7 @@ class Run:
 
     def __init__(self, run="a", time=EPOCH, **start):
         self.run, self.time, self.steps, self.lines, self.indices = run, time, 0, [], {}
+        self.offered = {offer["name"]: LEVELS[offer["name"]] for offer in start.get("offers", [])}
         self.write("start", **{"library": "0.1.0", "host": "c", "pid": 1, "options": {}, **start})
 
     def write(self, event, **fields):
@@ -28,16 +38,17 @@ class Run:
         self.indices[name] = self.indices.get(name, 0) + steps
         return {"name": name, "index": self.indices[name]}
 
-    def quiet(self, steps, slice=256, name="train", size=128, memory=MEMORY):
+    def quiet(self, steps, slice=256, name="train", size=128, memory=MEMORY, **summary):
         self.steps += steps
         self.time += steps
-        job = self.advance(name, steps)
+        job = self.advance(name, steps) | summary
         return self.write("summary", **job, samples=256, size=size, slice=slice, memory=memory)
 
     def step(self, *faults, slice=256, status="ok", name="train", size=128, memory=MEMORY, **end):
         """Each fault is a dict of the fields that matter. With no status the step never ends."""
         job = self.advance(name, 1)
-        self.write("step", **job, samples=256, size=size, slice=256, slices=1, memory=memory)
+        plan = {"slice": 256, "slices": 1} | ({"offered": self.offered} if self.offered else {})
+        self.write("step", **job, samples=256, size=size, **plan, memory=memory)
         for fault in faults:
             self.time += 0.25
             usual = {"slice": 256, "move": "retry", "lost_seconds": 0.25, "memory": memory}

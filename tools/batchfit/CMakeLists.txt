@@ -16,9 +16,9 @@ add_library(batchfit_cli STATIC EXCLUDE_FROM_ALL
   check/check.c check/situations.c
   journal/fields.c journal/reader.c
   replay/replay.c replay/replayer.c replay/restore.c
-  report/axis.c report/charts.c report/inputs.c report/json.c report/page.c report/picture.c
-  report/plot.c report/prose.c report/report.c report/runs.c report/summary.c report/tally.c
-  report/timeline.c
+  report/advice.c report/axis.c report/charts.c report/inputs.c report/json.c report/page.c
+  report/picture.c report/plot.c report/prose.c report/remedies.c report/report.c report/runs.c
+  report/summary.c report/tally.c report/timeline.c
   simulate/failure.c simulate/recording.c simulate/score.c simulate/simulate.c
   simulate/simulator.c simulate/track.c)
 target_link_libraries(batchfit_cli PUBLIC batchfit_traces batchfit_internal PkgConfig::JANSSON m)

@@ -36,25 +36,55 @@ double field_seconds(const json_t *line, const char *key) {
 }
 
 /* FNV-1a. */
-uint64_t field_hash(const json_t *line, const char *key, uint64_t seed) {
+static uint64_t hash_of(const char *bytes, size_t length, uint64_t seed) {
     static const uint64_t prime = UINT64_C(0x100000001B3);
-    const json_t *value = json_object_get(line, key);
-    const char *bytes = json_string_value(value);
     uint64_t hash = (UINT64_C(0xCBF29CE484222325) ^ seed) * prime;
-    for (size_t i = 0, length = json_string_length(value); i < length; i++)
-        hash = (hash ^ (unsigned char)bytes[i]) * prime;
+    for (size_t i = 0; i < length; i++) hash = (hash ^ (unsigned char)bytes[i]) * prime;
     return hash;
 }
 
-excerpt field_excerpt(const json_t *line, const char *key) {
+uint64_t field_hash(const json_t *line, const char *key, uint64_t seed) {
     const json_t *value = json_object_get(line, key);
-    const char *bytes = json_string_value(value);
-    excerpt text = {.length = json_string_length(value)};
+    return hash_of(json_string_value(value), json_string_length(value), seed);
+}
+
+uint64_t text_hash(const char *text, uint64_t seed) {
+    return hash_of(text, strlen(text), seed);
+}
+
+static excerpt excerpt_of(const char *bytes, size_t length) {
+    excerpt text = {.length = length};
     if (text.length > sizeof text.bytes)
         for (text.length = sizeof text.bytes; is_utf8_continuation(bytes[text.length]);)
             text.length--;
     if (bytes) memcpy(text.bytes, bytes, text.length);
     return text;
+}
+
+excerpt field_excerpt(const json_t *line, const char *key) {
+    const json_t *value = json_object_get(line, key);
+    return excerpt_of(json_string_value(value), json_string_length(value));
+}
+
+excerpt text_excerpt(const char *text) {
+    return excerpt_of(text, strlen(text));
+}
+
+named_levels field_levels(const json_t *line, const char *key) {
+    json_t *levels = json_object_get(line, key);
+    named_levels found = {0};
+    for (void *at = json_object_iter(levels); at && found.count < BF_MAX_REMEDIES;
+         at = json_object_iter_next(levels, at)) {
+        found.names[found.count] = json_object_iter_key(at);
+        found.levels[found.count] = field_count(levels, json_object_iter_key(at));
+        found.count += found.levels[found.count] > 0;
+    }
+    return found;
+}
+
+bool line_shows_commit(const json_t *line) {
+    return field_equals(line, "event", "summary") ||
+           (field_equals(line, "event", "end") && field_equals(line, "status", "ok"));
 }
 
 phrase excerpt_visible(const excerpt *text) {

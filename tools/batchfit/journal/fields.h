@@ -2,6 +2,8 @@
 #ifndef CLI_JOURNAL_FIELDS_H
 #define CLI_JOURNAL_FIELDS_H
 
+#include <batchfit/remedy.h>
+
 #include "output.h"
 
 /* Every reader of JSON holds this exactly. Counts and their sums stop here. */
@@ -12,6 +14,13 @@ typedef struct excerpt {
     size_t length;
     char bytes[BF_MESSAGE_BYTES];
 } excerpt;
+
+/* Remedies as a line names them. The names last as long as the line. */
+typedef struct named_levels {
+    int count;
+    const char *names[BF_MAX_REMEDIES];
+    int64_t levels[BF_MAX_REMEDIES]; /* each is 1 or more */
+} named_levels;
 
 bool field_has_number(const json_t *line, const char *key);
 bool field_is_true(const json_t *line, const char *key);
@@ -24,8 +33,15 @@ double field_seconds(const json_t *line, const char *key);
 
 /* Of the whole string, to stand for it in a table. `seed` may be another hash, or a number. */
 uint64_t field_hash(const json_t *line, const char *key, uint64_t seed);
+uint64_t text_hash(const char *text, uint64_t seed);
 
 excerpt field_excerpt(const json_t *line, const char *key);
+excerpt text_excerpt(const char *text);
+
+named_levels field_levels(const json_t *line, const char *key);
+
+/* Whether its slice and remedies are those of a step that committed. */
+bool line_shows_commit(const json_t *line);
 
 phrase excerpt_visible(const excerpt *text);
 phrase excerpt_label(const excerpt *text); /* visible, and no longer than a job's name may be */

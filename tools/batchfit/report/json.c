@@ -1,4 +1,6 @@
 /* The report for scripts. */
+#include "advice.h"
+#include "core/plan.h"
 #include "formats.h"
 
 static void set_count(json_t *object, const char *key, int64_t count) {
@@ -20,6 +22,8 @@ static void set_counts(json_t *object, const tally *counts) {
     set_count(object, "give_ups", counts->endings[ENDING_GAVE_UP]);
     set_count(object, "kills", counts->kills);
     set_count(object, "leak_warnings", counts->leak_warnings);
+    set_count(object, "steps_with_remedies", counts->steps_with_remedies);
+    set_count(object, "remedy_failures", counts->remedy_failures);
     set_seconds(object, "lost_seconds", counts->lost_seconds);
     set_seconds(object, "waited_seconds", counts->waited_seconds);
 }
@@ -50,7 +54,7 @@ static void set_remark(json_t *row, const remark *latest, const char *text_key) 
 }
 
 static void set_advice(json_t *row, const char *advice) {
-    json_object_set_new(row, "advice", advice ? json_string(advice) : json_null());
+    json_object_set_new(row, "advice", *advice ? json_string(advice) : json_null());
 }
 
 static void list_endings(json_t *rows, const summary *sum) {
@@ -69,7 +73,7 @@ static void list_causes(json_t *rows, const summary *sum) {
         json_object_set_new(row, "cause", excerpt_as_json(&cause->name));
         set_count(row, "count", cause->faults);
         set_remark(row, &cause->latest, "detail");
-        set_advice(row, cause->advice);
+        set_advice(row, cause->advice.text);
     }
 }
 
@@ -81,6 +85,51 @@ static void list_leaks(json_t *rows, const summary *sum) {
         set_count(row, "bytes_per_step", job->leak_bytes_per_step);
         set_count(row, "steps_left", job->leak_steps_left);
         set_advice(row, bf_cause_advice(BF_CAUSE_LEAK, job->leaks_in_pytorch));
+    }
+}
+
+static json_t *describe_periods(const remedy_row *remedy) {
+    json_t *rows = json_array();
+    for (int64_t i = bf_max(remedy->period_count - MAX_PERIODS, 0); i < remedy->period_count; i++) {
+        const remedy_period *period = remedy_period_at(remedy, i);
+        json_t *row = add_row(rows);
+        set_count(row, "first_index", period->first_index);
+        set_count(row, "last_index", period->last_index);
+        set_seconds(row, "first_time", period->first_time);
+        set_seconds(row, "last_time", period->last_time);
+        json_object_set_new(row, "withdrawn", json_boolean(period->is_withdrawn));
+    }
+    return rows;
+}
+
+static json_t *describe_last_failure(const remedy_row *remedy) {
+    if (remedy->failures == 0) return json_null();
+    json_t *failure = json_object();
+    set_remark(failure, &remedy->last_failure, "message");
+    return failure;
+}
+
+static void set_level(json_t *row, const char *key, int64_t level) {
+    set_count(row, key, level > 0 ? level : BF_UNKNOWN);
+}
+
+static void list_remedies(json_t *rows, const summary *sum) {
+    for (int i = 0; i < sum->remedies.row_count; i++) {
+        const remedy_row *remedy = &sum->remedies.rows[i];
+        const excerpt *unit = &remedy->offer.unit;
+        json_t *row = add_row(rows);
+        json_object_set_new(row, "remedy", excerpt_as_json(&remedy->name));
+        set_job(row, &remedy->job, remedy->rank);
+        set_count(row, "steps", remedy->steps);
+        set_level(row, "lowest_level", remedy->lowest_level);
+        set_level(row, "highest_level", remedy->highest_level);
+        set_level(row, "levels", remedy->offer.levels);
+        json_object_set_new(row, "unit", unit->length > 0 ? excerpt_as_json(unit) : json_null());
+        set_count(row, "period_count", remedy->period_count);
+        json_object_set_new(row, "periods", describe_periods(remedy));
+        set_count(row, "failures", remedy->failures);
+        json_object_set_new(row, "last_failure", describe_last_failure(remedy));
+        set_advice(row, advise_on_remedy(remedy).text);
     }
 }
 
@@ -132,9 +181,13 @@ void report_write_json(FILE *out, const report *content) {
     static const struct {
         const char *key;
         void (*fill)(json_t *rows, const summary *sum);
-    } lists[] = {{"endings", list_endings}, {"causes", list_causes},
-                 {"leaks", list_leaks},     {"jobs", list_jobs},
-                 {"ranks", list_ranks},     {"damaged_files", list_damaged_files},
+    } lists[] = {{"endings", list_endings},
+                 {"causes", list_causes},
+                 {"remedies", list_remedies},
+                 {"leaks", list_leaks},
+                 {"jobs", list_jobs},
+                 {"ranks", list_ranks},
+                 {"damaged_files", list_damaged_files},
                  {"notes", list_notes}};
     const summary *sum = &content->sum;
     json_t *root =

@@ -28,6 +28,7 @@ static const char PAGE_STYLE[] =
     "var(--rule)}th{color:var(--faint);font-weight:400}.text{text-align:left;padding-left:0}\n";
 
 static void write_figure(FILE *out, const timeline *charts, chart_name name) {
+    if (!plot_is_shown(charts, name)) return;
     plot *drawn = plot_make(charts, name);
     fprintf(out, "<figure><figcaption><span><b>%s</b> %s</span>\n", drawn->title,
             drawn->y.unit.text);

@@ -38,6 +38,7 @@ static int write_legend(FILE *out, const plot *drawn, int top) {
 
 /* Gives its bottom. With `out` NULL it only measures. */
 static int write_panel(FILE *out, const timeline *charts, chart_name name, int top) {
+    if (!plot_is_shown(charts, name)) return top;
     plot *drawn = plot_make(charts, name);
     int plot_top = write_legend(out, drawn, top) + ROW_HEIGHT + 10;
     if (out) {
@@ -47,8 +48,9 @@ static int write_panel(FILE *out, const timeline *charts, chart_name name, int t
             phrase_of("x=\"%d\" y=\"%d\" width=\"%d\"", AXIS_WIDTH, plot_top, PLOT_WIDTH);
         plot_draw(out, drawn, place.text);
     }
+    int bottom = plot_top + drawn->height + 2 * ROW_HEIGHT;
     free(drawn);
-    return plot_top + PLOT_HEIGHT + 2 * ROW_HEIGHT;
+    return bottom;
 }
 
 static int write_panels(FILE *out, const report *content) {

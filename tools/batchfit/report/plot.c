@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { MAX_BARS = 80, COLOURS = 8 };
+enum { MAX_BARS = 80, COLOURS = 8, LANE_GAP = 10, NARROWEST_BAND = 2 };
 
 const char PLOT_STYLE[] =
     ":root{--paper:#fff;--ink:#1c2127;--faint:#5c6670;--rule:#e2e6ea;--grey:#a3acb5;--bad:#c62828;"
@@ -25,10 +25,14 @@ static const chart *chart_of(const plot *drawn) {
     return &drawn->line->charts[drawn->name];
 }
 
+static bool is_filled(const plot *drawn) {
+    return drawn->name == CHART_FAULTS || drawn->name == CHART_REMEDIES;
+}
+
 /* Past the last colour, they come again with dashes. */
 static phrase class_of(const plot *drawn, int index) {
     const series *all = chart_of(drawn)->series;
-    const char *shape = drawn->name == CHART_FAULTS ? "bar" : "line";
+    const char *shape = is_filled(drawn) ? "bar" : "line";
     if (all[index].is_muted) return phrase_of("%s muted", shape);
     int place = 0;
     for (int i = 0; i < index; i++) place += !all[i].is_muted;
@@ -94,7 +98,7 @@ static axis axis_of_lines(const plot *drawn) {
 
 static void make_legend(plot *drawn) {
     const chart *plotted = chart_of(drawn);
-    const char *shape = drawn->name == CHART_FAULTS ? "M6 0h12v12h-12z" : "M1 6h18";
+    const char *shape = is_filled(drawn) ? "M6 0h12v12h-12z" : "M1 6h18";
     for (int i = 0; i < plotted->count; i++)
         drawn->legend[drawn->legend_count++] =
             (legend_item){plotted->series[i].label.text, phrase_of("<path class=\"%s\" d=\"%s\"/>",
@@ -107,10 +111,14 @@ static void make_legend(plot *drawn) {
         drawn->legend[drawn->legend_count++] = (legend_item){.label = "and more, not drawn"};
 }
 
+bool plot_is_shown(const timeline *line, chart_name name) {
+    return name != CHART_REMEDIES || line->charts[name].count > 0;
+}
+
 plot *plot_make(const timeline *line, chart_name name) {
-    static const char *const titles[PLOT_COUNT] = {"Slice size", "Memory", "Faults"};
-    static const char *const absences[PLOT_COUNT] = {"no step committed", "no memory readings",
-                                                     "no faults"};
+    static const char *const titles[PLOT_COUNT] = {"Slice size", "Remedies", "Memory", "Faults"};
+    static const char *const absences[PLOT_COUNT] = {"no step committed", "no remedies",
+                                                     "no memory readings", "no faults"};
     plot *drawn = allocate(1, sizeof *drawn);
     drawn->line = line;
     drawn->name = name;
@@ -119,7 +127,11 @@ plot *plot_make(const timeline *line, chart_name name) {
     choose_bars(drawn);
     double low = (double)drawn->first_bar * bar_seconds(drawn);
     drawn->x = axis_of_time(low, low + (double)drawn->bars * bar_seconds(drawn), line->first_time);
-    drawn->y = name == CHART_FAULTS ? axis_of_faults(drawn) : axis_of_lines(drawn);
+    drawn->height = name == CHART_REMEDIES ? LANE_HEIGHT * chart_of(drawn)->count : PLOT_HEIGHT;
+    if (name == CHART_REMEDIES)
+        drawn->y = (axis){.high = 1, .unit = phrase_of("level")};
+    else
+        drawn->y = name == CHART_FAULTS ? axis_of_faults(drawn) : axis_of_lines(drawn);
     if (drawn->absence) drawn->y = (axis){.high = 1};
     make_legend(drawn);
     return drawn;
@@ -130,7 +142,7 @@ static double x_of(const plot *drawn, double time) {
 }
 
 static double y_of(const plot *drawn, double value) {
-    return round(10 * PLOT_HEIGHT * (1 - axis_place(&drawn->y, value))) / 10;
+    return round(10 * drawn->height * (1 - axis_place(&drawn->y, value))) / 10;
 }
 
 typedef struct {
@@ -185,6 +197,41 @@ static void draw_bars(FILE *out, const plot *drawn, int index) {
     }
 }
 
+static double highest_level(const series *values) {
+    double highest = 1;
+    for (const bucket *each = values->buckets; each < values->buckets + BUCKETS; each++)
+        highest = fmax(highest, each->high);
+    return highest;
+}
+
+/* A remedy's band stands on the floor of its lane, and its highest level fills the lane. A level
+ * holds until the next, and even a single step is wide enough to be seen. */
+static void draw_band(FILE *out, const plot *drawn, int index) {
+    const series *values = &chart_of(drawn)->series[index];
+    double heights[PLOT_WIDTH + NARROWEST_BAND + 1] = {0};
+    double scale = (LANE_HEIGHT - LANE_GAP) / highest_level(values);
+    int64_t first = timeline_bucket_at(drawn->line, drawn->line->first_time);
+    bucket held = {0};
+    for (int64_t number = first; number < first + BUCKETS; number++) {
+        bucket each = series_bucket(values, drawn->line, number);
+        if (each.count == 0) continue;
+        int x = (int)fmin(fmax(x_of(drawn, each.last_time), 0), PLOT_WIDTH);
+        int held_x =
+            held.count == 0 || each.follows_gap ? x : (int)fmax(x_of(drawn, held.last_time), 0);
+        for (int at = held_x; at < x + NARROWEST_BAND; at++)
+            heights[at] = fmax(heights[at], ceil(scale * (at < x ? held.last : each.high)));
+        held = each;
+    }
+    int base = LANE_HEIGHT * (index + 1);
+    pen at = {out, 0, base, 0};
+    fprintf(out, "M0 %d", base);
+    for (size_t x = 0; x < BF_COUNT(heights); x++) {
+        at.x = (double)x;
+        move_vertically(&at, base - heights[x]);
+    }
+    fputc('z', out);
+}
+
 static void draw_losses(FILE *out, const plot *drawn) {
     const chart *losses = &drawn->line->charts[CHART_LOSSES];
     for (int i = 0; i < losses->count; i++) {
@@ -196,23 +243,34 @@ static void draw_losses(FILE *out, const plot *drawn) {
     }
 }
 
-static void draw_axes(FILE *out, const plot *drawn) {
-    for (int i = 0; i < drawn->y.tick_count; i++) {
-        double y = round(y_of(drawn, drawn->y.ticks[i]));
-        fprintf(out,
-                "<line class=\"grid\" x2=\"100%%\" y1=\"%g\" y2=\"%g\"/>"
-                "<text x=\"-8\" y=\"%g\" text-anchor=\"end\">%s</text>\n",
-                y, y, y + 4, drawn->y.labels[i].text);
+static void draw_rule(FILE *out, double y, const char *label) {
+    fprintf(out,
+            "<line class=\"grid\" x2=\"100%%\" y1=\"%g\" y2=\"%g\"/>"
+            "<text x=\"-8\" y=\"%g\" text-anchor=\"end\">%s</text>\n",
+            y, y, y + 4, label);
+}
+
+static void draw_lanes(FILE *out, const plot *drawn) {
+    for (int i = 0; i < chart_of(drawn)->count; i++) {
+        phrase highest = phrase_count((int64_t)highest_level(&chart_of(drawn)->series[i]));
+        draw_rule(out, LANE_HEIGHT * i + LANE_GAP, highest.text);
+        draw_rule(out, LANE_HEIGHT * (i + 1), "");
     }
+}
+
+static void draw_axes(FILE *out, const plot *drawn) {
+    if (drawn->name == CHART_REMEDIES) draw_lanes(out, drawn);
+    for (int i = 0; i < drawn->y.tick_count; i++)
+        draw_rule(out, round(y_of(drawn, drawn->y.ticks[i])), drawn->y.labels[i].text);
     for (int i = 0; i < drawn->x.tick_count; i++) {
         double x = 100 * axis_place(&drawn->x, drawn->x.ticks[i]);
         fprintf(out,
                 "<line class=\"grid\" x1=\"%.2f%%\" x2=\"%.2f%%\" y2=\"%d\"/>"
                 "<text x=\"%.2f%%\" y=\"%d\" text-anchor=\"middle\">%s</text>\n",
-                x, x, PLOT_HEIGHT + 4, x, PLOT_HEIGHT + 18, drawn->x.labels[i].text);
+                x, x, drawn->height + 4, x, drawn->height + 18, drawn->x.labels[i].text);
     }
-    fprintf(out, "<line class=\"frame\" x2=\"100%%\" y1=\"%d\" y2=\"%d\"/>\n", PLOT_HEIGHT,
-            PLOT_HEIGHT);
+    fprintf(out, "<line class=\"frame\" x2=\"100%%\" y1=\"%d\" y2=\"%d\"/>\n", drawn->height,
+            drawn->height);
 }
 
 static void draw_centred(FILE *out, int y, const char *text) {
@@ -223,19 +281,22 @@ static void draw_series(FILE *out, const plot *drawn, bool muted) {
     for (int i = 0; i < chart_of(drawn)->count; i++) {
         if (chart_of(drawn)->series[i].is_muted != muted) continue;
         fprintf(out, "<path class=\"%s\" d=\"", class_of(drawn, i).text);
-        (drawn->name == CHART_FAULTS ? draw_bars : draw_line)(out, drawn, i);
+        if (drawn->name == CHART_REMEDIES)
+            draw_band(out, drawn, i);
+        else
+            (drawn->name == CHART_FAULTS ? draw_bars : draw_line)(out, drawn, i);
         fputs("\"/>\n", out);
     }
 }
 
 void plot_draw(FILE *out, const plot *drawn, const char *placement) {
     fprintf(out, "<svg %s height=\"%d\" role=\"img\" aria-label=\"%s over time\">\n", placement,
-            PLOT_HEIGHT, drawn->title);
+            drawn->height, drawn->title);
     draw_axes(out, drawn);
-    if (drawn->absence) draw_centred(out, PLOT_HEIGHT / 2, drawn->absence);
-    if (drawn->name == PLOT_COUNT - 1) draw_centred(out, PLOT_HEIGHT + 38, drawn->x.unit.text);
+    if (drawn->absence) draw_centred(out, drawn->height / 2, drawn->absence);
+    if (drawn->name == PLOT_COUNT - 1) draw_centred(out, drawn->height + 38, drawn->x.unit.text);
     fprintf(out, "<svg viewBox=\"0 0 %d %d\" preserveAspectRatio=\"none\">\n", PLOT_WIDTH,
-            PLOT_HEIGHT);
+            drawn->height);
     draw_series(out, drawn, true);
     draw_series(out, drawn, false);
     if (drawn->name == CHART_FAULTS) draw_losses(out, drawn);

@@ -8,7 +8,7 @@
 #include "timeline.h"
 
 /* Of the data area. Labels lie outside it, to the left and below. */
-enum { PLOT_WIDTH = 760, PLOT_HEIGHT = 140 };
+enum { PLOT_WIDTH = 760, PLOT_HEIGHT = 140, LANE_HEIGHT = 36 };
 
 enum { PLOT_COUNT = CHART_FAULTS + 1 };
 
@@ -23,6 +23,7 @@ typedef struct plot {
     const char *title;
     const char *absence; /* said in place of data, or NULL */
     axis x, y;
+    int height; /* of the data area */
     int64_t buckets_per_bar, first_bar, bars;
     int legend_count;
     legend_item legend[2 * MAX_SERIES];
@@ -30,6 +31,9 @@ typedef struct plot {
 
 /* The colours and classes, for light and dark. */
 extern const char PLOT_STYLE[];
+
+/* Whether a report has this plot. Most runs need no remedy, and get no plot of them. */
+bool plot_is_shown(const timeline *line, chart_name name);
 
 /* The timeline is not empty. The caller frees the plot. */
 plot *plot_make(const timeline *line, chart_name name);

@@ -1,10 +1,12 @@
 /* The report in words, for the terminal and the page alike. */
 #include <math.h>
 
+#include "advice.h"
 #include "charts.h"
+#include "core/plan.h"
 #include "formats.h"
 
-enum { MAX_LEAKS_SHOWN = 8 };
+enum { MAX_LEAKS_SHOWN = 8, MAX_REMEDIES_SHOWN = 8, MAX_PERIODS_SHOWN = 3 };
 
 static const char TIME_FORMAT[] = "%Y-%m-%d %H:%M:%S";
 
@@ -86,6 +88,13 @@ static phrase describe_time_lost(const summary *sum) {
         phrase_duration(total->lost_seconds).text, phrase_duration(total->waited_seconds).text);
 }
 
+static phrase describe_remedies(const tally *total) {
+    phrase use =
+        phrase_of("in force in %s", phrase_counted(total->steps_with_remedies, "step").text);
+    if (total->remedy_failures == 0) return use;
+    return phrase_of("%s; %s", use.text, phrase_counted(total->remedy_failures, "failure").text);
+}
+
 void prose_write_overview(const document *page, const summary *sum) {
     if (sum->lines == 0) {
         document_paragraph(page, "mixed", "The journal is empty.");
@@ -97,6 +106,8 @@ void prose_write_overview(const document *page, const summary *sum) {
     document_fact(page, "Steps",
                   phrase_of("%s committed", phrase_count(sum->total.steps).text).text);
     document_fact(page, "Faults", describe_faults(&sum->total).text);
+    if (sum->remedies.row_count > 0)
+        document_fact(page, "Remedies", describe_remedies(&sum->total).text);
     document_fact(page, "Skipped", describe_skips(&sum->total).text);
     document_fact(page, "Time lost", describe_time_lost(sum).text);
 }
@@ -111,7 +122,7 @@ static void write_remark(const document *page, const remark *latest) {
 }
 
 static void write_advice(const document *page, const char *advice) {
-    if (advice) document_detail(page, phrase_of("Advice: %s.", advice).text);
+    if (*advice) document_detail(page, phrase_of("Advice: %s.", advice).text);
 }
 
 static void write_endings(const document *page, const summary *sum) {
@@ -158,8 +169,65 @@ static void write_causes(const document *page, const summary *sum) {
                                        phrase_counted(cause->faults, "fault").text)
                                  .text);
         write_remark(page, &cause->latest);
-        write_advice(page, cause->advice);
+        write_advice(page, cause->advice.text);
     }
+}
+
+/* As in ", with 4 to 12 of 32 blocks". Empty for a remedy that is either on or off. */
+static phrase describe_levels(const remedy_row *row) {
+    if (row->steps == 0 || bf_max(row->offer.levels, row->highest_level) == 1)
+        return phrase_of("%s", "");
+    phrase range = phrase_count(row->lowest_level);
+    if (row->highest_level > row->lowest_level)
+        range = phrase_of("%s to %s", range.text, phrase_count(row->highest_level).text);
+    if (row->offer.levels < row->highest_level) return phrase_of(", at level %s", range.text);
+    return phrase_of(", with %s of %s %s", range.text, phrase_count(row->offer.levels).text,
+                     row->offer.unit.length > 0 ? excerpt_label(&row->offer.unit).text : "levels");
+}
+
+static phrase describe_period(const remedy_period *period) {
+    phrase steps = phrase_of("Step %s", phrase_count(period->first_index).text);
+    if (period->last_index > period->first_index)
+        steps = phrase_of("Steps %s to %s", phrase_count(period->first_index).text,
+                          phrase_count(period->last_index).text);
+    return phrase_of("%s: came at %s, and %s %s later.", steps.text,
+                     phrase_time(period->first_time, TIME_FORMAT).text,
+                     period->is_withdrawn ? "went" : "was still in force",
+                     phrase_duration(fmax(period->last_time - period->first_time, 0)).text);
+}
+
+static void write_remedy(const document *page, const remedy_row *row) {
+    document_entry(page,
+                   phrase_of("%s: %s%s", describe_remedy(&row->name, &row->job, row->rank).text,
+                             phrase_counted(row->steps, "step").text, describe_levels(row).text)
+                       .text);
+    int64_t first = bf_max(row->period_count - MAX_PERIODS_SHOWN, 0);
+    if (first > 0)
+        document_detail(
+            page,
+            phrase_of("It came %s times. The latest:", phrase_count(row->period_count).text).text);
+    for (int64_t i = first; i < row->period_count; i++)
+        document_detail(page, describe_period(remedy_period_at(row, i)).text);
+    if (row->failures > 0) {
+        document_detail(
+            page, phrase_of("It failed %s.", phrase_counted(row->failures, "time").text).text);
+        write_remark(page, &row->last_failure);
+    }
+    write_advice(page, advise_on_remedy(row).text);
+}
+
+/* One that failed may have no steps, so it has a share of the page of its own. */
+static void write_remedies(const document *page, const remedy_table *used) {
+    if (used->row_count > 0) document_heading(page, "Remedies");
+    int shown = 0;
+    for (int i = 0; i < used->row_count; i++) {
+        if (shown >= MAX_REMEDIES_SHOWN * (used->rows[i].failures > 0 ? 2 : 1)) continue;
+        write_remedy(page, &used->rows[i]);
+        shown++;
+    }
+    if (shown < used->row_count)
+        document_entry(page,
+                       phrase_of("and %d more, which --json lists", used->row_count - shown).text);
 }
 
 static void fill_counts(const tally *counts, phrase *cells) {
@@ -225,6 +293,10 @@ phrase prose_note_at(const summary *sum, int index) {
         {sum->damaged_count == MAX_DAMAGED_FILES, "more files may have damaged lines"},
         {sum->left_out_jobs, "there are more jobs than rows; the totals count them all"},
         {sum->left_out_causes, "there are more causes than are listed"},
+        {sum->remedies.left_out_rows,
+         "there are more remedies than rows; the totals count them all"},
+        {sum->remedies.lost_track_of_jobs,
+         "too many jobs had remedies at once, so the counts of their steps may be low"},
         {sum->spare_rank.runs > 0, "there are more ranks than rows; the totals count them all"},
         {sum->lost_track_of_runs,
          "too many runs were open at once, so the counts of runs and steps may be low"},
@@ -240,6 +312,7 @@ void prose_write_details(const document *page, const summary *sum) {
     write_endings(page, sum);
     write_kills(page, sum);
     write_leaks(page, sum);
+    write_remedies(page, &sum->remedies);
     write_causes(page, sum);
     write_tables(page, sum);
     for (int i = 0; prose_note_at(sum, i).text[0]; i++) {

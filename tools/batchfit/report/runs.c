@@ -24,6 +24,14 @@ static run_record begin_record(uint64_t key, const json_t *line) {
                         .has_start = field_equals(line, "event", "start")};
 }
 
+static void note_remedies(run_record *run, const json_t *line) {
+    const json_t *options = json_object_get(line, "options");
+    if (!json_object_get(options, "remedies")) return;
+    run->remedies = !json_object_get(line, "offers")            ? REMEDIES_NOT_OFFERED
+                    : !field_equals(options, "remedies", "all") ? REMEDIES_RESTRICTED
+                                                                : REMEDIES_UNHINDERED;
+}
+
 run_record *runs_find(run_table *runs, const json_t *line, run_standing *standing) {
     uint64_t key = field_hash(line, "run", 0);
     int at = 0;
@@ -37,5 +45,6 @@ run_record *runs_find(run_table *runs, const json_t *line, run_standing *standin
         runs->records[at] = fresh;
     }
     runs->records[at].heard_at = ++runs->lines;
+    note_remedies(&runs->records[at], line);
     return &runs->records[at];
 }

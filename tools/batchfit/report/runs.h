@@ -6,6 +6,13 @@
 
 enum { MAX_RUNS = 1024, NO_RANK = -1 };
 
+/* What kept a run from using remedies. Nothing is known to have, if its journal is an older one. */
+typedef enum run_remedies {
+    REMEDIES_UNHINDERED,
+    REMEDIES_NOT_OFFERED,
+    REMEDIES_RESTRICTED
+} run_remedies;
+
 typedef struct run_record {
     uint64_t key;
     int64_t heard_at;
@@ -14,6 +21,7 @@ typedef struct run_record {
     int64_t steps;
     int64_t faults_in_step;
     double first_time, last_time;
+    run_remedies remedies;
     bool in_pytorch, has_start, has_stop;
 } run_record;
 

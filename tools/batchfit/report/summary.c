@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "advice.h"
 #include "core/plan.h"
 
 enum { UNRANKED_ROW = -1, SPARE_ROW = -2 };
@@ -64,11 +65,7 @@ static job_row *find_job(summary *sum, const json_t *line, int64_t rank) {
 }
 
 static bool keep_if_latest(remark *latest, const entry *at, const char *text_key) {
-    double time = field_seconds(at->line, "time");
-    if (time < latest->time) return false;
-    *latest = (remark){time, field_excerpt(at->line, "name"), at->run->rank,
-                       field_count(at->line, "index"), field_excerpt(at->line, text_key)};
-    return true;
+    return remark_keep(latest, at->line, at->run->rank, text_key);
 }
 
 static cause_row *find_cause(summary *sum, const json_t *line) {
@@ -85,10 +82,8 @@ static void note_cause(summary *sum, const entry *at) {
     cause_row *row = find_cause(sum, at->line);
     if (!row) return;
     row->faults++;
-    if (!keep_if_latest(&row->latest, at, "detail")) return;
-    for (bf_cause cause = 0; cause < BF_CAUSE_COUNT; cause++)
-        if (field_equals(at->line, "cause", bf_cause_name(cause)))
-            row->advice = bf_cause_advice(cause, at->run->in_pytorch);
+    if (keep_if_latest(&row->latest, at, "detail"))
+        row->advice = advise_on_fault(at->line, at->run);
 }
 
 static void note_commit(const entry *at) {
@@ -106,13 +101,15 @@ static void add_step(summary *sum, const entry *at) {
 
 static void add_fault(summary *sum, const entry *at) {
     fault_kind kind = fault_kind_of(at->line);
+    bool is_remedys = is_remedy_failure(at->line);
     for (size_t i = 0; i < BF_COUNT(at->counts); i++) {
         at->counts[i]->faults[kind]++;
+        at->counts[i]->remedy_failures += is_remedys;
         at->counts[i]->lost_seconds += field_seconds(at->line, "lost_seconds");
         at->counts[i]->waited_seconds += field_seconds(at->line, "wait_seconds");
     }
     at->run->faults_in_step++;
-    if (kind != FAULT_PROBE) note_cause(sum, at);
+    if (kind != FAULT_PROBE && !is_remedys) note_cause(sum, at);
 }
 
 static void add_ending(summary *sum, const entry *at) {
@@ -168,13 +165,17 @@ static const struct {
               {"leak", add_leak},   {"kill", add_kill}, {"stop", add_stop}};
 
 static void add_event(summary *sum, const json_t *line, run_record *run) {
+    int64_t steps_with_remedies = remedies_add(&sum->remedies, line, run);
     size_t event = 0;
     while (!field_equals(line, "event", events[event].event))
         if (++event == BF_COUNT(events)) return;
     job_row *job = find_job(sum, line, run->rank);
     if (field_has_number(line, "index")) job->last_index = field_count(line, "index");
     if (field_has_number(line, "samples")) job->samples = field_count(line, "samples");
-    events[event].add(sum, &(entry){line, run, job, {rank_counts(sum, run), &job->counts}});
+    const entry at = {line, run, job, {rank_counts(sum, run), &job->counts}};
+    for (size_t i = 0; i < BF_COUNT(at.counts); i++)
+        add_count(&at.counts[i]->steps_with_remedies, steps_with_remedies);
+    events[event].add(sum, &at);
 }
 
 const run_record *summary_add(summary *sum, const json_t *line) {
@@ -214,6 +215,7 @@ void summary_finish(summary *sum) {
     qsort(sum->causes, (size_t)sum->cause_count, sizeof *sum->causes, most_faults_first);
     if (sum->rank_count > 0)
         qsort(sum->jobs, (size_t)sum->job_count, sizeof *sum->jobs, by_rank_of_job);
+    remedies_finish(&sum->remedies);
     /* The spare row sums several ranks, so what they share comes from the others. */
     tally_add_own(&sum->total, &sum->spare_rank);
     for (int i = 0; i < sum->rank_count; i++) tally_merge_rank(&sum->total, &sum->ranks[i].counts);

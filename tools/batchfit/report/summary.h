@@ -5,18 +5,10 @@
 
 #include "core/causes.h"
 #include "journal/reader.h"
-#include "runs.h"
+#include "remedies.h"
 #include "tally.h"
 
 enum { MAX_RANKS = 1024, MAX_JOB_ROWS = 256, MAX_CAUSES = 32, MAX_DAMAGED_FILES = 16 };
-
-/* The latest line of some kind. */
-typedef struct remark {
-    double time;
-    excerpt job;
-    int64_t rank, index;
-    excerpt text;
-} remark;
 
 typedef struct rank_row {
     int64_t rank;
@@ -38,7 +30,7 @@ typedef struct job_row {
 typedef struct cause_row {
     uint64_t key;
     excerpt name;
-    const char *advice; /* NULL for a cause that this version does not know */
+    phrase advice; /* empty for a cause that this version does not know */
     int64_t faults;
     remark latest;
 } cause_row;
@@ -72,6 +64,7 @@ typedef struct summary {
     int64_t killing_size, killing_slice;
 
     bool left_out_jobs, left_out_causes, lost_track_of_runs, met_unknown_rank;
+    remedy_table remedies;
     run_table runs;
 } summary;
 

@@ -28,6 +28,10 @@ fault_kind fault_kind_of(const json_t *fault_line) {
     return field_is_true(fault_line, "probe") ? FAULT_PROBE : FAULT_SURPRISE;
 }
 
+bool is_remedy_failure(const json_t *fault_line) {
+    return field_levels(fault_line, "failed_remedies").count > 0;
+}
+
 int64_t tally_faults(const tally *counts) {
     int64_t sum = 0;
     for (int kind = 0; kind < FAULT_KINDS; kind++) sum += counts->faults[kind];
@@ -51,11 +55,13 @@ void tally_add_own(tally *total, const tally *more) {
     add_count(&total->samples_skipped, more->samples_skipped);
     total->kills += more->kills;
     total->leak_warnings += more->leak_warnings;
+    total->remedy_failures += more->remedy_failures;
 }
 
 void tally_merge_rank(tally *total, const tally *rank) {
     tally_add_own(total, rank);
     total->steps = bf_max(total->steps, rank->steps);
+    total->steps_with_remedies = bf_max(total->steps_with_remedies, rank->steps_with_remedies);
     for (int i = 0; i < ENDING_COUNT; i++)
         total->endings[i] = bf_max(total->endings[i], rank->endings[i]);
     total->covered_seconds = fmax(total->covered_seconds, rank->covered_seconds);
@@ -67,6 +73,7 @@ void tally_merge_rank(tally *total, const tally *rank) {
 void tally_add(tally *total, const tally *more) {
     tally_add_own(total, more);
     add_count(&total->steps, more->steps);
+    add_count(&total->steps_with_remedies, more->steps_with_remedies);
     for (int i = 0; i < ENDING_COUNT; i++) total->endings[i] += more->endings[i];
     total->covered_seconds += more->covered_seconds;
     total->lost_seconds += more->lost_seconds;

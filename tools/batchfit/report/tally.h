@@ -29,7 +29,7 @@ typedef enum fault_kind { FAULT_SURPRISE, FAULT_PROBE, FAULT_DRILL, FAULT_KINDS 
 
 typedef struct tally {
     /* Ranks share these: all of them take each step, and agree on how it ends. */
-    int64_t steps;
+    int64_t steps, steps_with_remedies;
     int64_t endings[ENDING_COUNT];
     double lost_seconds, waited_seconds, covered_seconds;
 
@@ -39,10 +39,12 @@ typedef struct tally {
     int64_t recovered; /* faults in steps that went on to commit */
     int64_t samples_skipped;
     int64_t kills, leak_warnings;
+    int64_t remedy_failures; /* faults that were a remedy's own */
 } tally;
 
 ending ending_of(const json_t *end_line);
 fault_kind fault_kind_of(const json_t *fault_line);
+bool is_remedy_failure(const json_t *fault_line);
 
 int64_t tally_faults(const tally *counts);
 int64_t tally_endings(const tally *counts);

@@ -15,6 +15,7 @@ typedef struct bucket {
 
 typedef struct series {
     uint64_t key;
+    uint64_t job; /* of a remedy */
     phrase label;
     bool is_muted; /* drawn in grey */
     uint64_t last_run;
@@ -30,6 +31,7 @@ typedef struct chart {
 
 typedef enum chart_name {
     CHART_SLICE,
+    CHART_REMEDIES,
     CHART_MEMORY,
     CHART_FAULTS,
     CHART_LOSSES, /* steps that did not commit, and kills */
