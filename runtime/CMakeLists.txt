@@ -21,14 +21,14 @@ set(sources
   core/observations.c core/options.c core/plan.c core/remedies.c core/remedy_search.c
   core/search.c core/status.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
-  host/host.c host/readings.c host/records.c host/settings.c
+  host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
   policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/log.c record/messages.c
   record/profile.c record/proven.c record/store.c
   system/linux.c
-  tuner/actions.c tuner/agreement.c tuner/remedies.c tuner/step.c tuner/tuner.c)
+  tuner/actions.c tuner/agreement.c tuner/step.c tuner/tuner.c)
 # Below -O3, GCC leaves the kernels' loops scalar.
 set_source_files_properties(../kernels/cpu.c PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 # GCC's inline memset takes a quarter of a quiet step.

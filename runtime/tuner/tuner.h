@@ -6,9 +6,9 @@
 
 #include "agreement.h"
 #include "host/host.h"
+#include "host/own_remedies.h"
 #include "memory/caches.h"
 #include "memory/registry.h"
-#include "remedies.h"
 
 struct bf_tuner {
     atomic_bool interrupted;

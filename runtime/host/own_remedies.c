@@ -1,4 +1,4 @@
-#include "remedies.h"
+#include "own_remedies.h"
 
 void bf_own_remedies_set_up(bf_own_remedies *own, const bf_remedy *const *remedies) {
     for (int i = 0; remedies && remedies[i]; i++) {

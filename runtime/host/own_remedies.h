@@ -1,6 +1,6 @@
-/* Carries out the levels that the state machine gives a C program's remedies. */
-#ifndef BF_TUNER_REMEDIES_H
-#define BF_TUNER_REMEDIES_H
+/* Carries out the levels that the state machine gives a program's own remedies. */
+#ifndef BF_HOST_OWN_REMEDIES_H
+#define BF_HOST_OWN_REMEDIES_H
 
 #include "core/step.h"
 
