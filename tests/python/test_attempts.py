@@ -79,6 +79,17 @@ def test_a_framework_runs_backward_itself(tells_loss):
     torch.testing.assert_close(attempts.result.loss, expected if tells_loss else None)
 
 
+def test_a_slice_without_a_loss_does_not_hide_a_loss_without_a_graph():
+    model = mlp()
+    with pytest.raises(batchfit.BatchError, match="no graph"):
+        for part in tuner_for(model, max_slice=2).attempts(make_batch(4)):
+            with part:
+                if part.index == 0:
+                    part.report()
+                else:
+                    part.backward(classifier(model)(part.batch).detach())
+
+
 def test_it_accumulates_without_updating():
     model, batches = mlp(), [make_batch(9), make_batch(9)]
     twin = plain_twin(model, lambda m: lambda all: sum(map(classifier(m), all)), batches)

@@ -101,8 +101,7 @@ class BatchLoss:
         self._shares_seen: dict[str, float] = {}
         self._has_graph = False
         self._has_weight = False
-        self.needs_graph = True
-        """False once the caller has run backward itself."""
+        self._may_lack_terms = False
 
     def shares_of(self, data: Any, whole: Callable[[], Any] | None) -> dict[str, float]:
         """This slice's part of each weight. `whole` gives the batch, if that is more."""
@@ -124,7 +123,12 @@ class BatchLoss:
     ) -> torch.Tensor | None:
         """Gives what to differentiate, or None if nothing of weight has a graph."""
         for name, share in shares.items():
-            if name != UNNAMED and name not in terms and share > 0 and (terms or self.needs_graph):
+            if (
+                name != UNNAMED
+                and name not in terms
+                and share > 0
+                and (terms or not self._may_lack_terms)
+            ):
                 raise BatchError(
                     f"weight names {name!r}, but the loss has no such term; return it in a dict"
                 )
@@ -148,9 +152,14 @@ class BatchLoss:
         self._has_graph = self._has_graph or objective is not None
         return objective
 
+    def note_own_backward(self, has_loss: bool) -> None:
+        """The caller has differentiated this slice itself, or has no loss for it."""
+        self._may_lack_terms = True
+        self._has_graph = self._has_graph or has_loss
+
     def check(self) -> None:
         """After the last slice."""
-        if self.needs_graph and (not self.terms or (self._has_weight and not self._has_graph)):
+        if not (self.terms or self._may_lack_terms) or (self._has_weight and not self._has_graph):
             raise BatchError(NO_GRAPH)
         if not self._totals:
             return

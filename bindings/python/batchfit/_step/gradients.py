@@ -99,7 +99,7 @@ class GradientJob(FunctionJob):
         self.backward(objective)
 
     def report(self, loss: Any, outputs: Any) -> None:
-        self.loss.needs_graph = False
+        self.loss.note_own_backward(loss is not None)
         self._weigh({} if loss is None else terms_of(loss), outputs)
 
     def _weigh(self, terms: Any, outputs: Any) -> torch.Tensor | None:
