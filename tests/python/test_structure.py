@@ -4,6 +4,8 @@ import ast
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
+import batchfit.integration
+import pytest
 from support import ROOT
 
 SOURCE = ROOT / "bindings/python"
@@ -59,3 +61,20 @@ def test_only_devices_names_torch_cuda():
         return any(name.startswith("torch.cuda") for name in [*spelled, *imported_names(module)])
 
     assert {package_of(module) for module in FILES if names_cuda(module)} == {"batchfit._devices"}
+
+
+@pytest.mark.parametrize("package", ["batchfit.transformers", "batchfit.lightning"])
+def test_an_integration_uses_only_public_names(package):
+    public = {f"batchfit.{name}" for name in batchfit.__all__}
+    public |= {f"batchfit.integration.{name}" for name in batchfit.integration.__all__}
+    modules = [module for module in FILES if package_of(module) == package]
+    imported = {name for module in modules for name in imported_names(module)}
+    foreign = {name for name in imported if name.startswith("batchfit.")} - {
+        name for name in imported if name.startswith(f"{package}.")
+    }
+    assert "batchfit.Tuner" in foreign and foreign <= public
+    for node in (node for module in modules for node in nodes_of(module)):
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+            assert not ast.unparse(node.value).endswith(("tuner", "part", "attempts"))
+        if isinstance(node, ast.ClassDef):
+            assert not {f"batchfit.{ast.unparse(base)}" for base in node.bases} & public

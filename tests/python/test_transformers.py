@@ -57,14 +57,18 @@ class FailInStep:
         self.memory, self.nth, self.allocations = memory, nth, None
 
     def wrap(self, tuner):
-        def step(*arguments, **keywords):
-            before = self.memory.allocations
-            with self.memory.failing(self.nth if self.allocations is None else -before):
-                result = type(tuner).step(tuner, *arguments, **keywords)
-            self.allocations = self.allocations or self.memory.allocations - before
-            return result
+        class Counted:
+            def __init__(counted, *arguments, **keywords):
+                counted.attempts = type(tuner).attempts(tuner, *arguments, **keywords)
 
-        tuner.step = step
+            def __iter__(counted):
+                before = self.memory.allocations
+                with self.memory.failing(self.nth if self.allocations is None else -before):
+                    yield from counted.attempts
+                self.allocations = self.allocations or self.memory.allocations - before
+                counted.result = counted.attempts.result
+
+        tuner.attempts = Counted
 
 
 def test_a_fault_anywhere_in_adams_first_step_is_survived(tmp_path, memory):

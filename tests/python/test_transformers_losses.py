@@ -1,5 +1,6 @@
 """Which losses the Trainer can slice, and with what weights. The stock one is the reference."""
 
+import json
 from functools import partial
 
 import batchfit
@@ -121,13 +122,30 @@ def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path):
         if len(inputs["input_ids"]) > 1:
             raise out_of_memory()
 
-    make = partial(build, tmp_path, max_steps=1)
+    make = partial(build, tmp_path, max_steps=3, eval_strategy="epoch")
     ours, unknown = make(batchfit={}), make(without_loss_kwargs, batchfit={})
     for trainer in (ours, unknown):
         trainer.model.register_forward_pre_hook(only_one, with_kwargs=True)
     assert_same(outcome(trained(ours)), outcome(trained(make())))
     with pytest.raises(batchfit.GaveUp):
         unknown.train()
+
+
+@pytest.mark.parametrize("loss", ["over shifted labels", "class weights", "own sum, few labels"])
+def test_every_fault_in_a_measurement_is_the_tuners(tmp_path, loss):
+    faults, journal = [], tmp_path / "run.jsonl"
+
+    def only_three(_model, _arguments, inputs):
+        if len(inputs["input_ids"]) > 3:
+            faults.append(len(inputs["input_ids"]))
+            raise out_of_memory()
+
+    make = partial(build, tmp_path, max_steps=2, eval_strategy="epoch", **LOSSES[loss])
+    ours = make(batchfit={"journal": journal, "max_slice": 3})
+    ours.model.register_forward_pre_hook(only_three, with_kwargs=True)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    kinds = [json.loads(line)["event"] for line in journal.read_text().splitlines()]
+    assert faults == [6] and kinds.count("fault") == 1
 
 
 def mixture_of_experts():

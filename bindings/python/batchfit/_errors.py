@@ -1,6 +1,5 @@
 import logging
 import traceback
-from typing import NoReturn
 
 logger = logging.getLogger("batchfit")
 
@@ -57,7 +56,3 @@ class EmptyBatch(BatchError):
 
 class Overruled(Error):
     """Leaves an action that another rank's failure has made pointless. No caller sees it."""
-
-
-def refuse(setting: str, reason: str) -> NoReturn:
-    raise OptionError(f"batchfit does not support {setting}: {reason}")

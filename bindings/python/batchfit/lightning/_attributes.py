@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
-from .._errors import OneWarning
-from .._rollback.snapshot import NoRoom, TensorSnapshot
+from ..integration import SavedTensors
 
 # A larger dict is a table, such as a vocabulary, and too slow to copy in every step.
 _MAX_ENTRIES = 256
@@ -20,10 +19,7 @@ class SavedAttributes:
     """Lives as long as a run, so that the snapshot's storage is reused."""
 
     def __init__(self) -> None:
-        self._snapshot = TensorSnapshot()
-        self._warn_of_no_room = OneWarning(
-            "no host memory to save metrics (%s); a retry counts samples twice in them"
-        )
+        self._snapshot = SavedTensors()
         self.release()
 
     def save(self, module: nn.Module, others: Iterable[Metric] = ()) -> None:
@@ -35,10 +31,7 @@ class SavedAttributes:
             elif type(part).__name__ == "MetricCollection":
                 # Which of its metrics share their state is settled by the first update.
                 self._save_dict(vars(part), 0)
-        try:
-            self._snapshot.save(self._tensors.values())
-        except NoRoom as error:
-            self._warn_of_no_room(error)
+        self._snapshot.save(self._tensors.values())
 
     def _save_metric(self, metric: Metric) -> None:
         if id(metric) in self.metrics:

@@ -5,16 +5,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .._data.batch import Split
-from .._data.loss import BatchLoss
-from .._errors import OptionError, TornUpdate
-from .._replace import replacing
-from .._tuner import Tuner
+from .. import OptionError, TornUpdate, Tuner
+from ..integration import replacing
 from . import _refusals
 from ._base import Callback
 from ._evaluation import evaluate
 from ._progress import Progress
-from ._steps import Settings, Steps
+from ._steps import Settings, Split, Steps
 from ._training import Training
 
 # Not among the callbacks' states, where a trainer without this callback would warn of it.
@@ -49,7 +46,10 @@ class BatchFit(Callback):
         for name, function in functions.items():
             if function is not None and not callable(function):
                 raise OptionError(f"{name} must be a function of a batch, not {function!r}")
-        BatchLoss(weight, reduction)
+        if reduction != "mean" and (reduction != "sum" or weight is not None):
+            raise OptionError(
+                f"reduction must be 'mean', or 'sum' without a weight=, not {reduction!r}"
+            )
         _refusals.check_options(options)
         self._settings = Settings(weight, reduction, split, samples, size, verify)
         self._options = options

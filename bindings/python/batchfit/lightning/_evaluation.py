@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._errors import GaveUp
+from .. import GaveUp, Part
 from ._steps import Steps, loss_in
 
 
@@ -12,25 +12,28 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
     """Stands in for the strategy's method named `step`."""
     wants_gradients = torch.is_grad_enabled()
 
-    def run_slice(data: Any) -> Any:
-        with steps.slice(step, data) as current, torch.set_grad_enabled(wants_gradients):
-            returned = steps.run(step, data, *arguments)
+    def run_slice(part: Part) -> None:
+        with steps.slice(step, part) as current, torch.set_grad_enabled(wants_gradients):
+            returned = steps.run(step, part.batch, *arguments)
             if step != "predict_step" and (loss := loss_in(returned)) is not None:
                 current.set_loss(loss)
-        # The tuner's own None means a skip.
-        return {step: returned}
+        part.report(outputs={step: returned})
 
     with steps.call(keeps_slices=True):
         cutting = steps.settings.cutting(batch)
-        joined = steps.tuner.map(run_slice, batch, output_device=None, name=step, **cutting)
-        if joined is None:
+        attempts = steps.tuner.attempts(batch, mode="map", output_device=None, name=step, **cutting)
+        for part in attempts:
+            with part:
+                run_slice(part)
+        result = attempts.result
+        if result.skipped:
             steps.undo()
-    if joined is None and steps.trainer.world_size > 1:
+    if result.skipped and steps.trainer.world_size > 1:
         raise GaveUp(
             f"{step} fits in no slice, and one rank cannot skip it: the others would wait for "
             "what it logs"
         )
-    returned = None if joined is None else joined[step]
+    returned = None if result.skipped else result.outputs[step]
     if steps.loss is None or len(steps.slices) == 1:
         return returned
     if isinstance(returned, dict):

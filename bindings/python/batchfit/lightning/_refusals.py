@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from .._errors import refuse
+from .. import OptionError
 
 _IN_THE_MODEL = "it waits for other ranks inside the step, so a retry on one rank would hang them"
 
@@ -32,6 +32,10 @@ STEPS = {
     "test": ("test_step",),
     "predict": ("predict_step",),
 }
+
+
+def refuse(setting: str, reason: str) -> NoReturn:
+    raise OptionError(f"batchfit does not support {setting}: {reason}")
 
 
 def refusing(setting: str) -> Callable[..., NoReturn]:

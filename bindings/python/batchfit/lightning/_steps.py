@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from .._data.batch import Split
-from .._errors import refuse
-from .._replace import replacing
-from .._tuner import Tuner
+from .. import Part, Tuner
+from ..integration import replacing
 from ._attributes import SavedAttributes
 from ._logs import Entry, Merger, Slice, merge_losses
 from ._metrics import BatchMetrics
-from ._refusals import refusing
+from ._refusals import refuse, refusing
+
+Split = Callable[[Any, int, int], Any]
 
 _CONTEXTS = {
     "training_step": "train_step_context",
@@ -119,17 +119,17 @@ class Steps:
             yield
 
     @contextmanager
-    def slice(self, step: str, data: Any) -> Iterator[Slice]:
-        first, count, index, slices = self.tuner._machine.slice()
+    def slice(self, step: str, part: Part) -> Iterator[Slice]:
+        first, count, slices = part.first, part.count, part.slices
         if self._keeps_slices:
             self._mark_slice(first)
         weigh = self.settings.weight if slices > 1 and step != "predict_step" else None
-        current = Slice(first, count, count if weigh is None else float(weigh(data)))
+        current = Slice(first, count, count if weigh is None else float(weigh(part.batch)))
         self.slices.append(current)
         watched = self._before_call.metrics.values() if slices > 1 else ()
         with self.held(current.entries), self._metrics.watching_slice(watched):
             yield current
-        if index == slices - 1:
+        if part.index == slices - 1:
             self._merge(step, first + count)
 
     def _mark_slice(self, first: int) -> None:

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from .._errors import BatchError, refuse
-from .._inventory import parameters_of
-from .._replace import replacing
-from .._results import Result
-from ._refusals import check_classes, is_overridden
+from .. import BatchError, Part, Result
+from ..integration import replacing
+from ._refusals import check_classes, is_overridden, refuse
 from ._steps import Steps
 
 _STEP = "training_step"
@@ -62,7 +60,7 @@ class Training:
         if self._wants_verdict:
             self._verify(batch)
         if self._trainer.fit_loop._should_accumulate():
-            self._differentiate(self._steps.tuner.backward, batch)
+            self._differentiate("backward", batch)
             self._after_backward()
         else:
             with replacing(self._trainer.strategy, optimizer_step=partial(self._step, batch)):
@@ -77,21 +75,21 @@ class Training:
             _refuse_optimizer_step()
         with self._seeing_scaled_gradients():
             if self._opens_window:
-                self._differentiate(self._steps.tuner.step, batch)
+                self._differentiate("step", batch)
             else:
                 self._close_window(batch)
         self._put_gradients_back()
         return self._loss
 
     def _close_window(self, batch: Any) -> None:
-        result = self._differentiate(self._steps.tuner.backward, batch)
+        result = self._differentiate("backward", batch)
         if self._loss is None and not result.skipped and self.scaler is not None:
             # Lightning's scaler makes no update when the window's last step returns None.
             self._clear_gradients()
         with self._steps.call():
             self._steps.tuner.update()
 
-    def _differentiate(self, call: Any, batch: Any) -> Result:
+    def _differentiate(self, mode: Literal["step", "backward"], batch: Any) -> Result:
         self._loss, self._has_run_after_backward = None, False
         if self._opens_window:
             progress = self._loop.optim_progress.optimizer.zero_grad
@@ -99,7 +97,11 @@ class Training:
             self._keep_gradients()
             self._clear_gradients()
         with self._steps.call():
-            result: Result = call(self._run_slice, batch, **self._arguments_for(batch))
+            attempts = self._steps.tuner.attempts(batch, mode=mode, **self._arguments_for(batch))
+            for part in attempts:
+                with part:
+                    self._run_slice(part)
+        result = attempts.result
         if result.skipped or self._loss is None:
             self._loss, self._outputs = None, {}
         else:
@@ -112,11 +114,11 @@ class Training:
         return {**weighing, **settings.cutting(batch)}
 
     @torch.enable_grad()
-    def _run_slice(self, data: Any) -> tuple[torch.Tensor, Any]:
+    def _run_slice(self, part: Part) -> None:
         steps, trainer = self._steps, self._trainer
         window = trainer.accumulate_grad_batches
-        with steps.slice(_STEP, data) as current:
-            loss, others = _unpack(steps.run(_STEP, data, *self._arguments))
+        with steps.slice(_STEP, part) as current:
+            loss, others = _unpack(steps.run(_STEP, part.batch, *self._arguments))
             if loss is not None:
                 current.set_loss(loss)
                 loss = loss / window
@@ -127,11 +129,12 @@ class Training:
                 trainer.precision_plugin.pre_backward(loss, steps.module)
         self._loss = None if steps.loss is None else steps.loss / window
         if loss is None:
-            return torch.zeros((), device=steps.module.device, requires_grad=True), {_STEP: {}}
+            part.report(outputs={_STEP: {}})
+            return
         if steps.settings.reduction == "sum" and trainer.world_size > 1:
             # The tuner adds up the ranks' sums, of which Lightning takes the mean.
             loss = loss / trainer.world_size
-        return loss, {_STEP: others}
+        part.backward((loss, {_STEP: others}))
 
     def _check_missing_losses(self) -> None:
         slices = self._steps.slices
@@ -153,19 +156,22 @@ class Training:
         self._loop._on_before_zero_grad(optimizer)
         self._loop._optimizer_zero_grad(self._batch_idx, optimizer)
         if is_overridden(self._steps.module, "optimizer_zero_grad") and any(
-            parameter.grad is not None for parameter in parameters_of([optimizer])
+            parameter.grad is not None for parameter in self._parameters()
         ):
             refuse(
                 "an optimizer_zero_grad that leaves gradients",
                 "a retry starts without them; call optimizer.zero_grad(set_to_none=True)",
             )
 
+    def _parameters(self) -> list[torch.Tensor]:
+        return [p for group in self._steps.tuner.optimizer.param_groups for p in group["params"]]
+
     def _clear_gradients(self) -> None:
-        for parameter in parameters_of([self._steps.tuner.optimizer]):
+        for parameter in self._parameters():
             parameter.grad = None
 
     def _keep_gradients(self) -> None:
-        self._kept_gradients = [(p, p.grad) for p in parameters_of([self._steps.tuner.optimizer])]
+        self._kept_gradients = [(p, p.grad) for p in self._parameters()]
 
     def _put_gradients_back(self) -> None:
         for parameter, gradient in self._kept_gradients:

@@ -1,15 +1,17 @@
 """The tuner's state beside a checkpoint, and a last checkpoint when a run cannot go on."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from .._errors import logger
-from .._rollback.randomness import Randomness, Restore
-from .._tuner import Tuner
+from .. import Tuner
+from ..integration import SavedRandomness
+
+logger = logging.getLogger("batchfit")
 
 
 def _state_path(folder: str, args: Any) -> Path:
@@ -37,20 +39,17 @@ class LastStep:
 
     def __init__(self) -> None:
         self.saved_step: int | None = None
-        self._randomness = Randomness()
-        self._random_state: list[Restore] = []
+        self._randomness = SavedRandomness()
         self._counts = 0, 0.0
 
     def mark(self, trainer: Any) -> None:
-        device = trainer.args.device
-        self._random_state = self._randomness.save([] if device.type == "cpu" else [device], [])
+        self._randomness.save([trainer.args.device])
         self._counts = trainer.state.num_input_tokens_seen, trainer.current_flos
         if self.saved_step is None:
             self.saved_step = trainer.state.global_step
 
     def rewind(self, trainer: Any) -> None:
-        for restore in self._random_state:
-            restore()
+        self._randomness.restore()
         trainer.state.num_input_tokens_seen, trainer.current_flos = self._counts
 
     def save(self, trainer: Any) -> None:

@@ -1,24 +1,36 @@
 """One batch of the Trainer's data loader, and how it is cut."""
 
+import copy
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .._data.batch import Batch
-from .._data.nest import rebuild
-from .._errors import BatchError
-from .._markers import PerSample
+from .. import BatchError, PerSample
+from ..integration import Cutter
 
 
 def _mark_lists(inputs: Any) -> Any:
     """A collator gives what it cannot stack, such as a detector's labels, as a list by sample."""
     if not isinstance(inputs, Mapping):
         return inputs
-    values = list(inputs.values())
-    rows = next((len(v) for v in values if isinstance(v, torch.Tensor) and v.ndim > 0), None)
-    marked = [PerSample(v) if isinstance(v, list) and len(v) == rows else v for v in values]
-    return rebuild(inputs, marked)
+    rows = next((len(v) for v in inputs.values() if isinstance(v, torch.Tensor) and v.ndim), None)
+    lists = {k: PerSample(v) for k, v in inputs.items() if isinstance(v, list) and len(v) == rows}
+    if not lists:
+        return inputs
+    marked = copy.copy(inputs) if isinstance(inputs, (dict, UserDict)) else dict(inputs)
+    for name, items in lists.items():
+        marked[name] = items
+    return marked
+
+
+def _count_bytes(value: Any, levels: int = 4) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)) and levels > 0:
+        return sum(_count_bytes(child, levels - 1) for child in value)
+    return value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
 
 
 class MicroBatch:
@@ -28,15 +40,15 @@ class MicroBatch:
         self.inputs = inputs
         self.obstacle: str | None = None
         try:
-            self._batch = Batch(_mark_lists(inputs), None, None, None, copies=False)
+            self._cutter = Cutter(_mark_lists(inputs))
+            self.samples, self.size = self._cutter.samples, self._cutter.size
         except BatchError as error:
             self.obstacle = str(error).partition(";")[0]
-            self._batch = Batch(inputs, lambda *_: inputs, 1, None, copies=False)
-        self.samples = self._batch.samples
-        self.size = self._batch.size
+            self.samples, self.size = 1, _count_bytes(inputs)
 
     def cut(self, first: int, count: int) -> Any:
-        return self._batch.cut(first, count)
+        """The tuner gives what a `split` returns new containers, so `inputs` is never popped."""
+        return self._cutter.cut(first, count) if self.obstacle is None else self.inputs
 
     def copy(self, first: int, count: int) -> Any:
-        return Batch(self._batch.data, None, None, None, copies=True).cut(first, count)
+        return self._cutter.cut(first, count, copy=True)

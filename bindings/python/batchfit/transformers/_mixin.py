@@ -1,5 +1,6 @@
 """Where the Trainer's loop meets the tuner."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -12,9 +13,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .._errors import BatchError, Interrupted, OneWarning, refuse
-from .._replace import replacing
-from .._tuner import Tuner
+from .. import BatchError, Interrupted, Tuner
+from ..integration import replacing
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
 from ._events import Events
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     _Base = transformers.Trainer
 else:
     _Base = object
+
+logger = logging.getLogger("batchfit")
 
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
@@ -48,7 +50,7 @@ class TrainerMixin(_Base):
         _refusals.check_version()
         _refusals.check_options(options)
         if type(self).training_step is not TrainerMixin.training_step:
-            refuse(
+            _refusals.refuse(
                 "a training_step that overrides batchfit's",
                 "it would not see each slice; write class Mine(TrainerMixin, MyTrainer)",
             )
@@ -61,7 +63,7 @@ class TrainerMixin(_Base):
         self.__is_stepping = False
         self.__losses = Losses()
         self.__last_step = LastStep()
-        self.__warn_of_obstacle = OneWarning("a micro-batch cannot be cut if it does not fit: %s")
+        self.__has_met_obstacle = False
         self.__on_roll_back = options.pop("on_roll_back", None)
         options.setdefault("on_give_up", self.__save_last_step)
         self.tuner: Tuner = Tuner(
@@ -179,8 +181,9 @@ class TrainerMixin(_Base):
         self, job: str, inputs: Any, model: nn.Module, loss_fn: LossFn | None, items: Any
     ) -> Weights:
         batch = MicroBatch(inputs)
-        if batch.obstacle is not None:
-            self.__warn_of_obstacle(batch.obstacle)
+        if batch.obstacle is not None and not self.__has_met_obstacle:
+            self.__has_met_obstacle = True
+            logger.warning("a micro-batch cannot be cut if it does not fit: %s", batch.obstacle)
         rules = self.__losses.rules_for(job, inputs, items)
         return Weights(batch, model, loss_fn, items, rules, self.slice_share)
 

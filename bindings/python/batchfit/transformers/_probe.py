@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._rollback.randomness import Randomness
+from ..integration import SavedRandomness
 from ._watch import Watch
 
 # Takes inputs and `num_items_in_batch`.
@@ -32,8 +32,8 @@ def _tolerance_of(output: torch.Tensor) -> float:
 def _steadied(model: nn.Module, heads: Sequence[nn.Module]) -> Iterator[None]:
     """Layers stop drawing random numbers. The heads keep their mode: it may choose the loss."""
     training = [m for m in model.modules() if m.training and m not in heads]
-    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
-    random_state = Randomness().save(list(devices), [])
+    randomness = SavedRandomness()
+    randomness.save({parameter.device for parameter in model.parameters()})
     try:
         for module in training:
             module.training = False
@@ -42,8 +42,7 @@ def _steadied(model: nn.Module, heads: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-        for restore in random_state:
-            restore()
+        randomness.restore()
 
 
 class Reading:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import transformers
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
-from .._errors import refuse
+from .. import OptionError
 
 _WAITS = "it waits for other ranks inside the model, so a retry on one rank would hang them all"
 _STEPS_IN_BACKWARD = "it changes weights during backward, which a rollback cannot undo"
@@ -26,7 +26,12 @@ _OWNED_OPTIONS = {
     "scaler": "set fp16 in the TrainingArguments",
     "before_update": "use a callback's on_pre_optimizer_step",
     "process_group": "the Trainer's ranks are used",
+    "defer_sync": "the ranks always meet in the first step",
 }
+
+
+def refuse(setting: str, reason: str) -> NoReturn:
+    raise OptionError(f"batchfit does not support {setting}: {reason}")
 
 
 def check_version() -> None:

@@ -2,15 +2,21 @@
 
 A model's signature does not tell: many take `num_items_in_batch` and ignore it. So each likely rule
 is tried against measurements, which are made only once a micro-batch has to be cut.
+
+A measurement runs inside a slice, and a fault in it is that slice's: the tuner rolls back, and
+chooses the next attempt. The slice also sets how many samples are measured. In training that is
+twice its own, and at least four, since a measurement keeps no activations. Where memory is short
+even for that, it is the slice's own number, and more only if those cannot tell the rules apart.
 """
 
+import logging
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import NamedTuple, NoReturn
 
 import torch
 
-from .._classify import classify
-from .._errors import BatchError, OneWarning
+from .. import BatchError, classify
 from ._micro_batch import MicroBatch
 from ._probe import Reading, measure_error
 from ._watch import fit_divisors, weigh_targets
@@ -22,6 +28,11 @@ Read = Callable[[int, int], Reading]
 _SUM = "a sum"
 _SAMPLES = "a mean over samples"
 _MAX_ROUNDS = 4
+_NO_SPREAD = 1e-9
+_NO_ROOM = (
+    "no room to measure the loss on two samples, so no micro-batch can be cut; override "
+    "slice_share to give the weights instead"
+)
 _WAYS_OUT = (
     "override slice_share if you know the weights, or lower the batch size per device, which "
     "changes such a loss"
@@ -87,42 +98,79 @@ def _choose_trial(counts: Counts, size: int, least: int, needs_both: bool) -> _T
 class Rules:
     """What is known of one loss.
 
+    Args:
+        is_memory_short: Whether a measurement needs as much for a sample as the slice does, as in
+            an evaluation. A fault in a measurement shows the same.
+
     Attributes:
         has_steady_terms: Whether the loss has the same cross-entropies for any number of samples.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_memory_short: bool) -> None:
+        self._is_memory_short = is_memory_short
         self.has_steady_terms = False
         self._errors: dict[str, float] = {}
         self._refuted: set[str] = set()
         self._class_weights: torch.Tensor | None = None
         self._spread_tried = 0.0
         self._cuts = 0
-        self._warn_of_no_room = OneWarning(
-            "no room to measure the loss on two samples, so no micro-batch can be cut; override "
-            "slice_share to give the weights instead"
-        )
+        self._warn_of_no_room = cache(partial(logging.getLogger("batchfit").warning, _NO_ROOM))
 
     def settle(self, batch: MicroBatch, count: int, read: Read) -> torch.Tensor | None:
-        """What each sample counts for, or None for a sum, given that `count` samples may fit."""
+        """What each sample counts for, or None for a sum, given a slice of `count` samples."""
         self._cuts += 1
         # A loss can change during a run, so it is measured at the 1st, 2nd, 4th, 8th... cut.
         is_due = not self._errors or self._cuts & (self._cuts - 1) == 0
-        size, least = min(batch.samples, max(4, 2 * count)), min(count, 2)
+        sizes = [count, 2 * count] if self._is_memory_short else []
+        for size in dict.fromkeys(min(n, batch.samples) for n in [*sizes, max(4, 2 * count)]):
+            try:
+                if size == 1:
+                    is_clear = self._measure_one(batch, read)
+                else:
+                    is_clear = self._measure(batch, size, min(count, 2), read, is_due)
+                    is_due = not self._errors
+            except Exception as error:
+                if classify(error) != "other":
+                    if self._is_memory_short and (count, size) == (1, 2):
+                        self._warn_of_no_room()
+                    self._is_memory_short = True
+                raise
+            if is_clear and self._find_rule(batch) is not None:
+                break
+        if (rule := self._find_rule(batch)) is None:
+            refuse_to_slice(
+                "the samples that fit together do not show what its loss is a mean over"
+            )
+        return torch.ones(batch.samples) if rule == _SAMPLES else self._count(batch).get(rule)
+
+    def _measure(self, batch: MicroBatch, size: int, least: int, read: Read, is_due: bool) -> bool:
+        """False if several means are left, which so few samples cannot tell apart."""
         for _ in range(_MAX_ROUNDS):
             counts = self._count(batch)
             is_due = is_due or self._is_torn(counts)
             if not is_due and len(counts) < 2:
                 break
-            spread = self._choose(batch, size, least).spread
-            if not is_due and spread <= 1.25 * self._spread_tried + 1e-9:
+            trial = self._choose(batch, size, least)
+            if not is_due and trial.spread <= 1.25 * self._spread_tried + _NO_SPREAD:
                 break
             before, is_due = set(self._errors), False
-            self._try_what_fits(batch, size, least, read)
+            self._try(batch, trial, read)
             # Rules that agree on the samples tried so far may part on others.
             is_same = before == self._errors.keys()
-            self._spread_tried = max(self._spread_tried, spread) if is_same else 0.0
-        return self._conclude(batch)
+            self._spread_tried = max(self._spread_tried, trial.spread) if is_same else 0.0
+        counts = self._count(batch)
+        if len(counts) < 2 or self._is_torn(counts):
+            return True
+        return self._choose(batch, size, least).spread > _NO_SPREAD
+
+    def _measure_one(self, batch: MicroBatch, read: Read) -> bool:
+        """Tells whether one rule is left. One sample shows a sum over `num_items_in_batch`."""
+        if len(self._errors) != 1:
+            counts = _count(batch, None)
+            if read(int(torch.stack(list(counts.values())).prod(0).argmax()), 1).is_over_items:
+                self._errors = {_SUM: 0.0}
+                self._refuted.update(counts)
+        return len(self._errors) == 1
 
     def _count(self, batch: MicroBatch) -> Counts:
         counts = _count(batch, self._class_weights)
@@ -136,31 +184,6 @@ class Rules:
         counts = self._count(batch)
         every = counts or _count(batch, self._class_weights)
         return _choose_trial(every, size, least, needs_both=_SUM in self._errors)
-
-    def _try_what_fits(self, batch: MicroBatch, size: int, least: int, read: Read) -> None:
-        while True:
-            try:
-                self._try(batch, self._choose(batch, size, least), read)
-                return
-            except Exception as error:
-                if classify(error) not in ("out_of_memory", "too_large"):
-                    raise
-                if size == 2:
-                    if len(self._errors) != 1:
-                        self._try_one(batch, read, error)
-                    return
-            size = max(size // 2, 2)
-
-    def _try_one(self, batch: MicroBatch, read: Read, fault: Exception) -> None:
-        """One sample is enough to recognise a sum over `num_items_in_batch`."""
-        # The fault's frames hold the memory of the pass that failed.
-        fault.__traceback__ = None
-        counts = _count(batch, None)
-        if not read(int(torch.stack(list(counts.values())).prod(0).argmax()), 1).is_over_items:
-            self._warn_of_no_room()
-            raise fault
-        self._errors = {_SUM: 0.0}
-        self._refuted.update(counts)
 
     def _try(self, batch: MicroBatch, trial: _Trial, read: Read) -> None:
         _, first, head, size = trial
@@ -190,14 +213,12 @@ class Rules:
         self._errors = errors
         self._refuted.update(rules.keys() - errors.keys())
 
-    def _conclude(self, batch: MicroBatch) -> torch.Tensor | None:
+    def _find_rule(self, batch: MicroBatch) -> str | None:
         counts = self._count(batch)
         counting = min((int(each.count_nonzero()) for each in counts.values()), default=0)
         rules = [rule for rule in self._errors if rule == _SUM or rule in counts]
         if not rules and counts and counting == 0:
-            return torch.ones(batch.samples)
+            return _SAMPLES
         if not rules or (self._is_torn(counts) and counting > 1):
-            refuse_to_slice(
-                "the samples that fit together do not show what its loss is a mean over"
-            )
-        return counts.get(min(rules, key=self._errors.__getitem__))
+            return None
+        return min(rules, key=self._errors.__getitem__)

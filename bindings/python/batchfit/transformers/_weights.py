@@ -27,7 +27,7 @@ class Losses:
         names = frozenset(inputs) if isinstance(inputs, Mapping) else None
         key = (job, names, items is None)
         if key not in self._rules:
-            self._rules[key] = Rules()
+            self._rules[key] = Rules(is_memory_short=job != "train")
         return self._rules[key]
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from .._replace import replacing
-from .._results import Result
-from .._tuner import Tuner
+from .. import Result, Tuner
+from ..integration import replacing
 from ._weights import Weights
 
 # The micro-batch's index, the first row, the number of rows, and their inputs.
@@ -36,14 +35,18 @@ class Window:
         self.losses: dict[int, torch.Tensor] = {}
 
     def step(self, tuner: Tuner) -> Result:
-        return tuner.step(
-            self._run_slice,
+        attempts = tuner.attempts(
             [batch.inputs for batch in self._batches],
             reduction="sum",
             split=self._split,
             samples=self._rows,
             size=max(batch.size for batch in self._batches),
         )
+        for part in attempts:
+            with part:
+                self._run_slice(part.batch)
+                part.report()
+        return attempts.result
 
     def _split(self, _inputs: object, first: int, count: int) -> list[Piece]:
         pieces = []
@@ -53,7 +56,7 @@ class Window:
                 pieces.append((index, start, end - start, batch.cut(start, end - start)))
         return pieces
 
-    def _run_slice(self, pieces: list[Piece]) -> torch.Tensor:
+    def _run_slice(self, pieces: list[Piece]) -> None:
         for index, first, count, inputs in pieces:
             if count == self._batches[index].samples:
                 loss = self._train(inputs)
@@ -61,8 +64,6 @@ class Window:
                 with self._weights[index].weighing(first, count) as share:
                     loss = self._train_at(share, inputs)
             self.losses[index] = loss if first == 0 else self.losses[index] + loss
-        # Backward has run, so the tuner is given a loss that leads nowhere.
-        return torch.zeros((), device=self._accelerator.device, requires_grad=True)
 
     def _train_at(self, share: float, inputs: Any) -> torch.Tensor:
         backward = self._accelerator.backward
