@@ -12,9 +12,20 @@ import sysconfig
 import time
 
 import batchfit
+import batchfit.integration
 import torch
 import torch.nn.functional as F
-from support import ROOT, as_bits, examples, make_batch, mlp, sgd
+from support import (
+    ROOT,
+    as_bits,
+    assert_same_weights,
+    classifier,
+    examples,
+    make_batch,
+    mlp,
+    plain_twin,
+    sgd,
+)
 
 
 def names_for(model, loader):
@@ -52,6 +63,20 @@ def test_the_manuals_examples_run():
     for code in examples("docs/pytorch.md") + examples("docs/diagnosis.md"):
         exec(code, names)
     assert names["logits"].shape == (8, 3)
+
+
+def test_each_loop_that_drives_a_step_makes_the_plain_update():
+    start, batch = mlp(), make_batch(8)
+    expected = plain_twin(start, classifier, batch)
+    *steps, evaluation, cutting = examples("docs/driving.md")
+    for code in steps:
+        names = names_for(copy.deepcopy(start), [batch]) | {"batch": batch}
+        names["tuner"] = batchfit.Tuner(names["model"], names["optimizer"], max_slice=3)
+        exec(code, names)
+        assert_same_weights(names["model"], expected)
+    exec(evaluation + cutting, names)
+    torch.testing.assert_close(names["logits"], expected(batch[0]))
+    assert len(steps) == 2 and torch.equal(names["inputs"], batch[0][2:5])
 
 
 def test_the_recipe_survives_sigterm_with_the_weights_of_an_unbroken_run(tmp_path):
@@ -100,9 +125,15 @@ def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text()))
     headers = "".join(path.read_text() for path in (ROOT / "runtime/include").rglob("*.h"))
     functions = re.findall(r"^BF_API[^;(]*\b(bf_\w+)\(", headers, re.MULTILINE)
-    methods = [name for name in vars(batchfit.Tuner) if not name.startswith("_")]
+    kinds = (batchfit.Tuner, batchfit.Attempts, batchfit.Part)
+    methods = [name for kind in kinds for name in vars(kind) if not name.startswith("_")]
     assert len(functions) > 30
-    assert {*functions, *methods, *batchfit.__all__} - listed == set()
+    assert {
+        *functions,
+        *methods,
+        *batchfit.__all__,
+        *batchfit.integration.__all__,
+    } - listed == set()
 
 
 def test_every_link_in_the_manual_leads_somewhere():
