@@ -88,6 +88,24 @@ def test_it_finishes_as_stock_would_under_a_cap_that_kills_stock(memory, kind, s
     assert_close(ours, stock)
 
 
+@pytest.mark.parametrize("settings", [{}, WINDOWS])
+def test_a_cap_below_one_samples_need_is_survived(memory, settings):
+    def make():
+        torch.manual_seed(0)
+        blocks = [nn.Sequential(nn.Conv2d(4, 4, 1), nn.GELU(), nn.Softsign()) for _ in range(12)]
+        return Logging(nn.Upsample(scale_factor=2), nn.Sequential(*blocks))
+
+    batches, one = make_batches(2, samples=6), make().double()
+    room = 0.7 * memory.need(lambda: one(batches[0][0][:1]).sum().backward())
+    settings = {"max_epochs": 1, **settings}
+    stock = fit(make(), batches, **settings)
+    with memory.room(room):
+        with pytest.raises(batchfit.GaveUp):
+            fit(make(), batches, batch_fit(remedies="none"), **settings)
+        ours = fit(make(), batches, batch_fit(), **settings)
+    assert_close(ours, stock)
+
+
 @pytest.mark.parametrize("settings", [half_precision, lambda: {"precision": "bf16-mixed"}])
 def test_mixed_precision_survives_too(memory, settings):
     batches, before = make_batches(), memory.refusals

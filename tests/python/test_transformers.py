@@ -10,6 +10,9 @@ import torch
 from support import as_bits, logged, out_of_memory
 from transformers_support import (
     ARGUMENTS,
+    LENGTH,
+    NO_DROPOUT,
+    SHAPE,
     SLICED,
     Starve,
     assert_same,
@@ -48,6 +51,39 @@ def test_a_cap_that_kills_the_stock_trainer_is_survived(tmp_path, memory):
         trained(doomed, memory.room(room))
     assert batchfit.classify(death.value) == "out_of_memory"
     assert_same(outcome(trained(ours, memory.room(room))), outcome(stock))
+
+
+def deep(kind, takes_items=True):
+    """Activations outweigh all else."""
+    shape = {**SHAPE, "num_hidden_layers": 8, "max_position_embeddings": 6 * LENGTH}
+    is_bert = "Bert" in kind
+    model = getattr(transformers, kind)
+    made = model(
+        model.config_class(**shape | {"initializer_range": 0.1}, **NO_DROPOUT if is_bert else {})
+    )
+    made.accepts_loss_kwargs = takes_items
+    return made
+
+
+@pytest.mark.parametrize("samples", [2, 5])
+@pytest.mark.parametrize(
+    "make_model",
+    [
+        partial(deep, "LlamaForCausalLM"),
+        partial(deep, "LlamaForCausalLM", takes_items=False),
+        partial(deep, "BertForMaskedLM"),
+    ],
+    ids=["a sum over items", "a mean over shifted labels", "a mean over labels"],
+)
+def test_a_cap_below_one_samples_need_is_survived(tmp_path, memory, make_model, samples):
+    labelled = [row for row in texts() if row["labels"].max() > 0]
+    data = [{name: column.repeat(6) for name, column in row.items()} for row in labelled]
+    make = partial(build, tmp_path, make_model, data, max_steps=2)
+    room = 0.7 * memory.need(make(per_device_train_batch_size=1).train)
+    make = partial(make, per_device_train_batch_size=samples)
+    with pytest.raises(batchfit.GaveUp):
+        trained(make(batchfit={"remedies": "none"}), memory.room(room))
+    assert_same(outcome(trained(make(batchfit={}), memory.room(room))), outcome(trained(make())))
 
 
 class FailInStep:

@@ -117,12 +117,14 @@ def test_bfloat16_slices_are_measured_despite_rounding(tmp_path):
     assert_same(found["log"], expected["log"], tolerance=1e-2)
 
 
-def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path):
+@pytest.mark.parametrize("samples", [2, 8])
+def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path, samples):
     def only_one(_model, _arguments, inputs):
         if len(inputs["input_ids"]) > 1:
             raise out_of_memory()
 
-    make = partial(build, tmp_path, max_steps=3, eval_strategy="epoch")
+    sizes = {"per_device_train_batch_size": samples, "per_device_eval_batch_size": samples}
+    make = partial(build, tmp_path, max_steps=3, eval_strategy="epoch", **sizes)
     ours, unknown = make(batchfit={}), make(without_loss_kwargs, batchfit={})
     for trainer in (ours, unknown):
         trainer.model.register_forward_pre_hook(only_one, with_kwargs=True)
