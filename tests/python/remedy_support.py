@@ -2,39 +2,69 @@
 
 import copy
 import os
+import re
 import resource
+import tempfile
+import unittest
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
-import pytest
+import batchfit
 import torch
 from batchfit._inventory import Inventory
-from batchfit._remedies.remedies import Remedies, RemedyFailed
+from batchfit._remedies.remedies import Remedies
 from support import as_bits, plain_step, random_bits, seed_all
 from torch import nn
 
-FULL = None
+FULL = 255
+NAMES = (
+    "single_tensor_update",
+    "offload_accumulation",
+    "recompute",
+    "offload",
+    "offload_optimizer",
+)
+
+# A job's name holds the slice and the levels. A retry keeps them, unless a remedy has failed.
+_POLICY = """
+local names = { %s }
+local function choose(step)
+  local numbers, remedies = step.name:gmatch("%%d+"), {}
+  local slice = math.min(tonumber(numbers()), step.samples)
+  for _, name in ipairs(names) do
+    local level = math.min(tonumber(numbers()), step.offered[name] or 0)
+    if level > 0 then remedies[name] = level end
+  end
+  return { slice = slice, remedies = remedies }
+end
+return {
+  plan = choose,
+  on_oom = function(step) return #step.failed_remedies == 0 and choose(step) end,
+}
+""" % ", ".join(map(repr, NAMES))  # noqa: UP031 (Lua is full of braces)
 
 
 class Stepper:
-    """Steps under the remedies in `levels`, which can be changed between steps."""
+    """A tuner whose policy asks for the remedies in `levels`, which can change between steps."""
 
-    def __init__(self, model, optimizer, **levels):
-        self.levels = levels
-        self.optimizer = optimizer
-        self.remedies = Remedies()
-        models = model if isinstance(model, list) else [model]
-        self.counts = self.remedies.count_levels(Inventory(models, [optimizer]))
+    def __init__(self, model, optimizer, slice=1 << 30, settings=None, **levels):
+        self.levels, self.optimizer, self._slice = levels, optimizer, slice
+        with tempfile.TemporaryDirectory() as folder:
+            policy = Path(folder, "given.lua")
+            policy.write_text(_POLICY)
+            self.tuner = batchfit.Tuner(
+                model, optimizer, policy=policy, max_wait_seconds=0, **(settings or {})
+            )
+
+    @property
+    def name(self):
+        return " ".join(map(str, [self._slice, *(self.levels.get(name, 0) for name in NAMES)]))
 
     def step(self, loss_fn, batch):
-        levels = {k: self.counts[k] if v is FULL else v for k, v in self.levels.items()}
-        self.optimizer.zero_grad()
-        self.remedies.begin_attempt(levels, updates=True)
-        with self.remedies.around_slice():
-            loss = loss_fn(batch)
-            loss.backward()
-        self.remedies.step_optimizer(self.optimizer)
-        self.optimizer.zero_grad()
-        return loss.detach()
+        """Insists on the remedies, since a step that fell back would also give the plain result."""
+        self.result = self.tuner.step(loss_fn, batch, name=self.name)
+        assert set(self.result.remedies) == {name for name, level in self.levels.items() if level}
+        return self.result.loss
 
 
 def momentum_sgd(model):
@@ -83,14 +113,12 @@ def step_need(memory, model, batch, levels, make_loss=square_loss):
 
 
 def assert_fails(name, words, model, loss_fn, batch, levels):
-    """The remedy says that it cannot work. Only the mechanism shows this, and no tuner."""
-    optimizer, remedies = torch.optim.Adam(model.parameters()), Remedies()
-    counts = remedies.count_levels(Inventory([model], [optimizer]))
-    with pytest.raises(RemedyFailed, match=words) as caught:
-        remedies.begin_attempt({k: counts[k] if v is FULL else v for k, v in levels.items()}, True)
-        with remedies.around_slice():
-            loss_fn(batch).backward()
-    assert caught.value.name == name
+    """The step goes on without the remedy, and the log has these words for why."""
+    stepper = Stepper(model, torch.optim.Adam(model.parameters()), **levels)
+    with unittest.TestCase().assertLogs("batchfit", "DEBUG") as log:
+        result = stepper.tuner.step(loss_fn, batch, name=stepper.name)
+    assert result.updated and result.attempts == 2 and name not in result.remedies
+    assert re.search(f"{name}.*{words}", "\n".join(log.output)), log.output
 
 
 def count_levels(model, optimizer=None):

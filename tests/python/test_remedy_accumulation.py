@@ -2,12 +2,20 @@
 
 import pytest
 import torch
-from batchfit._remedies.remedies import RemedyFailed
+from batchfit._remedies.remedies import Remedies, RemedyFailed
 from batchfit._step.float32_accumulation import Float32Accumulation
 from remedy_support import count_levels, file_size_limit
 from torch import nn
 
 SLICES = 20
+
+
+def begin(parameters, is_offloaded):
+    remedies = Remedies()
+    remedies.begin_attempt({"offload_accumulation": int(is_offloaded)}, updates=False)
+    accumulation = Float32Accumulation(remedies)
+    accumulation.begin(parameters, SLICES)
+    return accumulation
 
 
 def make_parameters():
@@ -21,8 +29,7 @@ def make_parameters():
 def test_the_sum_is_rounded_once(is_offloaded):
     parameters, unused = make_parameters(), nn.Parameter(torch.zeros(3, dtype=torch.bfloat16))
     totals = [torch.zeros_like(p, dtype=torch.float32) for p in parameters]
-    accumulation = Float32Accumulation()
-    accumulation.start([*parameters, unused], SLICES, is_offloaded)
+    accumulation = begin([*parameters, unused], is_offloaded)
     for index in range(SLICES):
         # The first parameter gets nothing from the last slice.
         for parameter, total in list(zip(parameters, totals, strict=True))[index == SLICES - 1 :]:
@@ -37,10 +44,9 @@ def test_the_sum_is_rounded_once(is_offloaded):
 
 def test_offloaded_sums_need_one_gradient_and_a_chunk(memory):
     parameter = nn.Parameter(torch.zeros(2000, 1000, dtype=torch.bfloat16))
-    accumulation = Float32Accumulation()
 
     def accumulate(is_offloaded):
-        accumulation.start([parameter], SLICES, is_offloaded)
+        accumulation = begin([parameter], is_offloaded)
         for index in range(SLICES):
             parameter.grad = torch.ones_like(parameter)
             accumulation.add_slice(is_last=index == SLICES - 1)
@@ -54,7 +60,7 @@ def test_offloaded_sums_need_one_gradient_and_a_chunk(memory):
 
 def test_a_full_disk():
     with file_size_limit(4096), pytest.raises(RemedyFailed, match="offload_accumulation"):
-        Float32Accumulation().start(make_parameters(), SLICES, is_offloaded=True)
+        begin(make_parameters(), is_offloaded=True)
 
 
 def test_it_is_offered_only_for_16_bit_weights_that_are_trained():

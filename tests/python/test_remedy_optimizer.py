@@ -127,7 +127,8 @@ def test_a_single_tensor_update_has_the_temporaries_of_one_tensor(memory):
         return memory.need(lambda: stepper.step(square_loss(model), torch.ones(2, 128)))
 
     one_bytes = 128 * 129 * 4
-    assert need(SINGLE) < (16 + 2) * one_bytes < 31 * one_bytes < need({})
+    # The gradients, and the room that the guard tries before the update.
+    assert need(SINGLE) < (16 + 4) * one_bytes < 31 * one_bytes < need({})
 
 
 def test_remedies_are_offered_only_where_they_help():
@@ -228,6 +229,7 @@ def test_state_comes_and_goes_and_its_files_do_not_pile_up(make, where, tmp_path
     assert as_bits([model, stepper.optimizer]) == as_bits([plain, optimizer])
     assert not open_file_bytes(tmp_path)
     assert not stepper.optimizer._optimizer_step_pre_hooks
+    assert vars(stepper.optimizer).keys() == vars(optimizer).keys()
 
 
 def test_a_full_disk_is_found_before_the_first_update():

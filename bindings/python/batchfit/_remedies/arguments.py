@@ -13,6 +13,8 @@ from .saved_tensors import version_of
 # Keys and values have at least as many. A length or a window's size has fewer.
 _MIN_KEY_DIMENSIONS = 3
 
+_CACHE_CLASSES: dict[type, bool] = {}
+
 
 class _Slot(NamedTuple):
     """Stands for one of the tensors."""
@@ -22,7 +24,10 @@ class _Slot(NamedTuple):
 
 def _is_cache(kind: type) -> bool:
     """Hugging Face's key-value caches, and their layers."""
-    return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
+    if kind not in _CACHE_CLASSES:
+        modules = [base.__module__ for base in kind.__mro__]
+        _CACHE_CLASSES[kind] = "transformers.cache_utils" in modules
+    return _CACHE_CLASSES[kind]
 
 
 def _map_nest(value: Any, change: Any, depth: int = 0) -> Any:

@@ -8,17 +8,19 @@ The CPU computes on parked state where it lies, in a mapped file. An accelerator
 state for the length of that run, and then it is copied back.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._inventory import parameters_of
+from .._replace import replacing
 from .host_memory import Arena, failing_as, padded_bytes
 from .saved_tensors import is_plain
 from .streaming import can_stream, unwrap
@@ -64,6 +66,15 @@ def _fetched(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     return tensor.to(parameter.device, copy=True)
 
 
+def _copy_with_state_at_hand(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    for parameter in parameters_of([optimizer]):
+        for tensor in filter(_is_parked, _state_of(optimizer, parameter)):
+            if id(tensor) not in memo:
+                memo[id(tensor)] = _fetched(tensor, parameter)
+    with replacing(optimizer, __deepcopy__=None):
+        return copy.deepcopy(optimizer, memo)
+
+
 class _ZerosFromArena(TorchFunctionMode):
     """New state is made where it will live, and so never takes room in PyTorch's allocator."""
 
@@ -85,7 +96,7 @@ class OptimizerState:
     def __init__(self) -> None:
         self._chosen: set[int] = set()
         self._arenas: dict[torch.device, Arena] = {}
-        self._guards: list[RemovableHandle] = []
+        self._guards = ExitStack()
         self._is_own_step = False
         self.is_in_use = False
 
@@ -150,14 +161,13 @@ class OptimizerState:
             tensor.data = _fetched(tensor, parameter)
 
     def _guard(self, optimizers: Sequence[Optimizer]) -> None:
-        """The user's own `optimizer.step()` needs the state on the device."""
-        for guard in self._guards:
-            guard.remove()
-        self._guards = [
-            unwrap(optimizer).register_step_pre_hook(self._before_step)
-            for optimizer in optimizers
-            if not all(map(computes_in_place, parameters_of([optimizer])))
-        ]
+        """The user's own `optimizer.step()` needs the state on the device, and so does a copy."""
+        self._guards.close()
+        for optimizer in map(unwrap, optimizers):
+            if not all(map(computes_in_place, parameters_of([optimizer]))):
+                copier = partial(_copy_with_state_at_hand, optimizer)
+                self._guards.enter_context(replacing(optimizer, __deepcopy__=copier))
+                self._guards.enter_context(optimizer.register_step_pre_hook(self._before_step))
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         for parameter in () if self._is_own_step else parameters_of([optimizer]):
