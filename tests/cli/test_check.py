@@ -28,6 +28,11 @@ class Check(CommandTest):
                 "never",
             ),
             ("on_oom", "assert(step.in_update or step.waited_seconds < 60)", 3, "nothing fits"),
+            ("on_commit", "assert(#step.remedies == 0)", 3, "needs a remedy"),
+            ("on_commit", "assert(not step.remedies.offload_optimizer)", 3, "every remedy"),
+            ("on_commit", "assert(not step.remedies.single_tensor_update)", 3, "update that needs"),
+            ("on_oom", "assert(#step.failed_remedies == 0)", 3, "a remedy that fails"),
+            ("plan", "return { remedies = { 'recompoot' } }", 2, "did you mean 'recompute'"),
             ("on_commit", "while true do end", 3, "quiet steps"),
         ):
             with self.subTest(body):
@@ -35,6 +40,15 @@ class Check(CommandTest):
                 message = self.batchfit("check", "./a.lua", code=1)
                 self.assertIn(f"./a.lua:{line}: {hook} failed", message)
                 self.assertIn(situation, message)
+
+    def test_a_programs_own_remedy_is_known_once_it_is_offered(self):
+        for body in ("remedies = { 'spill' }", "plan = function() return { remedies = { 'spill' } } end"):
+            self.file(f"return {{ {body} }}", "a.lua")
+            for command in (["check"], ["simulate", "--trace", "fixed"]):
+                self.assertIn("unknown remedy 'spill'", self.batchfit(*command, "a.lua", code=1))
+                near = self.batchfit(*command, "a.lua", "--offer=spell:0.1:0.2", code=1)
+                self.assertIn("did you mean 'spell'", near)
+                self.batchfit(*command, "a.lua", "--offer=spill:0.1:0.2")
 
     def test_the_environment_and_the_policys_files_are_left_alone(self):
         self.file(

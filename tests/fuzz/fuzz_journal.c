@@ -5,6 +5,7 @@
 #include "replay/replayer.h"
 #include "report/charts.h"
 #include "report/formats.h"
+#include "simulate/oracle.h"
 #include "simulate/recording.h"
 #include "simulate/score.h"
 
@@ -52,9 +53,12 @@ static void simulate(const char *path) {
     journal_close(&reader);
     score total = {0};
     phrase error;
-    for (int i = 0; i < record.count && i < 2; i++)
+    for (int i = 0; i < record.count && i < 2; i++) {
+        oracle_price(&record.jobs[i].steps);
         REQUIRE(score_policy(&total, &record.jobs[i].steps, "default", i == 0, &error));
-    REQUIRE(score_goodput(&total) >= 0 && score_goodput(&total) <= 1);
+    }
+    double goodput = score_goodput(&total);
+    REQUIRE(goodput >= 0 && (goodput <= 1 || total.steps_with_remedies > 0));
     recording_clear(&record);
 }
 

@@ -19,8 +19,8 @@ add_library(batchfit_cli STATIC EXCLUDE_FROM_ALL
   report/advice.c report/axis.c report/charts.c report/inputs.c report/json.c report/page.c
   report/picture.c report/plot.c report/prose.c report/remedies.c report/report.c report/runs.c
   report/summary.c report/tally.c report/timeline.c
-  simulate/failure.c simulate/recording.c simulate/score.c simulate/simulate.c
-  simulate/simulator.c simulate/track.c)
+  simulate/failure.c simulate/offer_flag.c simulate/oracle.c simulate/recording.c
+  simulate/savings.c simulate/score.c simulate/simulate.c simulate/simulator.c simulate/track.c)
 target_link_libraries(batchfit_cli PUBLIC batchfit_traces batchfit_internal PkgConfig::JANSSON m)
 
 add_executable(batchfit_command main.c)

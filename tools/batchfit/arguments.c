@@ -24,10 +24,13 @@ const char *arguments_operand(const arguments *given, int index) {
     return NULL;
 }
 
-int arguments_try_each(const arguments *given, bool (*passes)(const char *operand)) {
+int arguments_try_each(const arguments *given,
+                       bool (*passes)(const char *operand, const void *context),
+                       const void *context) {
     bool passed = true;
     const char *operand;
-    for (int i = 0; (operand = arguments_operand(given, i)); i++) passed &= passes(operand);
+    for (int i = 0; (operand = arguments_operand(given, i)); i++)
+        passed &= passes(operand, context);
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

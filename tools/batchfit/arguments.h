@@ -43,7 +43,9 @@ const char *arguments_flag(const arguments *given, const char *name, int index);
 const char *arguments_operand(const arguments *given, int index);
 
 /* Tries every operand, also after one has failed. Gives the exit code. */
-int arguments_try_each(const arguments *given, bool (*passes)(const char *operand));
+int arguments_try_each(const arguments *given,
+                       bool (*passes)(const char *operand, const void *context),
+                       const void *context);
 
 /* Complains, points to the help, and gives EXIT_USAGE. `given` may be NULL. */
 int refuse_usage(const arguments *given, phrase problem);

@@ -1,18 +1,21 @@
 /* batchfit check */
+#include <stdlib.h>
+
 #include "commands.h"
 #include "document.h"
 #include "simulate/failure.h"
+#include "simulate/offer_flag.h"
 #include "situations.h"
 
-static simulator *load(const char *policy) {
+static simulator *load(const char *policy, const savings *remedies) {
     phrase error;
-    simulator *host = simulator_create(policy, &error);
+    simulator *host = simulator_create(policy, remedies, &error);
     if (!host) complain("%s", error.text);
     return host;
 }
 
-static bool passes(const char *policy, const situation *played) {
-    simulator *host = load(policy);
+static bool passes(const char *policy, const savings *remedies, const situation *played) {
+    simulator *host = load(policy, remedies);
     if (!host) return false;
     situation_play(played, host);
     bool failed = simulator_has_failed(host);
@@ -24,10 +27,10 @@ static bool passes(const char *policy, const situation *played) {
     return !failed;
 }
 
-static bool passes_all(const char *policy) {
+static bool passes_all(const char *policy, const savings *remedies) {
     for (int i = 0; i < situation_count(); i++) {
         situation played = situation_at(i);
-        if (!passes(policy, &played)) return false;
+        if (!passes(policy, remedies, &played)) return false;
     }
     return true;
 }
@@ -52,11 +55,11 @@ static phrase list_hooks(const bf_policy *policy) {
     return list;
 }
 
-static bool check_policy(const char *policy) {
+static bool check_policy(const char *policy, const void *remedies) {
     const document page = {stdout, false};
-    simulator *host = load(policy);
+    simulator *host = load(policy, remedies);
     if (!host) return false;
-    bool passed = !host->policy || passes_all(policy);
+    bool passed = !host->policy || passes_all(policy, remedies);
     printf("%s: %s\n", phrase_visible(policy).text, passed ? "ok" : "failed");
     print_options(&page, &host->options);
     document_fact(&page, "hooks", list_hooks(host->policy).text);
@@ -68,17 +71,20 @@ static bool check_policy(const char *policy) {
 }
 
 static int run_check(const arguments *given) {
-    return arguments_try_each(given, check_policy);
+    savings remedies;
+    int code = read_offer_flag(given, &remedies);
+    return code == EXIT_SUCCESS ? arguments_try_each(given, check_policy, &remedies) : code;
 }
 
 const command check_command = {
     .name = "check",
     .summary = "load policies, and exercise their hooks",
     .details = "Loads each policy, by shipped name or path, and shows the options that it sets.\n"
-               "Then its hooks meet simulated faults, with and without memory readings.",
+               "Then its hooks meet simulated faults, with and without memory readings.\n"
+               "They are offered PyTorch's remedies, unless --offer names others.",
     .operand_name = "POLICY",
     .needs_operand = true,
     .operand_repeats = true,
-    .flags = (const flag[]){{0}},
+    .flags = (const flag[]){OFFER_FLAG, {0}},
     .run = run_check,
 };

@@ -11,6 +11,7 @@ typedef struct {
     int64_t samples;    /* 0 for the usual batch */
     int64_t size_times; /* 0 for the usual size */
     scene extras;
+    enum { NO_NEED, SOME_REMEDY, ALL_REMEDIES } sample_needs, update_needs;
 } act;
 
 #define QUIET                                                                                      \
@@ -38,6 +39,18 @@ static const struct {
     {"evaluation", {{3, ROOMY, .extras.evaluates = true}, {3, 40, .extras.evaluates = true}}},
     {"evaluation and another job between training steps",
      {QUIET, {2, 40, .extras.evaluates = true}, {2, 40, .extras.name = "warmup"}, QUIET}},
+    {"a sample that needs a remedy for a while",
+     {QUIET, {12, .sample_needs = SOME_REMEDY}, {40, .fits = ROOMY}}},
+    {"a sample that needs every remedy", {QUIET, {3, .sample_needs = ALL_REMEDIES}, QUIET}},
+    {"an update that needs remedies",
+     {{3, ROOMY, .update_needs = SOME_REMEDY}, {3, ROOMY, .update_needs = ALL_REMEDIES}, QUIET}},
+    {"evaluation that needs a remedy",
+     {{3, .sample_needs = SOME_REMEDY, .extras.evaluates = true}, QUIET}},
+    {"a remedy that fails",
+     {QUIET,
+      {2, .sample_needs = SOME_REMEDY, .extras.remedy_faults = 1},
+      {1, .sample_needs = SOME_REMEDY, .extras.remedy_faults = INT_MAX},
+      QUIET}},
 };
 
 int situation_count(void) {
@@ -56,19 +69,33 @@ situation situation_at(int index) {
     return found;
 }
 
-static scene scene_of(const act *each, int64_t usual_size) {
+/* A share of the plain need. It follows the offers, so that any of them can be seen to work. */
+static double room_for_remedies(const savings *remedies, work kind, bool needs_all) {
+    double least = savings_memory_left(remedies, remedies->offers.levels, kind);
+    return needs_all ? least : (1 + least) / 2;
+}
+
+static scene scene_of(const act *each, int64_t usual_size, const savings *remedies) {
     scene met = each->extras;
     int64_t times = bf_max(each->size_times, 1);
-    met.batch = (trace_step){each->samples > 0 ? each->samples : BATCH, usual_size * times, 0};
-    met.batch.room = each->fits / times * trace_sample_load(&met.batch);
+    met.batch = (trace_step){each->samples > 0 ? each->samples : BATCH, .size = usual_size * times};
+    int64_t limit = each->fits / times;
+    work kind = met.evaluates ? WORK_EVALUATION : WORK_SLICES;
+    double samples = each->sample_needs == NO_NEED
+                         ? (double)limit
+                         : room_for_remedies(remedies, kind, each->sample_needs == ALL_REMEDIES);
+    met.batch.room = samples * (double)trace_sample_load(&met.batch);
+    if (each->update_needs != NO_NEED)
+        met.batch.update_room =
+            room_for_remedies(remedies, WORK_UPDATE, each->update_needs == ALL_REMEDIES);
     return met;
 }
 
 void situation_play(const situation *played, simulator *host) {
-    if (played->has_readings) host->card_room = ROOMY * bf_max(played->size, 1);
+    if (played->has_readings) host->card_room = (double)(ROOMY * bf_max(played->size, 1));
     const act *acts = scripts[played->script].acts;
     for (const act *each = acts; each < acts + MAX_ACTS; each++) {
-        scene met = scene_of(each, played->size);
+        scene met = scene_of(each, played->size, &host->remedies);
         for (int i = 0; i < each->steps && !simulator_has_failed(host); i++)
             simulator_step(host, &met);
     }

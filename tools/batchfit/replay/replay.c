@@ -4,7 +4,7 @@
 #include "commands.h"
 #include "replayer.h"
 
-static bool replay_file(const char *path) {
+static bool replay_file(const char *path, const void *unused) {
     journal_reader reader;
     journal_open(&reader, path);
     replay_tally tally = replay_journal(&reader);
@@ -27,7 +27,7 @@ static bool replay_file(const char *path) {
 }
 
 static int run_replay(const arguments *given) {
-    return arguments_try_each(given, replay_file);
+    return arguments_try_each(given, replay_file, NULL);
 }
 
 const command replay_command = {

@@ -1,13 +1,46 @@
 #include "recording.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "core/plan.h"
 #include "journal/fields.h"
+#include "replay/restore.h"
 
 /* So that a load cannot overflow. */
 static const int64_t MAX_SAMPLES = INT64_C(1) << 24;
 static const int64_t MAX_SIZE = INT64_C(1) << 38;
+
+static void note_offers(recording *record, const json_t *line) {
+    if (!json_object_get(line, "offers")) return;
+    bf_options options;
+    bf_options_init(&options);
+    recorded_offers run = {.run = field_hash(line, "run", 0)};
+    if (!restore_offers(line, &options, &run.offers)) return;
+    run.offers.levels = BF_NO_REMEDIES; /* each job's steps state their own */
+    record->offers[record->starts_with_offers++ % MAX_RECORDED_JOBS] = run;
+}
+
+static savings find_savings(const recording *record, const json_t *line) {
+    uint64_t run = field_hash(line, "run", 0);
+    for (int64_t i = 0; i < bf_min(record->starts_with_offers, MAX_RECORDED_JOBS); i++)
+        if (record->offers[i].run == run)
+            return savings_assume(&record->offers[i].offers, &record->given);
+    return (savings){0};
+}
+
+/* The job is offered the highest level that any line gives. */
+static bf_remedy_set take_levels(recorded_job *job, const json_t *line, const char *key) {
+    bf_offers *offers = &job->steps.remedies.offers;
+    bf_remedy_set levels = restore_remedies(line, key, offers);
+    offers->levels = bf_remedies_joined(offers->levels, levels);
+    return levels;
+}
+
+static double memory_left(recorded_job *job, const json_t *line, work kind) {
+    bf_remedy_set remedies = take_levels(job, line, "remedies");
+    return savings_memory_left(&job->steps.remedies, remedies, kind);
+}
 
 static recorded_job *find_job(recording *record, const json_t *line) {
     uint64_t key = field_hash(line, "name", field_hash(line, "run", 0));
@@ -16,7 +49,7 @@ static recorded_job *find_job(recording *record, const json_t *line) {
     record->is_cut_short |= record->count == MAX_RECORDED_JOBS;
     if (record->is_cut_short) return NULL;
     recorded_job *job = &record->jobs[record->count++];
-    *job = (recorded_job){.key = key};
+    *job = (recorded_job){.key = key, .steps.remedies = find_savings(record, line)};
     excerpt name = field_excerpt(line, "name");
     memcpy(job->steps.name, name.bytes, (size_t)bf_min((int64_t)name.length, BF_MAX_NAME_BYTES));
     return job;
@@ -26,15 +59,23 @@ static recorded_job *find_job(recording *record, const json_t *line) {
 static trace_step batch_of(const json_t *line) {
     int64_t samples = field_count(line, "samples");
     return (trace_step){samples <= MAX_SAMPLES ? samples : 0,
-                        bf_min(field_count(line, "size"), MAX_SIZE), 0};
+                        .size = bf_min(field_count(line, "size"), MAX_SIZE)};
 }
 
-static int64_t load_of(const json_t *line, const trace_step *batch) {
-    return bf_min(field_count(line, "slice"), batch->samples) * trace_sample_load(batch);
+static double load_of(recorded_job *job, const json_t *line, const trace_step *batch) {
+    int64_t load = bf_min(field_count(line, "slice"), batch->samples) * trace_sample_load(batch);
+    return (double)load * memory_left(job, line, track_work(&job->steps));
 }
 
-static int64_t smaller_failure(int64_t left, int64_t right) {
-    return left == 0 || right == 0 ? left + right : bf_min(left, right);
+/* An update that has failed has just the room that it took when it passed. */
+static double update_room_of(recorded_job *job, const json_t *line) {
+    double left = memory_left(job, line, WORK_UPDATE);
+    job->is_update_short &= left < 1;
+    return job->is_update_short ? left : 0;
+}
+
+static double smaller_failure(double left, double right) {
+    return left == 0 || right == 0 ? left + right : fmin(left, right);
 }
 
 static bool is_consistent(evidence seen) {
@@ -47,7 +88,7 @@ static void close_period(recorded_job *job) {
 }
 
 static void weigh(recorded_job *job, evidence seen) {
-    evidence both = {bf_max(job->period.largest_fit, seen.largest_fit),
+    evidence both = {fmax(job->period.largest_fit, seen.largest_fit),
                      smaller_failure(job->period.smallest_failure, seen.smallest_failure)};
     if (!is_consistent(both)) close_period(job);
     job->period = is_consistent(both) ? both : seen;
@@ -80,6 +121,7 @@ static void add_step(recording *record, recorded_job *job, const json_t *line) {
     job->failure_before_wait = 0;
     job->steps.min_slice = bf_min(field_count(line, "min_slice"), MAX_SAMPLES);
     job->steps.evaluates = field_is_true(line, "evaluates");
+    take_levels(job, line, "offered");
     if (job->open_index > job->last_index) reach(record, job, job->open_index);
 }
 
@@ -87,21 +129,25 @@ static bool is_of_open_step(const recorded_job *job, const json_t *line) {
     return job->open_index > 0 && field_count(line, "index") == job->open_index;
 }
 
-/* Faults of the drill and of the update say nothing about the room for slices. */
+/* Faults of the drill, of a remedy and of the update say nothing about the room for slices. */
 static void add_fault(recording *record, recorded_job *job, const json_t *line) {
     if (!is_of_open_step(job, line)) return;
-    if (field_is_true(line, "drill") || field_is_true(line, "in_update")) return;
-    int64_t *failure = &job->seen.smallest_failure;
-    *failure = smaller_failure(*failure, load_of(line, &job->open_batch));
+    if (field_is_true(line, "drill") || field_levels(line, "failed_remedies").count > 0) return;
+    job->is_update_short |= field_is_true(line, "in_update");
+    if (field_is_true(line, "in_update")) return;
+    double *failure = &job->seen.smallest_failure;
+    *failure = smaller_failure(*failure, load_of(job, line, &job->open_batch));
     if (field_equals(line, "move", "wait")) job->failure_before_wait = *failure;
 }
 
 static void add_end(recording *record, recorded_job *job, const json_t *line) {
     if (!is_of_open_step(job, line)) return;
     job->open_index = 0;
-    stretch step = {1, job->open_batch, 0, field_equals(line, "status", "gave_up")};
+    stretch step = {1, job->open_batch,
+                    .outlives_give_up = field_equals(line, "status", "gave_up")};
     if (field_equals(line, "status", "ok")) {
-        job->seen.largest_fit = load_of(line, &step.batch);
+        job->seen.largest_fit = load_of(job, line, &step.batch);
+        step.batch.update_room = update_room_of(job, line);
         job->last_batch = step.batch;
     } else if (!step.outlives_give_up && !field_equals(line, "status", "skipped")) {
         return;
@@ -117,10 +163,11 @@ static void add_end(recording *record, recorded_job *job, const json_t *line) {
 static void add_summary(recording *record, recorded_job *job, const json_t *line) {
     trace_step batch = batch_of(line);
     int64_t index = field_count(line, "index");
-    if (index <= job->last_index || load_of(line, &batch) == 0) return;
+    if (index <= job->last_index || load_of(job, line, &batch) == 0) return;
+    batch.update_room = update_room_of(job, line);
     reach(record, job, index);
     job->last_batch = batch;
-    weigh(job, (evidence){load_of(line, &batch), 0});
+    weigh(job, (evidence){load_of(job, line, &batch), 0});
     append(record, job, (stretch){1, .batch = batch});
 }
 
@@ -131,6 +178,7 @@ static const struct {
 
 void recording_read(recording *record, journal_reader *reader) {
     for (const json_t *line; !record->is_cut_short && (line = journal_next(reader));) {
+        if (field_equals(line, "event", "start")) note_offers(record, line);
         for (size_t i = 0; i < BF_COUNT(events); i++) {
             if (!field_equals(line, "event", events[i].event)) continue;
             recorded_job *job = find_job(record, line);

@@ -1,17 +1,12 @@
 #include "score.h"
 
-#include "cost.h"
+#include <math.h>
+
 #include "failure.h"
 
-/* A lost batch earns nothing, and costs as if it ran in slices of one. So losing it is always
- * worse than running it, however clumsily. */
-static double cost_of_loss(const trace_step *batch) {
-    return trace_limit(batch) > 0 ? (double)cost_of_clean_step(batch->samples, 1) : 0;
-}
-
-static int64_t most_room(const track *job) {
-    int64_t most = 1;
-    for (size_t i = 0; i < job->count; i++) most = bf_max(most, job->stretches[i].batch.room);
+static double most_room(const track *job) {
+    double most = 1;
+    for (size_t i = 0; i < job->count; i++) most = fmax(most, job->stretches[i].batch.room);
     return most;
 }
 
@@ -26,12 +21,13 @@ static bool take_step(score *total, simulator *host, const track *job, const str
     total->faults += step->faults;
     total->waited_seconds += step->waited_seconds;
     total->committed += step->status == BF_OK;
+    total->steps_with_remedies += step->status == BF_OK && step->batch.remedies.bits != 0;
     total->skips += step->status == BF_SKIPPED;
     total->give_ups += step->status == BF_GAVE_UP;
     if (step->status == BF_OK)
-        total->earned += (double)cost_of_oracle(&at->batch);
+        total->earned += at->price.cost;
     else
-        total->cost += cost_of_loss(&at->batch);
+        total->cost += at->price.cost_of_loss;
     return step->status != BF_GAVE_UP || at->outlives_give_up;
 }
 
@@ -43,14 +39,14 @@ static void run_track(score *total, simulator *host, const track *job) {
         for (; left > 0 && goes_on; left--)
             goes_on = take_step(total, host, job, at) && !simulator_has_failed(host);
         total->steps += at->steps;
-        total->cost += (double)left * cost_of_loss(&at->batch);
+        total->cost += (double)left * at->price.cost_of_loss;
     }
     total->cost += host->cost;
 }
 
 bool score_policy(score *total, const track *job, const char *policy, bool with_readings,
                   phrase *error) {
-    simulator *host = simulator_create(policy, error);
+    simulator *host = simulator_create(policy, &job->remedies, error);
     if (!host) return false;
     if (with_readings) host->card_room = most_room(job);
     run_track(total, host, job);
@@ -63,9 +59,10 @@ bool score_policy(score *total, const track *job, const char *policy, bool with_
 void score_oracle(score *total, const track *job) {
     for (size_t i = 0; i < job->count; i++) {
         const stretch *at = &job->stretches[i];
-        double cost = (double)at->steps * (double)cost_of_oracle(&at->batch);
+        double cost = (double)at->steps * at->price.cost;
         total->steps += at->steps;
         *(cost > 0 ? &total->committed : &total->skips) += at->steps;
+        if (at->price.has_remedies) total->steps_with_remedies += at->steps;
         total->earned += cost;
         total->cost += cost;
         total->waited_seconds += (double)at->steps * at->blocked_seconds;

@@ -6,6 +6,8 @@
 #include "commands.h"
 #include "core/text.h"
 #include "document.h"
+#include "offer_flag.h"
+#include "oracle.h"
 #include "recording.h"
 #include "score.h"
 
@@ -23,16 +25,19 @@ typedef struct {
 typedef struct {
     const char *policy;
     const char *journal;
-    bool traces[TRACE_KINDS];
+    bool traces[ALL_TRACE_KINDS];
     int64_t seed;
+    savings remedies;
+    bool has_offer_flag; /* so the remedies take the place of a journal's too */
     bool with_readings;
     bool is_cut_short;
     int count;
-    result results[TRACE_KINDS + 1];
+    result results[ALL_TRACE_KINDS + 1];
 } simulation;
 
-static bool play(const simulation *run, const track *job, result *into) {
+static bool play(const simulation *run, track *job, result *into) {
     phrase error;
+    oracle_price(job);
     score_oracle(&into->scores[ORACLE], job);
     if (score_policy(&into->scores[POLICY], job, run->policy, run->with_readings, &error) &&
         score_policy(&into->scores[BUILT_IN], job, BUILT_IN_POLICY, run->with_readings, &error))
@@ -45,6 +50,7 @@ static bool play_trace(simulation *run, int kind) {
     result *into = &run->results[run->count++];
     into->trace = phrase_of("%s", trace_name(kind));
     track job = track_of_trace(kind, (uint64_t)run->seed);
+    job.remedies = run->remedies;
     bool played = play(run, &job, into);
     track_free(&job);
     return played;
@@ -72,9 +78,13 @@ static bool play_journal(simulation *run) {
     recording *record = allocate(1, sizeof *record);
     record->steps_left = MAX_RECORDED_STEPS;
     record->samples_left = MAX_RECORDED_SAMPLES;
+    record->given = run->remedies;
     bool played = read_recording(run->journal, record);
-    for (int i = 0; played && i < record->count; i++)
-        played = play(run, &record->jobs[i].steps, into);
+    for (int i = 0; played && i < record->count; i++) {
+        track *job = &record->jobs[i].steps;
+        if (run->has_offer_flag) job->remedies = run->remedies;
+        played = play(run, job, into);
+    }
     run->is_cut_short = record->is_cut_short;
     if (played && run->is_cut_short)
         complain("the journal is too long, so only its first %s are simulated",
@@ -85,10 +95,11 @@ static bool play_journal(simulation *run) {
 }
 
 static json_t *score_as_json(const score *total) {
-    return json_pack("{sf sf sI sI sI sI sf}", "goodput", score_goodput(total), "cost", total->cost,
-                     "committed", (json_int_t)total->committed, "faults", (json_int_t)total->faults,
-                     "skips", (json_int_t)total->skips, "give_ups", (json_int_t)total->give_ups,
-                     "waited_seconds", total->waited_seconds);
+    return json_pack("{sf sf sI sI sI sI sf sI}", "goodput", score_goodput(total), "cost",
+                     total->cost, "committed", (json_int_t)total->committed, "faults",
+                     (json_int_t)total->faults, "skips", (json_int_t)total->skips, "give_ups",
+                     (json_int_t)total->give_ups, "waited_seconds", total->waited_seconds,
+                     "steps_with_remedies", (json_int_t)total->steps_with_remedies);
 }
 
 static void print_as_json(const simulation *run) {
@@ -126,12 +137,13 @@ static void fill_row(const void *source, int row, phrase cells[MAX_COLUMNS]) {
     cells[5] = phrase_count(total->skips);
     cells[6] = phrase_count(total->give_ups);
     cells[7] = phrase_duration(total->waited_seconds);
+    cells[8] = phrase_count(total->steps_with_remedies);
 }
 
 static void print_as_text(const simulation *run) {
     const document page = {stdout, false};
     document_table(&page, &(table){{"trace", "policy", "goodput", "committed", "faults", "skips",
-                                    "give-ups", "waited"},
+                                    "give-ups", "waited", "with remedies"},
                                    2,
                                    run->count * (PLAYERS - first_player(run)),
                                    fill_row,
@@ -147,7 +159,7 @@ static int choose_traces(const arguments *given, simulation *run) {
     const char *name;
     for (int i = 0; (name = arguments_flag(given, "--trace", i)); i++) {
         bf_nearest nearest = {.word = name};
-        for (int kind = 0; kind < TRACE_KINDS; kind++) {
+        for (int kind = 0; kind < ALL_TRACE_KINDS; kind++) {
             bf_nearest_offer(&nearest, trace_name(kind));
             run->traces[kind] |= nearest.edits == 0 && nearest.best == trace_name(kind);
         }
@@ -156,7 +168,7 @@ static int choose_traces(const arguments *given, simulation *run) {
                 given, phrase_of("unknown trace '%.64s'; did you mean '%s'?", name, nearest.best));
     }
     if (!run->journal && !arguments_flag(given, "--trace", 0))
-        for (int kind = 0; kind < TRACE_KINDS; kind++) run->traces[kind] = true;
+        for (int kind = 0; kind < ALL_TRACE_KINDS; kind++) run->traces[kind] = true;
     return EXIT_SUCCESS;
 }
 
@@ -180,7 +192,9 @@ static int read_arguments(const arguments *given, simulation *run) {
         return refuse_usage(
             given,
             phrase_of("--seed must be a whole number from 0 to 2^63 - 1, not '%.64s'", seed));
-    return choose_traces(given, run);
+    run->has_offer_flag = arguments_flag(given, "--offer", 0);
+    int code = read_offer_flag(given, &run->remedies);
+    return code == EXIT_SUCCESS ? choose_traces(given, run) : code;
 }
 
 static int run_simulation(const arguments *given) {
@@ -188,7 +202,7 @@ static int run_simulation(const arguments *given) {
     int code = read_arguments(given, &run);
     if (code != EXIT_SUCCESS) return code;
     if (run.journal && !play_journal(&run)) return EXIT_FAILURE;
-    for (int kind = 0; kind < TRACE_KINDS; kind++)
+    for (int kind = 0; kind < ALL_TRACE_KINDS; kind++)
         if (run.traces[kind] && !play_trace(&run, kind)) return EXIT_FAILURE;
     (arguments_flag(given, "--json", 0) ? print_as_json : print_as_text)(&run);
     return EXIT_SUCCESS;
@@ -198,16 +212,19 @@ const command simulate_command = {
     .name = "simulate",
     .summary = "compare a policy with the built-in one, on traces or a journal",
     .details = "Runs a policy on simulated memory, and prints its goodput beside the built-in\n"
-               "policy's and an oracle's. Without --trace or --journal it runs every trace.",
+               "policy's and an oracle's. Without --trace or --journal it runs every trace.\n"
+               "It offers PyTorch's remedies, or the journal's, unless --offer names others.",
     .operand_name = "POLICY",
     .flags =
-        (const flag[]){{"--policy", "POLICY", .help = "a shipped name or a path"},
-                       {"--trace", "NAME",
-                        "fixed, squeeze, neighbour, blips, long_samples or leak; may repeat", true},
-                       {"--journal", "FILE", .help = "infer a trace from a recorded run"},
-                       {"--seed", "N", .help = "vary the built-in traces (default 0)"},
-                       {"--readings", .help = "simulate memory readings, as shared_card needs"},
-                       {"--json", .help = "print JSON, for scripts"},
-                       {0}},
+        (const flag[]){
+            {"--policy", "POLICY", .help = "a shipped name or a path"},
+            {"--trace", "NAME",
+             "fixed, squeeze, neighbour, blips, long_samples, leak or oversize; may repeat", true},
+            {"--journal", "FILE", .help = "infer a trace from a recorded run"},
+            OFFER_FLAG,
+            {"--seed", "N", .help = "vary the built-in traces (default 0)"},
+            {"--readings", .help = "simulate memory readings, as shared_card needs"},
+            {"--json", .help = "print JSON, for scripts"},
+            {0}},
     .run = run_simulation,
 };

@@ -5,6 +5,7 @@
 
 #include "cost.h"
 #include "diagnosis/diagnosis.h"
+#include "host/settings.h"
 #include "output.h"
 #include "system/system.h"
 
@@ -26,11 +27,14 @@ static bf_status load_policy(simulator *host, const char *policy, bf_error *erro
                           error);
 }
 
-simulator *simulator_create(const char *policy, phrase *error) {
+simulator *simulator_create(const char *policy, const savings *remedies, phrase *error) {
     simulator *host = allocate(1, sizeof *host);
     bf_options_init(&host->options);
     bf_error cause = BF_ERROR_INIT;
-    if (load_policy(host, policy, &cause) != BF_OK) {
+    host->remedies = *remedies;
+    host->machine.offers = remedies->offers;
+    if (load_policy(host, policy, &cause) != BF_OK ||
+        bf_settings_allow_remedies(&host->options, &host->machine.offers, &cause) != BF_OK) {
         *error = phrase_of("%s", cause.message);
         simulator_destroy(host);
         return NULL;
@@ -51,12 +55,12 @@ typedef struct {
     double peak_load;
 } progress;
 
-static int64_t room_now(const scene *left) {
+static double room_now(const scene *left) {
     return left->blocked_seconds > 0 ? 0 : left->batch.room;
 }
 
 static int64_t bytes_of(const simulator *host, double load) {
-    return (int64_t)(fmin(load / (double)host->card_room, 1) * (double)(CARD_BYTES - MODEL_BYTES));
+    return (int64_t)(fmin(load / host->card_room, 1) * (double)(CARD_BYTES - MODEL_BYTES));
 }
 
 static bf_reading read_memory(const simulator *host, const progress *step) {
@@ -64,21 +68,45 @@ static bf_reading read_memory(const simulator *host, const progress *step) {
     if (host->card_room == 0) return reading;
     reading.total_bytes = CARD_BYTES;
     reading.held_bytes = MODEL_BYTES;
-    reading.free_bytes = bytes_of(host, (double)room_now(&step->left));
+    reading.free_bytes = bytes_of(host, room_now(&step->left));
     reading.peak_bytes = bytes_of(host, step->peak_load);
     return reading;
 }
 
+/* The first of those in force takes the blame. */
+static void fail_remedy(bf_remedy_set remedies, bf_outcome *outcome) {
+    int place = 0;
+    while (remedies.levels[place] == 0) place++;
+    outcome->failed_remedies.levels[place] = BF_MAX_REMEDY_LEVELS;
+    outcome->status = BF_OUT_OF_MEMORY;
+}
+
 static void run_slice(simulator *host, progress *step, bf_outcome *outcome) {
     const bf_step_state *state = &host->machine.step;
-    host->cost += (double)cost_of_slice(state->count);
-    int64_t room = room_now(&step->left);
-    int64_t sample_load = trace_sample_load(&step->left.batch);
+    bf_remedy_set remedies = state->batch.remedies;
+    host->cost += (double)cost_of_slice(state->count) * savings_slowdown(&host->remedies, remedies);
+    double share_left = savings_memory_left(&host->remedies, remedies,
+                                            step->left.evaluates ? WORK_EVALUATION : WORK_SLICES);
+    trace_step batch = step->left.batch;
+    batch.room = room_now(&step->left);
     if (state->slice_index == 0)
-        step->peak_load = fmin((double)state->plan.slice * (double)sample_load, (double)room);
-    if (state->count <= room / sample_load) return;
-    outcome->status = step->left.refusal == BF_OK ? BF_OUT_OF_MEMORY : step->left.refusal;
-    outcome->suspect = step->left.suspect;
+        step->peak_load = fmin(
+            (double)state->plan.slice * (double)trace_sample_load(&batch) * share_left, batch.room);
+    if (remedies.bits != 0 && step->left.remedy_faults > 0) {
+        step->left.remedy_faults--;
+        fail_remedy(remedies, outcome);
+    } else if (state->count > trace_limit_with(&batch, share_left)) {
+        outcome->status = step->left.refusal == BF_OK ? BF_OUT_OF_MEMORY : step->left.refusal;
+        outcome->suspect = step->left.suspect;
+    }
+}
+
+static void update(const simulator *host, progress *step, bf_outcome *outcome) {
+    double share_left =
+        savings_memory_left(&host->remedies, host->machine.step.batch.remedies, WORK_UPDATE);
+    outcome->undoable = true;
+    if (step->left.update_faults-- > 0 || !trace_update_fits(&step->left.batch, share_left))
+        outcome->status = BF_OUT_OF_MEMORY;
 }
 
 static void pass_time(simulator *host, progress *step) {
@@ -92,10 +120,7 @@ static void carry_out(simulator *host, bf_action action, progress *step, bf_outc
     case BF_MEASURE:
     case BF_RECLAIM: outcome->reading = read_memory(host, step); break;
     case BF_RUN_SLICE: run_slice(host, step, outcome); break;
-    case BF_UPDATE:
-        outcome->undoable = true;
-        if (step->left.update_faults-- > 0) outcome->status = BF_OUT_OF_MEMORY;
-        break;
+    case BF_UPDATE: update(host, step, outcome); break;
     case BF_WAIT: pass_time(host, step); break;
     default: break;
     }
@@ -108,7 +133,8 @@ const bf_step_state *simulator_step(simulator *host, const scene *met) {
                           .samples = met->batch.samples,
                           .size = met->batch.size,
                           .min_slice = met->min_slice,
-                          .evaluates = met->evaluates};
+                          .evaluates = met->evaluates,
+                          .levels = host->remedies.offers.levels};
     request.surveys = bf_diagnosis_begin_step(&host->history, &request);
     progress step = {.left = *met};
     if (host->policy) bf_policy_begin_step(host->policy);

@@ -6,6 +6,7 @@
 #include "diagnosis/history.h"
 #include "phrase.h"
 #include "policy/policy.h"
+#include "savings.h"
 #include "traces.h"
 
 /* One step, and what it meets. */
@@ -18,6 +19,7 @@ typedef struct scene {
     bf_status refusal;      /* of a slice that does not fit; BF_OK stands for BF_OUT_OF_MEMORY */
     bool suspect;
     int update_faults; /* how often the update fails before it passes */
+    int remedy_faults; /* how often a remedy that is in force fails itself */
 } scene;
 
 typedef struct simulator {
@@ -25,12 +27,13 @@ typedef struct simulator {
     bf_machine machine;
     bf_history history;
     bf_policy *policy; /* NULL if it has no hooks */
-    int64_t card_room; /* set it for memory readings: the room on an idle card */
-    double cost;       /* of all slices so far */
+    savings remedies;
+    double card_room; /* set it for memory readings: the room on an idle card */
+    double cost;      /* of all slices so far */
 } simulator;
 
-/* NULL, with the reason in `error`, if the policy cannot be loaded. */
-simulator *simulator_create(const char *policy, phrase *error);
+/* NULL, with the reason in `error`, if the policy cannot be loaded or names an unknown remedy. */
+simulator *simulator_create(const char *policy, const savings *remedies, phrase *error);
 void simulator_destroy(simulator *host);
 
 static inline bool simulator_has_failed(const simulator *host) {

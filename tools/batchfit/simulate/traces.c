@@ -31,7 +31,7 @@ static int64_t usual_limit(uint64_t *random) {
 
 static void hold(trace_step *steps, int64_t from, int64_t count, int64_t limit) {
     for (int64_t i = from; i < from + count && i < TRACE_STEPS; i++)
-        steps[i].room = limit * USUAL_SIZE;
+        steps[i].room = (double)(limit * USUAL_SIZE);
 }
 
 static void fixed_limit(trace_step *steps, uint64_t *random) {
@@ -72,7 +72,7 @@ static void long_samples(trace_step *steps, uint64_t *random) {
     for (int64_t i = 0; i < TRACE_STEPS; i++) {
         int is_long = random_between(random, 1, one_in) == 1;
         steps[i].size = is_long ? random_scale(random, 256, 2048) : random_between(random, 96, 128);
-        steps[i].room = usual * USUAL_SIZE;
+        steps[i].room = (double)(usual * USUAL_SIZE);
     }
 }
 
@@ -83,16 +83,32 @@ static void slow_leak(trace_step *steps, uint64_t *random) {
         hold(steps, i, 1, first - (first - last) * i / TRACE_STEPS);
 }
 
+/* Now and then a sample is too long for all of the room, and once the room is too small for any. */
+static void oversize(trace_step *steps, uint64_t *random) {
+    int64_t usual = usual_limit(random);
+    hold(steps, 0, TRACE_STEPS, usual);
+    int64_t from = random_between(random, 1000, 8000);
+    int64_t until = from + random_scale(random, 100, 1000);
+    double room = (double)random_between(random, USUAL_SIZE / 3, USUAL_SIZE * 3 / 4);
+    for (int64_t i = 0; i < TRACE_STEPS; i++) {
+        if (i >= from && i < until)
+            steps[i].room = room;
+        else if (random_between(random, 1, 500) == 1)
+            steps[i].size = usual * random_between(random, USUAL_SIZE + 1, 3 * USUAL_SIZE);
+    }
+}
+
 static const struct {
     const char *name, *title;
     void (*set_limits)(trace_step *steps, uint64_t *random);
-} kinds[TRACE_KINDS] = {
+} kinds[ALL_TRACE_KINDS] = {
     {"fixed", "fixed limit", fixed_limit},
     {"squeeze", "squeeze that ends", squeeze},
     {"neighbour", "neighbour", neighbour},
     {"blips", "one-step blips", blips},
     {"long_samples", "rare long samples", long_samples},
     {"leak", "slow leak", slow_leak},
+    {"oversize", "a sample that does not fit", oversize},
 };
 
 const char *trace_name(int kind) {
@@ -106,6 +122,7 @@ const char *trace_title(int kind) {
 void trace_make(int kind, uint64_t seed, trace_step steps[TRACE_STEPS]) {
     uint64_t random = seed * TRACE_KINDS + (uint64_t)kind;
     for (int i = 0; i < TRACE_STEPS; i++)
-        steps[i] = (trace_step){seed % 2 ? random_between(&random, 224, 288) : 256, USUAL_SIZE, 0};
+        steps[i] =
+            (trace_step){seed % 2 ? random_between(&random, 224, 288) : 256, .size = USUAL_SIZE};
     kinds[kind].set_limits(steps, &random);
 }

@@ -2,14 +2,17 @@
 #ifndef CLI_SIMULATE_TRACES_H
 #define CLI_SIMULATE_TRACES_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
-enum { TRACE_STEPS = 20000, TRACE_KINDS = 6 };
+/* Slices are enough for the first TRACE_KINDS. The others need remedies. */
+enum { TRACE_STEPS = 20000, TRACE_KINDS = 6, ALL_TRACE_KINDS = 7 };
 
 typedef struct trace_step {
     int64_t samples;
     int64_t size;
-    int64_t room; /* a slice fits if its samples times their size are no more */
+    double room;        /* a slice fits if its samples times their size are no more */
+    double update_room; /* as a share of what the update needs without remedies; 0 is enough */
 } trace_step;
 
 /* What one sample takes of the room. A size of 0 is unknown, and counts as 1. */
@@ -17,9 +20,19 @@ static inline int64_t trace_sample_load(const trace_step *step) {
     return step->size > 0 ? step->size : 1;
 }
 
-/* The largest slice that fits. */
+/* The largest slice that fits, if remedies leave this share of what a sample needs. A room that was
+ * computed from a slice must hold that slice, whichever way it was rounded. */
+static inline int64_t trace_limit_with(const trace_step *step, double share_left) {
+    double limit = step->room / ((double)trace_sample_load(step) * share_left) * (1 + 0x1p-48);
+    return (int64_t)(limit < 0x1p60 ? limit : 0x1p60);
+}
+
 static inline int64_t trace_limit(const trace_step *step) {
-    return step->room / trace_sample_load(step);
+    return trace_limit_with(step, 1);
+}
+
+static inline bool trace_update_fits(const trace_step *step, double share_left) {
+    return step->update_room == 0 || share_left <= step->update_room;
 }
 
 /* One word, and a few. */

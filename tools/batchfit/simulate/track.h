@@ -4,7 +4,15 @@
 
 #include <batchfit/step.h>
 
+#include "savings.h"
 #include "traces.h"
+
+/* Of one step. All zero is a step that nothing can run. */
+typedef struct price {
+    double cost;         /* to the oracle */
+    double cost_of_loss; /* to a policy that skips it or gives up */
+    bool has_remedies;
+} price;
 
 /* Steps that are alike. */
 typedef struct stretch {
@@ -12,6 +20,7 @@ typedef struct stretch {
     trace_step batch;
     double blocked_seconds;
     bool outlives_give_up; /* the recorded job gave up here too, so what follows is its own doing */
+    price price;           /* set by oracle_price */
 } stretch;
 
 /* All zero is an empty track. */
@@ -19,9 +28,14 @@ typedef struct track {
     char name[BF_MAX_NAME_BYTES + 1];
     int64_t min_slice;
     bool evaluates;
+    savings remedies;
     stretch *stretches;
     size_t count, capacity;
 } track;
+
+static inline work track_work(const track *job) {
+    return job->evaluates ? WORK_EVALUATION : WORK_SLICES;
+}
 
 void track_append(track *job, stretch more);
 void track_free(track *job);
