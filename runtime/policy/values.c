@@ -42,7 +42,7 @@ static uint8_t read_level(lua_State *lua, const char *name) {
     if (lua_type(lua, -1) != LUA_TNUMBER || !(level >= 0))
         luaL_error(lua, "the level of %s must be 0 or more, not '%s'", name,
                    luaL_tolstring(lua, -1, NULL));
-    return level < BF_MAX_REMEDY_LEVELS ? (uint8_t)level : BF_MAX_REMEDY_LEVELS;
+    return (uint8_t)(level < BF_MAX_REMEDY_LEVELS ? level : BF_MAX_REMEDY_LEVELS);
 }
 
 bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers) {
