@@ -62,6 +62,12 @@ def test_the_journal_follows_its_schema_and_tells_how_each_step_ended(journal):
     assert (lines[0]["host"], lines[-1]["event"], lines[-1]["steps"]) == ("pytorch", "stop", 2)
 
 
+@pytest.mark.parametrize("name", ["version_1", "remedies"])
+def test_stored_journals_follow_the_schema(name):
+    lines = read_journal(ROOT / f"tests/fuzz/seeds/journal/{name}.jsonl")
+    assert any("next_remedies" in line for line in lines) == (name == "remedies")
+
+
 @pytest.mark.parametrize("option", ["journal", "profile"])
 def test_a_wrong_path_is_refused_at_the_start(tmp_path, option):
     with pytest.raises(batchfit.OptionError, match=f"{option} .*No such file"):
