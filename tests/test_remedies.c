@@ -123,6 +123,45 @@ TEST(one_remedy_goes_while_another_is_needed_for_good) {
     program.update_bytes = 10000;
     rig_run(run, 200);
     assert_string_equal(run->result.remedies, "single_tensor_update");
+    assert_contains(run->log, "with single_tensor_update, and no longer needs recompute");
+}
+
+TEST(a_failed_try_with_less_of_a_remedy_is_logged_as_a_probe) {
+    program.has_readings = true;
+    program.remedies[OFFLOAD].flags |= BF_BEFORE_SLICING;
+    program.remedies[OFFLOAD].cost = 0.1;
+    program.room = 2100;
+    rig *run = open_remedied(NULL, OPTIONS("log=debug"));
+    rig_run(run, 14);
+    assert_contains(run->log, "step 1: out of memory at slice 32; retrying as 1 x 32 with offload");
+    assert_contains(run->log, "step 5: out of memory at slice 32 (a probe); back to 1 x 32 with");
+    program.room = 2500;
+    rig_run(run, 1);
+    assert_contains(run->log, "step 15: out of memory at slice 32 (a probe); retrying as 1 x 32");
+    assert_null(strstr(run->log, "step 15: out of memory at slice 32;"));
+    program.room = 1700;
+    rig_run(run, 1);
+    assert_contains(run->log, "step 16: out of memory at slice 32; retrying");
+}
+
+TEST(a_long_account_of_giving_up_keeps_its_cause_and_advice) {
+    program.has_readings = true;
+    program.room = 0;
+    program.remedies[RECOMPUTE].name = "recompute_each_attention_block";
+    program.remedies[OFFLOAD].name = "offload_activations_to_the_disk";
+    program.remedies[OFFLOAD_OPTIMIZER].name = "offload_both_moments_of_adam";
+    program.remedies[SINGLE_TENSOR].name = "accumulate_in_the_host_memory";
+    program.remedies[SINGLE_TENSOR].flags = BF_HELPS_SLICES;
+    rig *run = open_remedied(NULL, NULL);
+    run->job.name = "pretraining_on_the_long_documents_of_the_second_corpus";
+    run->before_slice = NULL;
+    run->limit = 0;
+    assert_int_equal(rig_step(run), BF_GAVE_UP);
+    assert_contains(run->result.message, "accumulate_in_the_host_memory; memory: weights 4 bytes");
+    assert_contains(run->result.message, "share with policy=shared_card");
+    const char *logged = strstr(run->log, "gave up on");
+    assert_contains(logged, "accumulate_in_the_host_memory; last: out of memory at slice 1");
+    assert_contains(logged, "share with policy=shared_card");
 }
 
 TEST(an_early_remedy_is_tried_before_slices_shrink) {
@@ -248,6 +287,8 @@ int main(void) {
         REMEDY_TEST(an_update_gets_its_own_remedies_and_keeps_its_slices),
         REMEDY_TEST(a_remedy_goes_when_the_squeeze_ends),
         REMEDY_TEST(one_remedy_goes_while_another_is_needed_for_good),
+        REMEDY_TEST(a_failed_try_with_less_of_a_remedy_is_logged_as_a_probe),
+        REMEDY_TEST(a_long_account_of_giving_up_keeps_its_cause_and_advice),
         REMEDY_TEST(an_early_remedy_is_tried_before_slices_shrink),
         REMEDY_TEST(evaluation_keeps_its_slices_and_takes_only_what_helps_it),
         REMEDY_TEST(a_remedy_that_fails_makes_way_for_the_next),

@@ -100,10 +100,12 @@ void bf_host_abandon(bf_host *host) {
 }
 
 /* Callers know of their own errors. A lost batch or a damaged model is logged whatever they do. */
-void bf_host_report_failure(const bf_host *host, char message[BF_MESSAGE_BYTES]) {
+void bf_host_report_failure(const bf_host *host, char *message, size_t bytes) {
     const bf_step_state *step = &host->machine.step;
-    bf_messages_explain(&host->log, step, host->detail, message);
+    char whole[BF_EXPLANATION_BYTES];
+    bf_messages_explain(&host->log, step, host->detail, whole, sizeof whole);
+    bf_messages_explain(&host->log, step, host->detail, message, bytes);
     bool is_grave = step->exhausted || host->detail || step->status == BF_TORN_UPDATE ||
                     step->status == BF_DEVICE_LOST;
-    bf_log_write(&host->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
+    bf_log_write(&host->log, is_grave ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", whole);
 }

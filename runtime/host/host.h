@@ -46,7 +46,7 @@ static inline void bf_host_state_holdings(bf_host *host, bf_holdings holdings) {
 /* For a host that leaves a step before BF_FINISH, as Ctrl-C can make it. */
 void bf_host_abandon(bf_host *host);
 
-/* For a step that did not commit: logs why, and gives those words. */
-void bf_host_report_failure(const bf_host *host, char message[BF_MESSAGE_BYTES]);
+/* For a step that did not commit: logs why, and gives those words as bf_messages_explain does. */
+void bf_host_report_failure(const bf_host *host, char *message, size_t bytes);
 
 #endif

@@ -230,8 +230,8 @@ static void write_end(bf_journal *journal, const char *detail) {
     bf_lines_seconds(lines, "seconds", bf_system_seconds() - journal->notes.began_at);
     bf_lines_seconds(lines, "waited_seconds", step->waited_seconds);
     if (step->status != BF_OK) {
-        char message[BF_MESSAGE_BYTES];
-        bf_messages_explain(lines->log, step, detail, message);
+        char message[BF_EXPLANATION_BYTES];
+        bf_messages_explain(lines->log, step, detail, message, sizeof message);
         bf_lines_text(lines, "message", message);
     }
     /* A replay cannot tell how far a step that failed had come, or if a redone one had strained. */

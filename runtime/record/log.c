@@ -7,7 +7,7 @@
 
 void bf_log_write(const bf_log *log, bf_log_level level, const char *format, ...) {
     if (!bf_log_shows(log, level)) return;
-    char line[BF_MESSAGE_BYTES];
+    char line[BF_EXPLANATION_BYTES];
     int start =
         log->ranks->count > 1 ? snprintf(line, sizeof line, "rank %d: ", log->ranks->rank) : 0;
     va_list arguments;

@@ -7,6 +7,9 @@
 #include "core/error.h"
 #include "core/options.h"
 
+/* Holds the longest message, which tells why a step gave up. */
+enum { BF_EXPLANATION_BYTES = 2 * BF_MESSAGE_BYTES };
+
 typedef struct bf_log {
     const bf_options *options;
     void (*write)(void *user, bf_log_level level, const char *message); /* or standard error */

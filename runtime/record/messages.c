@@ -1,6 +1,7 @@
 #include "messages.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "diagnosis/findings.h"
@@ -72,10 +73,24 @@ static void log_failed_remedy(const bf_log *log, const bf_step_state *step, cons
     bf_log_write(log, step->ladder.waits == 0 ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }
 
+/* Once a shortage seems over, the search forgets its failures and starts with less of a remedy. It
+ * then has nothing set aside to go back to, but the fault is no more of a surprise than a probe's.
+ */
+static bool had_less_than_fit(const bf_step_state *step) {
+    const bf_fault *fault = &step->fault;
+    bf_batch before = step->batch;
+    before.remedies = step->job->last_remedies;
+    bf_load load = fault->in_update ? bf_update_load(&before) : bf_plan_load(&before, &step->plan);
+    return !fault->had_fit && !fault->is_drill &&
+           !bf_remedies_within(load.remedies, fault->remedies) &&
+           bf_observations_find_heavier(&step->job->search.fits, load);
+}
+
 static void log_fault(const bf_log *log, const bf_step_state *step) {
     bf_plan next = bf_search_allowed(&step->job->search, &step->batch, step->move.slice);
     bool retries = step->move.kind == BF_MOVE_TRY;
-    bool was_probe = retries && step->fault.was_probe;
+    bool goes_back = retries && step->fault.was_probe;
+    bool was_probe = goes_back || (retries && had_less_than_fit(step));
     /* Each wait is followed by the whole ladder again, which needs telling only once. */
     bool is_repeat = retries && step->ladder.waits > 0;
     bf_log_level level = was_probe || is_repeat ? BF_LOG_DEBUG : BF_LOG_INFO;
@@ -85,12 +100,13 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
     begin(message, step);
     append_fault(message, &step->fault);
     if (retries) {
-        bf_message_append(message, was_probe ? " (a probe); back to " : "; retrying ");
-        if (!was_probe && step->first > 0)
+        if (was_probe) bf_message_append(message, " (a probe)");
+        bf_message_append(message, goes_back ? "; back to " : "; retrying ");
+        if (!goes_back && step->first > 0)
             bf_message_append(message, "the last %" PRId64 " samples ", next.samples);
-        if (!was_probe && next.slice > step->fault.slice && next.slices == 1 && !step->advised)
+        if (!goes_back && next.slice > step->fault.slice && next.slices == 1 && !step->advised)
             bf_message_append(message, "without earlier slices' gradients, ");
-        if (!was_probe) bf_message_append(message, "as ");
+        if (!goes_back) bf_message_append(message, "as ");
         append_plan(message, &next);
         append_remedies(message, step, " with ", step->move.remedies);
         bf_message_append(message, " (batch stays %" PRId64 ")", step->request.samples);
@@ -123,9 +139,12 @@ static void log_remedies(const bf_log *log, const bf_step_state *step) {
     bf_message_append(message, "ran as ");
     append_plan(message, &step->plan);
     append_remedies(message, step, " with ", step->batch.remedies);
-    if (step->batch.remedies.bits == 0) {
+    bf_remedy_set dropped = step->job->last_remedies;
+    for (int i = 0; i < BF_MAX_REMEDIES; i++)
+        if (step->batch.remedies.levels[i] > 0) dropped.levels[i] = 0;
+    if (dropped.bits != 0) {
         bf_message_append(message, ", and no longer needs ");
-        append_names(message, step, step->job->last_remedies);
+        append_names(message, step, dropped);
     }
     bf_log_write(log, BF_LOG_INFO, "%s", message);
 }
@@ -194,7 +213,7 @@ static void append_holdings(char *message, const bf_step_state *step) {
                                                  : ", which leaves no room for activations");
 }
 
-static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
+static void explain_exhaustion(char *message, const bf_step_state *step) {
     bf_message_append(message, "%s a batch of %" PRId64,
                       step->status == BF_SKIPPED ? "skipped" : "gave up on", step->request.samples);
     if (step->request.size > 0)
@@ -217,6 +236,9 @@ static void explain_exhaustion(char *message, const bf_log *log, const bf_step_s
         bf_message_append(message, ", %s free", bf_text_from_bytes(step->reading.free_bytes).text);
     if (step->advised && !step->ladder.at_bottom)
         bf_message_append(message, "; the policy chose this");
+}
+
+static void diagnose_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
     append_holdings(message, step);
     append_likely_cause(message, step);
     if (step->diagnosis.cause != BF_CAUSE_LARGE_SLICE) append_advice(message, log, step);
@@ -249,14 +271,29 @@ static void explain_failure(char *message, const bf_step_state *step, const char
         append_likely_cause(message, step);
 }
 
+/* Leaves out clauses from the end, until at most `length` bytes are left. */
+static void drop_clauses(char *account, size_t length) {
+    char *clause;
+    while (strlen(account) > length && (clause = strrchr(account, ';'))) *clause = '\0';
+}
+
+/* The conclusion is what the reader acts on, so it is the account that makes room. */
 void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,
-                         char message[BF_MESSAGE_BYTES]) {
-    begin(message, step);
-    if (step->exhausted && !step->blame.is_another_ranks)
-        explain_exhaustion(message, log, step);
-    else
-        explain_failure(message, step, detail);
+                         char *message, size_t bytes) {
+    char account[BF_MESSAGE_BYTES];
+    char conclusion[BF_MESSAGE_BYTES] = "";
+    bool is_exhausted = step->exhausted && !step->blame.is_another_ranks;
+    begin(account, step);
+    if (is_exhausted) {
+        explain_exhaustion(account, step);
+        diagnose_exhaustion(conclusion, log, step);
+    } else {
+        explain_failure(account, step, detail);
+    }
     if (step->first > 0)
-        bf_message_append(message, "; the first %" PRId64 " samples stay done", step->first);
+        bf_message_append(conclusion, "; the first %" PRId64 " samples stay done", step->first);
+    if (is_exhausted) drop_clauses(account, bytes - 1 - strlen(conclusion));
+    snprintf(message, bytes, "%s", account);
+    snprintf(message + strlen(message), bytes - strlen(message), "%s", conclusion);
     bf_text_make_printable(message);
 }

@@ -9,8 +9,9 @@
 void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state *step,
                          const char *detail);
 
-/* Says why a step did not commit. `detail` is the host's own account of the failure, or NULL. */
+/* Says why a step did not commit. `detail` is the host's own account of the failure, or NULL.
+ * `bytes` is BF_MESSAGE_BYTES or more. Below BF_EXPLANATION_BYTES, details may be left out. */
 void bf_messages_explain(const bf_log *log, const bf_step_state *step, const char *detail,
-                         char message[BF_MESSAGE_BYTES]);
+                         char *message, size_t bytes);
 
 #endif

@@ -188,8 +188,8 @@ static bf_status wait_for_memory(const bf_run *run) {
 
 static void give_up(const bf_run *run) {
     if (!run->job.give_up) return;
-    char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&run->tuner->host->log, run->step, NULL, message);
+    char message[BF_EXPLANATION_BYTES];
+    bf_messages_explain(&run->tuner->host->log, run->step, NULL, message, sizeof message);
     run->job.give_up(run->job.user, message);
 }
 

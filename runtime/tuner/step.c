@@ -138,7 +138,8 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     bf_run_to_finish(&run, bf_host_begin(tuner->host, &request));
     if (result) fill_result(&run, result);
     if (run.step->status != BF_OK)
-        bf_host_report_failure(tuner->host, result ? result->message : error.message);
+        bf_host_report_failure(tuner->host, result ? result->message : error.message,
+                               BF_MESSAGE_BYTES);
     tuner->in_step = false;
     return run.step->status;
 }

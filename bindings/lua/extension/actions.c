@@ -97,7 +97,7 @@ static int call_give_up(lua_State *lua) {
 
 static void give_up(bf_run *run) {
     if (!has(run, BF_AT_GIVE_UP)) return;
-    bf_messages_explain(&run->host->log, run->step, NULL, run->message);
+    bf_messages_explain(&run->host->log, run->step, NULL, run->message, sizeof run->message);
     lua_pushvalue(run->call.lua, BF_AT_GIVE_UP);
     bf_call_protected(&run->call, call_give_up, run->message, true);
 }

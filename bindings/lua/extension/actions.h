@@ -13,7 +13,7 @@ typedef struct bf_run {
     bf_host *host;
     const bf_step_state *step;
     bool undoes_update; /* the job's roll_back does */
-    char message[BF_MESSAGE_BYTES];
+    char message[BF_EXPLANATION_BYTES];
 } bf_run;
 
 /* Takes the machine from its first action to BF_FINISH. Raises no Lua error. */

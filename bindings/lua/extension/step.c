@@ -70,7 +70,8 @@ static int run_job(lua_State *lua, bool evaluates) {
     run.step = &run.host->machine.step;
     bf_call_begin(&run.call, lua, object);
     bf_carry_out_step(&run, bf_host_begin(run.host, &request));
-    if (run.step->status != BF_OK) bf_host_report_failure(run.host, run.message);
+    if (run.step->status != BF_OK)
+        bf_host_report_failure(run.host, run.message, sizeof run.message);
     bf_step_state ended = *run.step; /* for the same reason */
     bf_call_end(&run.call);
 

@@ -240,8 +240,9 @@ static PyObject *wait_seconds(PyObject *self, PyObject *unused) {
 static PyObject *explain(PyObject *self, PyObject *arguments) {
     const char *detail;
     if (!has_begun(self) || !PyArg_ParseTuple(arguments, "z", &detail)) return NULL;
-    char message[BF_MESSAGE_BYTES];
-    bf_messages_explain(&host_of(self)->log, &machine_of(self)->step, detail, message);
+    char message[BF_EXPLANATION_BYTES];
+    bf_messages_explain(&host_of(self)->log, &machine_of(self)->step, detail, message,
+                        sizeof message);
     return decode(message);
 }
 

@@ -5,6 +5,7 @@
 #include <batchfit/remedy.h>
 
 #include "output.h"
+#include "record/log.h"
 
 /* Every reader of JSON holds this exactly. Counts and their sums stop here. */
 #define MAX_COUNT ((INT64_C(1) << 53) - 1)
@@ -12,7 +13,7 @@
 /* The start of a string, which may hold any character. */
 typedef struct excerpt {
     size_t length;
-    char bytes[BF_MESSAGE_BYTES];
+    char bytes[BF_EXPLANATION_BYTES];
 } excerpt;
 
 /* Remedies as a line names them. The names last as long as the line. */
