@@ -28,9 +28,9 @@ class Check(CommandTest):
                 "never",
             ),
             ("on_oom", "assert(step.in_update or step.waited_seconds < 60)", 3, "nothing fits"),
-            ("on_commit", "assert(#step.remedies == 0)", 3, "needs a remedy"),
-            ("on_commit", "assert(not step.remedies.offload_optimizer)", 3, "every remedy"),
-            ("on_commit", "assert(not step.remedies.single_tensor_update)", 3, "update that needs"),
+            ("on_commit", "assert(not step.remedies.recompute)", 3, "needs a remedy"),
+            ("on_commit", "assert(step.remedies.offload ~= 8)", 3, "every remedy"),
+            ("on_commit", "assert(step.index > 1 or #step.remedies == 0)", 3, "update that needs"),
             ("on_oom", "assert(#step.failed_remedies == 0)", 3, "a remedy that fails"),
             ("plan", "return { remedies = { 'recompoot' } }", 2, "did you mean 'recompute'"),
             ("on_commit", "while true do end", 3, "quiet steps"),
@@ -42,7 +42,8 @@ class Check(CommandTest):
                 self.assertIn(situation, message)
 
     def test_a_programs_own_remedy_is_known_once_it_is_offered(self):
-        for body in ("remedies = { 'spill' }", "plan = function() return { remedies = { 'spill' } } end"):
+        option = "remedies = { 'spill' }"
+        for body in (option, f"plan = function() return {{ {option} }} end"):
             self.file(f"return {{ {body} }}", "a.lua")
             for command in (["check"], ["simulate", "--trace", "fixed"]):
                 self.assertIn("unknown remedy 'spill'", self.batchfit(*command, "a.lua", code=1))
