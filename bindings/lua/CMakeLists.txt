@@ -2,8 +2,8 @@ set(BATCHFIT_LUA_CPATH "lib/lua/5.4" CACHE STRING "Where the Lua module is insta
 set(BATCHFIT_LUA_PATH "share/lua/5.4" CACHE STRING "Where the module's Lua files are installed")
 
 add_library(batchfit_lua MODULE
-  extension/actions.c extension/call.c extension/module.c extension/services.c
-  extension/settings.c extension/step.c extension/values.c)
+  extension/actions.c extension/call.c extension/module.c extension/remedies.c
+  extension/services.c extension/settings.c extension/step.c extension/values.c)
 # The archive is linked as a file, since the target would bring liblua along. The module and the
 # policy's sandbox both use the Lua of the program that loads them.
 add_dependencies(batchfit_lua batchfit_internal)

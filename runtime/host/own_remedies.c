@@ -28,3 +28,14 @@ bf_status bf_own_remedies_apply(bf_own_remedies *own, const bf_batch *batch) {
     bf_status status = change_levels(own, batch, true);
     return status == BF_OK ? change_levels(own, batch, false) : status;
 }
+
+int bf_own_remedies_level(const bf_machine *machine, const char *name) {
+    int place = bf_remedy_find(&machine->offers.names, name);
+    return place < 0 ? 0 : machine->step.batch.remedies.levels[place];
+}
+
+bool bf_own_remedies_fail(bf_own_remedies *own, const bf_machine *machine, const char *name) {
+    if (bf_own_remedies_level(machine, name) == 0) return false;
+    own->failed.levels[bf_remedy_find(&machine->offers.names, name)] = BF_MAX_REMEDY_LEVELS;
+    return true;
+}

@@ -2,7 +2,7 @@
 #ifndef BF_HOST_OWN_REMEDIES_H
 #define BF_HOST_OWN_REMEDIES_H
 
-#include "core/step.h"
+#include "core/machine.h"
 
 typedef struct bf_own_remedies {
     struct {
@@ -18,5 +18,18 @@ void bf_own_remedies_set_up(bf_own_remedies *own, const bf_remedy *const *remedi
 
 /* Before an attempt's first slice. Returns the first failure of a callback, or BF_OK. */
 bf_status bf_own_remedies_apply(bf_own_remedies *own, const bf_batch *batch);
+
+/* As bf_tuner_remedy_level. */
+int bf_own_remedies_level(const bf_machine *machine, const char *name);
+
+/* Blames the running callback's fault on a remedy. False if no such remedy is in force. */
+bool bf_own_remedies_fail(bf_own_remedies *own, const bf_machine *machine, const char *name);
+
+/* For the outcome of that callback's action. */
+static inline bf_remedy_set bf_own_remedies_take_failed(bf_own_remedies *own) {
+    bf_remedy_set failed = own->failed;
+    own->failed = BF_NO_REMEDIES;
+    return failed;
+}
 
 #endif

@@ -24,15 +24,19 @@ void bf_set_boolean(lua_State *lua, const char *field, bool value) {
     lua_setfield(lua, -2, field);
 }
 
-void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *names,
-                     bf_remedy_set remedies) {
-    lua_newtable(lua);
+void bf_add_remedies(lua_State *lua, const bf_remedy_names *names, bf_remedy_set remedies) {
     for (int i = 0, count = 0; i < names->count; i++) {
         if (remedies.levels[i] == 0) continue;
         bf_set_integer(lua, names->items[i], remedies.levels[i]);
         lua_pushstring(lua, names->items[i]);
         lua_rawseti(lua, -2, ++count);
     }
+}
+
+void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *names,
+                     bf_remedy_set remedies) {
+    lua_newtable(lua);
+    bf_add_remedies(lua, names, remedies);
     lua_setfield(lua, -2, field);
 }
 

@@ -19,6 +19,9 @@ void bf_set_boolean(lua_State *lua, const char *field, bool value);
 void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *names,
                      bf_remedy_set remedies);
 
+/* Makes such a list of the empty table on top of the stack. */
+void bf_add_remedies(lua_State *lua, const bf_remedy_names *names, bf_remedy_set remedies);
+
 /* Reads such a table at `index`. A name without a level stands for the highest. */
 bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers);
 

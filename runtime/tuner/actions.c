@@ -213,8 +213,7 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
-        outcome.failed_remedies = run->tuner->remedies.failed;
-        run->tuner->remedies.failed = BF_NO_REMEDIES;
+        outcome.failed_remedies = bf_own_remedies_take_failed(&run->tuner->remedies);
         action = bf_host_report(run->tuner->host, &outcome);
     }
 }

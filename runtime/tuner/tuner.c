@@ -113,17 +113,13 @@ bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *us
 }
 
 int bf_tuner_remedy_level(const bf_tuner *tuner, const char *name) {
-    if (!tuner || !name) return 0;
-    const bf_machine *machine = &tuner->host->machine;
-    int place = bf_remedy_find(&machine->offers.names, name);
-    return place < 0 ? 0 : machine->step.batch.remedies.levels[place];
+    return tuner && name ? bf_own_remedies_level(&tuner->host->machine, name) : 0;
 }
 
 bf_status bf_tuner_fail_remedy(bf_tuner *tuner, const char *name) {
-    if (bf_tuner_remedy_level(tuner, name) == 0 || !tuner->in_step) return BF_INVALID_ARGUMENT;
-    tuner->remedies.failed.levels[bf_remedy_find(&tuner->host->machine.offers.names, name)] =
-        BF_MAX_REMEDY_LEVELS;
-    return BF_OK;
+    bool is_in_force = tuner && name && tuner->in_step &&
+                       bf_own_remedies_fail(&tuner->remedies, &tuner->host->machine, name);
+    return is_in_force ? BF_OK : BF_INVALID_ARGUMENT;
 }
 
 bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {

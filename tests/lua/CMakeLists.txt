@@ -17,7 +17,7 @@ if(BATCHFIT_SANITIZE)
                   OUTPUT_VARIABLE sanitiser OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 
-foreach(name arguments errors manual own_memory simulation step tuner)
+foreach(name arguments errors manual own_memory remedies simulation step tuner)
   add_test(NAME lua_${name} COMMAND "${LUA_INTERPRETER}" -W "tests/lua/test_${name}.lua"
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(lua_${name} PROPERTIES TIMEOUT 60

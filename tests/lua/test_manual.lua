@@ -5,8 +5,8 @@ local tests = {}
 local manual = support.read("docs/lua.md")
 local examples = {}
 for code in manual:gmatch("```lua\n(.-)```") do table.insert(examples, code) end
-local training, policy, policy_test = table.unpack(examples)
-support.same(#examples, 3)
+local training, remedy, policy, policy_test = table.unpack(examples)
+support.same(#examples, 4)
 
 local function output_of(code)
   local lines = {}
@@ -20,8 +20,10 @@ local function test_policy(text)
   output_of((policy_test:gsub("quarters%.lua", file.path)))
 end
 
-function tests.the_training_example_prints_what_it_says()
-  support.same(output_of(training), manual:match("```text\n(.-)```"))
+function tests.the_examples_print_what_they_say()
+  local next_output = manual:gmatch("```text\n(.-)```")
+  support.same(output_of(training), next_output())
+  support.same(output_of(remedy), next_output())
 end
 
 function tests.the_policy_passes_its_test_and_another_does_not()

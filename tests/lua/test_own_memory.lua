@@ -7,7 +7,8 @@ local tests = {}
 local function ignore() end
 
 local function make_tuner()
-  return (support.tuner { policy = "shared_card", log = "debug", on_log = ignore, wait = ignore,
+  local offers = { { name = ("a"):rep(9), apply = ignore }, { name = ("b"):rep(9), unit = "parts" } }
+  return (support.tuner { policy = "shared_card", log = "debug", on_log = ignore, wait = ignore, offers = offers,
                           measure = function() return { free_bytes = 100, total_bytes = 100 } end })
 end
 
@@ -25,6 +26,25 @@ function tests.a_step_commits_whole_or_leaves_nothing()
       local reached, passed, result = starve(nth, failures, tuner.step, tuner, model.job)
       same(model.weight, passed and result.status == "ok" and 36 or 0)
       same(tuner:step(support.model(8).job).status, "ok")
+      return reached
+    end)
+  end
+end
+
+function tests.a_step_with_remedies_commits_whole_or_leaves_nothing()
+  for _, failures in ipairs { 2, math.maxinteger } do
+    each_allocation(function(nth)
+      local tuner <close> = make_tuner()
+      local model = support.model(2)
+      local run_slice = model.job.run_slice
+      function model.job.run_slice(slice)
+        return run_slice(slice) or #slice.remedies < 2 and "out_of_memory" or "ok"
+      end
+      collectgarbage()
+      local reached, passed, result = starve(nth, failures, tuner.step, tuner, model.job)
+      local has_committed = passed and result.status == "ok"
+      same(model.weight, has_committed and 3 or 0)
+      if has_committed then same(#result.remedies, 2) end
       return reached
     end)
   end

@@ -61,6 +61,49 @@ function tests.too_large_slices_and_faults_in_the_update_can_be_made()
   contains(run:step { samples = 64 }.message, "out of memory in the update")
 end
 
+local function card_with_remedies(policy)
+  return simulation.new {
+    policy = policy,
+    max_wait_seconds = 0,
+    memory = { total_bytes = 1000, sample_bytes = 10 },
+    offers = {
+      { name = "recompute", cost = 0.3, levels = 4, saves = 0.8 },
+      { name = "spill", cost = 0.5, flags = { "helps_slices", "helps_update", "helps_evaluation" } },
+    },
+  }
+end
+
+function tests.remedies_save_their_share_of_the_work_that_they_help()
+  local run <close> = card_with_remedies()
+  same(run:step { samples = 1, size = 160 }.tried_remedies,
+       { {}, { "recompute", recompute = 1 }, { "recompute", recompute = 2 } })
+  same(run:step { samples = 1, size = 900 }.remedies, { "recompute", "spill", recompute = 4, spill = 1 })
+  same(run:step { samples = 1, size = 1100 }.status, "gave_up")
+  same(run:map { samples = 1, size = 200 }.remedies, { "spill", spill = 1 })
+  same(run:map { samples = 1, size = 201 }.status, "gave_up")
+  run.memory.update_bytes = 2000
+  same(run:step { samples = 1 }.remedies, { "spill", spill = 1 })
+end
+
+function tests.a_policy_sees_a_remedy_fail_and_chooses_another()
+  local policy <close> = support.temporary_file [[return { on_oom = function(step)
+    if step.failed_remedies.spill then return { remedies = { "recompute" } } end
+    return { slice = step.slice, remedies = { "spill" } }
+  end }]]
+  local run <close> = card_with_remedies(policy.path)
+  run.memory.failing_remedy = "spill"
+  local result = run:step { samples = 200 }
+  same(result.tried, { 200, 200, 200 })
+  same(result.tried_remedies, { {}, { "spill", spill = 1 }, { "recompute", recompute = 4 } })
+end
+
+function tests.a_wrong_saving_is_refused()
+  for _, saves in ipairs { -0.1, 2, 0 / 0, "half" } do
+    raises("'spill' saves must be from 0 to 1", simulation.new, { offers = { { name = "spill", saves = saves } } })
+  end
+  raises("each offer must be a table", simulation.new, { offers = { "spill" } })
+end
+
 function tests.a_broken_hook_fails_the_test()
   for message, body in pairs { ["global 'io'"] = "io.write()", ["too much work"] = "while true do end" } do
     local policy <close> = support.temporary_file(("return { plan = function() %s end }"):format(body))

@@ -18,11 +18,12 @@ function tests.slices_count_from_one_and_carry_their_share()
   local slices = {}
   local result = tuner:step { samples = 10, run_slice = function(slice) table.insert(slices, slice) end }
   same(slices, {
-    { first = 1, last = 4, count = 4, weight = 0.4, index = 1, slices = 3, attempt = 1 },
-    { first = 5, last = 7, count = 3, weight = 0.3, index = 2, slices = 3, attempt = 1 },
-    { first = 8, last = 10, count = 3, weight = 0.3, index = 3, slices = 3, attempt = 1 },
+    { first = 1, last = 4, count = 4, weight = 0.4, index = 1, slices = 3, attempt = 1, remedies = {} },
+    { first = 5, last = 7, count = 3, weight = 0.3, index = 2, slices = 3, attempt = 1, remedies = {} },
+    { first = 8, last = 10, count = 3, weight = 0.3, index = 3, slices = 3, attempt = 1, remedies = {} },
   })
-  same(result, { status = "ok", slices = 3, slice = 4, samples_done = 10, attempts = 1, waited_seconds = 0.0 })
+  same(result, { status = "ok", slices = 3, slice = 4, samples_done = 10, attempts = 1, waited_seconds = 0.0,
+                 remedies = {} })
 end
 
 function tests.map_keeps_finished_slices_and_has_no_update()

@@ -14,22 +14,18 @@ static bool has(const bf_run *run, int callback) {
     return !lua_isnil(run->call.lua, callback);
 }
 
-/* Lua's own lack of memory is a fault like any other. An error that waits ends the step here. */
+/* An error that waits ends the step here. */
 static bf_status try_callback(bf_run *run, int callback, lua_CFunction function, attempt *tried) {
-    if (run->call.has_error) return BF_FAILED;
-    if (!has(run, callback)) return BF_OK;
+    if (!has(run, callback)) return run->call.has_error ? BF_FAILED : BF_OK;
     lua_pushvalue(run->call.lua, callback);
-    switch (bf_call_protected(&run->call, function, tried, false)) {
-    case LUA_OK: return tried->status;
-    case LUA_ERRMEM: return BF_OUT_OF_MEMORY;
-    default: return BF_FAILED;
-    }
+    bf_status status = bf_call_attempt(&run->call, function, tried);
+    return status == BF_OK ? tried->status : status;
 }
 
 static int call_run_slice(lua_State *lua) {
     attempt *tried = lua_touserdata(lua, 1);
     const bf_step_state *step = tried->step;
-    lua_createtable(lua, 0, 7);
+    lua_createtable(lua, 0, 8);
     bf_set_integer(lua, "first", step->first + 1);
     bf_set_integer(lua, "last", step->first + step->count);
     bf_set_integer(lua, "count", step->count);
@@ -37,12 +33,17 @@ static int call_run_slice(lua_State *lua) {
     bf_set_integer(lua, "index", step->slices_done + 1);
     bf_set_integer(lua, "slices", bf_step_slices(step));
     bf_set_integer(lua, "attempt", step->attempts);
+    bf_set_remedies(lua, "remedies", &step->batch.offers->names, step->batch.remedies);
     lua_call(lua, 1, 2);
     tried->status = bf_read_answer(lua, "run_slice");
     return 0;
 }
 
 static bf_status run_slice(bf_run *run) {
+    bf_own_remedies *remedies = &run->call.object->remedies;
+    bf_status status =
+        run->step->slice_index == 0 ? bf_own_remedies_apply(remedies, &run->step->batch) : BF_OK;
+    if (status != BF_OK) return status;
     return try_callback(run, BF_AT_RUN_SLICE, call_run_slice, &(attempt){.step = run->step});
 }
 
@@ -116,10 +117,19 @@ static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
     }
 }
 
+static void blame_remedies(bf_run *run, bf_outcome *outcome) {
+    bf_object *object = run->call.object;
+    outcome->failed_remedies = bf_own_remedies_take_failed(&object->remedies);
+    bool has_reason = outcome->failed_remedies.bits != 0 && object->remedy_failure[0] != '\0';
+    if (has_reason && bf_is_memory_fault(outcome->status))
+        run->host->detail = object->remedy_failure;
+}
+
 void bf_carry_out_step(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
+        blame_remedies(run, &outcome);
         action = bf_host_report(run->host, &outcome);
     }
 }

@@ -42,6 +42,18 @@ int bf_call_protected(bf_call *call, lua_CFunction function, void *context, bool
     return status;
 }
 
+bf_status bf_call_attempt(bf_call *call, lua_CFunction function, void *context) {
+    if (call->has_error) {
+        lua_pop(call->lua, 1);
+        return BF_FAILED;
+    }
+    switch (bf_call_protected(call, function, context, false)) {
+    case LUA_OK: return BF_OK;
+    case LUA_ERRMEM: return BF_OUT_OF_MEMORY;
+    default: return BF_FAILED;
+    }
+}
+
 /* A step can do without a message, a reading or a freed cache, but not without its wait. */
 int bf_call_service(bf_call *call, bf_service service, lua_CFunction function, void *context) {
     if (!call->object->has[service]) return LUA_OK;

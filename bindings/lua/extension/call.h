@@ -8,6 +8,7 @@
 #include <lauxlib.h>
 
 #include "host/host.h"
+#include "host/own_remedies.h"
 
 #define BF_TUNER_TYPE "batchfit.tuner"
 
@@ -20,13 +21,26 @@ typedef enum bf_service {
     BF_SERVICE_COUNT
 } bf_service;
 
-typedef struct bf_call bf_call;
+/* The last user value: a table of each offer's `apply`, by place from 1, and of their texts. */
+enum { BF_KEPT_OFFERS = BF_SERVICE_COUNT + 1 };
 
-typedef struct bf_object {
+typedef struct bf_call bf_call;
+typedef struct bf_object bf_object;
+
+/* Leads from a remedy's callback in C to its function in Lua. */
+typedef struct bf_applier {
+    bf_object *object;
+    int place;
+} bf_applier;
+
+struct bf_object {
     bf_host *host; /* NULL once closed */
     bf_call *call; /* the one in progress, or NULL */
     bool has[BF_SERVICE_COUNT];
-} bf_object;
+    bf_own_remedies remedies;
+    bf_applier appliers[BF_MAX_REMEDIES];
+    char remedy_failure[BF_MESSAGE_BYTES / 2]; /* the reason that came with remedies.failed */
+};
 
 struct bf_call {
     lua_State *lua;
@@ -49,7 +63,11 @@ void bf_call_end(bf_call *call);
  */
 int bf_call_protected(bf_call *call, lua_CFunction function, void *context, bool must_run);
 
-/* The same for a service, if the tuner has it. */
+/* The same for a part of an attempt. Lua's own lack of memory is BF_OUT_OF_MEMORY, a fault like any
+ * other. An error is BF_FAILED, and so is one that already waits: then nothing is called. */
+bf_status bf_call_attempt(bf_call *call, lua_CFunction function, void *context);
+
+/* As bf_call_protected, for a service, if the tuner has it. */
 int bf_call_service(bf_call *call, bf_service service, lua_CFunction function, void *context);
 
 /* The library's log function, for an object with on_log. */

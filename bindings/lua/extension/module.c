@@ -1,11 +1,12 @@
-/* require "batchfit": the tuner's life, and its methods other than step and map. */
+/* require "batchfit": the tuner's life, and its methods that have no file of their own. */
+#include "remedies.h"
 #include "settings.h"
 #include "step.h"
 #include "values.h"
 
 /* The object comes first, so that the collector owns the tuner from the moment that it exists. */
 static bf_object *push_object(lua_State *lua) {
-    bf_object *object = lua_newuserdatauv(lua, sizeof *object, BF_SERVICE_COUNT);
+    bf_object *object = lua_newuserdatauv(lua, sizeof *object, BF_KEPT_OFFERS);
     *object = (bf_object){0};
     luaL_setmetatable(lua, BF_TUNER_TYPE);
     return object;
@@ -20,11 +21,14 @@ static int create(lua_State *lua) {
     lua_settop(lua, 1);
     bf_object *object = push_object(lua);
     lua_insert(lua, 1);
+    bf_offer_list offers;
+    bf_read_offers(lua, 2, object, &offers);
     const char *options[BF_OPTION_COUNT + 1];
     bf_read_settings(lua, 2, object, options);
 
     bf_config config = BF_CONFIG_INIT;
     config.options = options;
+    config.remedies = offers.pointers;
     config.log = object->has[BF_SERVICE_ON_LOG] ? bf_call_log : NULL;
     config.log_user = object;
     bf_error error = BF_ERROR_INIT;
@@ -33,6 +37,7 @@ static int create(lua_State *lua) {
     bf_status status = bf_host_create("lua", &config, &object->host, &error);
     bf_call_end(&call);
     if (status != BF_OK) return luaL_error(lua, "%s", error.message);
+    bf_own_remedies_set_up(&object->remedies, offers.pointers);
     lua_settop(lua, 1);
     return 1;
 }
@@ -93,6 +98,8 @@ static void define_tuner_type(lua_State *lua) {
         {"step", bf_method_step},
         {"map", bf_method_map},
         {"stats", get_stats},
+        {"remedy_level", bf_method_remedy_level},
+        {"fail_remedy", bf_method_fail_remedy},
         {"set_option", set_option},
         {"forget", forget},
         {"close", close_tuner},

@@ -11,11 +11,14 @@ static const char *const service_names[BF_SERVICE_COUNT] = {
     [BF_SERVICE_WAIT] = "wait",
 };
 
-static int find_option(lua_State *lua, const char *name, bool offers_services) {
+static const char OFFERS[] = "offers";
+
+static int find_option(lua_State *lua, const char *name, bool at_creation) {
     int option = bf_option_find(name);
     if (option >= 0) return option;
     bf_nearest nearest = bf_option_nearest(name);
-    for (int i = 0; offers_services && i < BF_SERVICE_COUNT; i++)
+    if (at_creation) bf_nearest_offer(&nearest, OFFERS);
+    for (int i = 0; at_creation && i < BF_SERVICE_COUNT; i++)
         bf_nearest_offer(&nearest, service_names[i]);
     return luaL_error(lua, "unknown option '%s'; did you mean '%s'?", name, nearest.best);
 }
@@ -38,7 +41,7 @@ static void read_options(lua_State *lua, int index, bf_options *options) {
     bf_options_init(options);
     for (lua_pushnil(lua); lua_next(lua, index); lua_pop(lua, 1)) {
         const char *name = bf_read_text(lua, -2, "the name of an option");
-        if (is_service(name)) continue;
+        if (is_service(name) || strcmp(name, OFFERS) == 0) continue;
         if (options->sources[find_option(lua, name, true)] == BF_FROM_CODE)
             luaL_error(lua, "'%s' is set twice, in different letter case", name);
         bf_read_option(lua, name, -1, options, number);

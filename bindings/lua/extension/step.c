@@ -49,25 +49,33 @@ static void fill_result(lua_State *lua, const bf_step_state *step) {
     bf_set_number(lua, "waited_seconds", step->waited_seconds);
 }
 
+/* With its fields in place, and room for every remedy, the result of a committed step cannot fail
+ * for lack of memory. The names take none, since the object keeps them. */
+static void push_result(lua_State *lua, int remedies) {
+    lua_createtable(lua, 0, 8);
+    fill_result(lua, &(bf_step_state){.status = BF_OK});
+    lua_createtable(lua, remedies, remedies);
+    lua_setfield(lua, -2, "remedies");
+}
+
 static int run_job(lua_State *lua, bool evaluates) {
     static const char *const fields[] = {"samples",   "size",          "name",
                                          "run_slice", "update",        "roll_back",
                                          "give_up",   "undoes_update", NULL};
-    bf_object_idle(lua);
+    const bf_remedy_names names = bf_object_idle(lua)->host->machine.offers.names;
     luaL_checktype(lua, BF_AT_JOB, LUA_TTABLE);
     lua_settop(lua, BF_AT_JOB);
     bf_check_keys(lua, BF_AT_JOB, fields, "a job");
     bf_run run = {0};
     bf_request request = read_request(lua, evaluates);
     read_callbacks(lua, &run);
-    /* With its fields in place, the result of a committed step cannot fail for lack of memory. */
-    lua_createtable(lua, 0, 7);
-    fill_result(lua, &(bf_step_state){.status = BF_OK});
+    push_result(lua, names.count);
 
     /* Checked again, since a metamethod or a finalizer may have closed the tuner by now. */
     bf_object *object = bf_object_idle(lua);
     run.host = object->host;
     run.step = &run.host->machine.step;
+    request.levels = run.host->machine.offers.levels;
     bf_call_begin(&run.call, lua, object);
     bf_carry_out_step(&run, bf_host_begin(run.host, &request));
     if (run.step->status != BF_OK)
@@ -76,6 +84,9 @@ static int run_job(lua_State *lua, bool evaluates) {
     bf_call_end(&run.call);
 
     fill_result(lua, &ended);
+    lua_getfield(lua, -1, "remedies");
+    bf_add_remedies(lua, &names, ended.batch.remedies);
+    lua_pop(lua, 1);
     if (ended.status != BF_OK) bf_set_text(lua, "message", run.message);
     return 1;
 }
