@@ -251,6 +251,18 @@ TEST(a_profile_finds_its_remedies_by_name) {
     assert_string_equal(run->result.remedies, "recompute");
 }
 
+TEST(a_profile_of_version_2_opens) {
+    write_text("sizes", read_text(SOURCE_DIR "/tests/fuzz/seeds/profile/version_2.txt"));
+    program.has_readings = true;
+    program.room = 50;
+    program.update_bytes = 100;
+    rig *run = open_remedied(NULL, OPTIONS(PROFILE));
+    assert_int_equal(rig_run(run, 1), 0);
+    assert_string_equal(run->result.remedies, "recompute,single_tensor_update");
+    assert_int_equal(level_of(run, "recompute"), 10);
+    assert_contains(run->log, "first tried slice 2");
+}
+
 TEST(whatever_fits_with_every_remedy_is_found_and_counted_once) {
     static const uint8_t all[REMEDY_COUNT] = {16, 4, 8, 1};
     for (uint64_t seed = 0; seed < 60; seed++) {
@@ -296,6 +308,7 @@ int main(void) {
         REMEDY_TEST(a_step_waits_only_for_memory_that_somebody_holds),
         REMEDY_TEST(a_restart_takes_a_remedy_where_one_sample_was_fatal),
         REMEDY_TEST(a_profile_finds_its_remedies_by_name),
+        REMEDY_TEST(a_profile_of_version_2_opens),
         REMEDY_TEST(whatever_fits_with_every_remedy_is_found_and_counted_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
