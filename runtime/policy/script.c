@@ -35,7 +35,9 @@ static bf_status clean(bf_script *script, bf_error *error) {
     if (script->length > MAX_SCRIPT_BYTES)
         return BF_FAIL(error, BF_POLICY_ERROR, "the file is larger than the limit of 1 MiB");
     if (skip_prefix(script, "\x1b"))
-        return BF_FAIL(error, BF_POLICY_ERROR, "the file is compiled Lua; give its source text");
+        return BF_FAIL(
+            error, BF_POLICY_ERROR,
+            "the file is compiled Lua, or starts with a colour code; give its source text");
     if (memchr(script->text, '\0', script->length))
         return BF_FAIL(error, BF_POLICY_ERROR, "the file is UTF-16 or binary; save it as UTF-8");
     skip_prefix(script, BF_BOM);
