@@ -304,7 +304,7 @@ static void read_cgroups(const char *root, int64_t own_bytes, bf_reading *readin
     }
 }
 
-static void read_own_limit(int resource, int64_t used, bf_reading *reading) {
+static void read_own_limit(unsigned resource, int64_t used, bf_reading *reading) {
     struct rlimit limit;
     if (getrlimit(resource, &limit) == 0 && limit.rlim_cur < (rlim_t)MAX_BYTES)
         tighten(reading, (int64_t)limit.rlim_cur, used, used);

@@ -3,12 +3,12 @@
 #include "simulate/failure.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const scene scenes[] = {{.batch = {64, 1, 64}},
-                                   {.batch = {64, 1, 20}},
-                                   {.batch = {64, 1, 0}},
-                                   {.batch = {64, 1, 0.5}, .remedy_faults = 1},
-                                   {.batch = {64, 1, 64, .update_room = 0.6}},
-                                   {.batch = {64, 1, 64}}};
+    static const scene scenes[] = {{.batch = {64, 1, .room = 64}},
+                                   {.batch = {64, 1, .room = 20}},
+                                   {.batch = {64, 1, .room = 0}},
+                                   {.batch = {64, 1, .room = 0.5}, .remedy_faults = 1},
+                                   {.batch = {64, 1, .room = 64, .update_room = 0.6}},
+                                   {.batch = {64, 1, .room = 64}}};
     const savings remedies = savings_of_pytorch();
     phrase error = {""};
     simulator *host = simulator_create(fuzz_input_file(data, size), &remedies, &error);
