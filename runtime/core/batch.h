@@ -13,9 +13,10 @@ typedef struct bf_batch {
     const bf_offers *offers;
     int64_t samples;
     int64_t size;
-    bool accumulates;        /* training does, evaluation does not */
-    bf_remedy_set available; /* the highest level that each may have */
-    bf_remedy_set remedies;  /* in force */
+    bool accumulates;            /* training does, evaluation does not */
+    bf_remedy_set available;     /* the highest level that each may have */
+    bf_remedy_set remedies;      /* in force */
+    int64_t largest_heavy_slice; /* see bf_load.is_heavy; 0 if none is */
 } bf_batch;
 
 /* The mask of the remedies that help this batch's slices, or its update. */
@@ -25,8 +26,13 @@ static inline bf_remedy_set bf_batch_helping(const bf_batch *batch, bool in_upda
 }
 
 static inline bf_load bf_slice_load(const bf_batch *batch, int64_t slice, bool follows_another) {
-    return (bf_load){batch->size, slice, batch->accumulates && follows_another, false,
-                     bf_remedies_masked(batch->remedies, bf_batch_helping(batch, false))};
+    bool is_heavy = slice <= batch->largest_heavy_slice;
+    return (bf_load){batch->size,
+                     slice,
+                     is_heavy || (batch->accumulates && follows_another),
+                     false,
+                     bf_remedies_masked(batch->remedies, bf_batch_helping(batch, false)),
+                     is_heavy};
 }
 
 static inline bf_load bf_plan_load(const bf_batch *batch, const bf_plan *plan) {
@@ -34,8 +40,9 @@ static inline bf_load bf_plan_load(const bf_batch *batch, const bf_plan *plan) {
 }
 
 static inline bf_load bf_update_load(const bf_batch *batch) {
-    return (bf_load){0, 1, false, true,
-                     bf_remedies_masked(batch->remedies, bf_batch_helping(batch, true))};
+    return (bf_load){
+        0,    1, false, true, bf_remedies_masked(batch->remedies, bf_batch_helping(batch, true)),
+        false};
 }
 
 static inline int64_t bf_step_cost(const bf_plan *plan) {

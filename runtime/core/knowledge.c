@@ -51,12 +51,12 @@ bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
     return true;
 }
 
-enum { FIRST_SLICE, LATER_SLICE, UPDATE };
+enum { FIRST_SLICE, LATER_SLICE, UPDATE, HEAVY_SLICE };
 
 int bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBSERVATION_PARTS]) {
     const bf_load *load = &observation->load;
-    const int64_t values[] = {load->size, load->slice,
-                              load->in_update ? UPDATE : load->accumulating, observation->since,
+    int kind = load->in_update ? UPDATE : load->is_heavy ? HEAVY_SLICE : load->accumulating;
+    const int64_t values[] = {load->size, load->slice, kind, observation->since,
                               observation->free_bytes};
     memcpy(parts, values, sizeof values);
     int count = BF_FIXED_PARTS;
@@ -70,11 +70,12 @@ int bf_observation_split(const bf_observation *observation, int64_t parts[BF_OBS
 bool bf_observations_add_parts(bf_observations *observations,
                                const int64_t parts[BF_OBSERVATION_PARTS]) {
     static const int64_t lowest[] = {0, 1, FIRST_SLICE, 0, BF_UNKNOWN};
-    static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, UPDATE, MAX_COUNT, INT64_MAX};
+    static const int64_t highest[] = {INT64_MAX, BF_MAX_SAMPLES, HEAVY_SLICE, MAX_COUNT, INT64_MAX};
     for (int i = 0; i < BF_FIXED_PARTS; i++)
         if (parts[i] < lowest[i] || parts[i] > highest[i]) return false;
-    bf_load load = {parts[0], parts[1], parts[2] == LATER_SLICE, parts[2] == UPDATE,
-                    BF_NO_REMEDIES};
+    bf_load load = {parts[0], parts[1], .in_update = parts[2] == UPDATE,
+                    .is_heavy = parts[2] == HEAVY_SLICE};
+    load.accumulating = load.is_heavy || parts[2] == LATER_SLICE;
     for (int i = 0; i < BF_MAX_REMEDIES; i++) {
         int64_t level = parts[BF_FIXED_PARTS + i];
         if (level < 0 || level > BF_MAX_REMEDY_LEVELS) return false;
@@ -89,9 +90,10 @@ bool bf_knowledge_has_remedies(const bf_job_record *job) {
         if (field->is_for_remedies && *bf_count_in(job, field) != 0) return true;
     for (const bf_field *field = bf_observation_lists; field->name; field++) {
         const bf_observations *observations = bf_observations_in(job, field);
-        for (int i = 0; i < observations->count; i++)
-            if (observations->items[i].load.in_update || observations->items[i].load.remedies.bits)
-                return true;
+        for (int i = 0; i < observations->count; i++) {
+            const bf_load *load = &observations->items[i].load;
+            if (load->in_update || load->is_heavy || load->remedies.bits) return true;
+        }
     }
     return false;
 }

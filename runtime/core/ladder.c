@@ -1,19 +1,22 @@
 /* After a fault, the first of these that is left gives the next attempt:
  *
  *  1. The same again, once, if freeing caches may have made room. A failed update always gets that.
- *  2. What has fit, if the attempt was a probe with less of a remedy.
+ *  2. What has fit, if the attempt was a probe with less of a remedy, or one for exactness.
  *  3. The same slices with a remedy that comes before slicing.
  *  4. Smaller slices. They cannot help an update.
  *  5. More of a remedy: see remedy_search.c.
  *  6. The whole batch once more, which holds no earlier slices' gradients.
- *  7. A wait, after which the ladder starts from the top, since any amount of memory may be back.
- *  8. Skipping the batch, or giving up.
+ *  7. Rungs 4 to 6 again, with slices that are not exact or not checked: see exactness.c.
+ *  8. A wait, after which the ladder starts from the top, since any amount of memory may be back.
+ *  9. Skipping the batch, or giving up.
  *
  * A remedy that fails itself says nothing about memory, and is left out until the next wait. Every
- * rung but 1 and 6 lowers the slice or raises a level, so a step takes a bounded number of moves.
+ * rung but 1, 6 and 7 lowers the slice or raises a level, so a step takes a bounded number of
+ * moves.
  */
 #include "ladder.h"
 
+#include "exactness.h"
 #include "remedy_search.h"
 
 /* What an adviser may ask for in one step: sizes in all, and sizes no smaller than what failed. */
@@ -60,8 +63,10 @@ static bf_move last_rungs(const bf_step_state *step, const bf_options *options,
 }
 
 /* Gives what has fit, once. */
-static bool end_withdrawal(bf_step_state *step, bf_move *move) {
+static bool end_withdrawal(bf_step_state *step, const bf_options *options, bf_move *move) {
     *move = step->ladder.fallback;
+    if (move->kind == BF_MOVE_TRY && step->ladder.is_fallback_loose)
+        bf_exactness_set_rules(step, options, true);
     move->slice = bf_min(move->slice, step->ladder.ceiling);
     step->ladder.fallback.kind = BF_MOVE_NONE;
     return move->kind == BF_MOVE_TRY;
@@ -90,7 +95,7 @@ static bf_move after_update_fault(bf_step_state *step, const bf_options *options
     if (has_remedies)
         bf_search_note_update_failure(&step->job->search, &step->batch, step->reading.free_bytes);
     bf_move move;
-    if (end_withdrawal(step, &move) || add_remedy(step, &move)) return move;
+    if (end_withdrawal(step, options, &move) || add_remedy(step, &move)) return move;
     return last_rungs(step, options, step->plan.slice);
 }
 
@@ -103,6 +108,19 @@ static void learn(bf_step_state *step) {
                                step->reading.free_bytes);
 }
 
+/* The remedies were raised for an attempt that is given up, so they start over. */
+static bf_move loosen(bf_step_state *step, const bf_options *options) {
+    const bf_search *search = &step->job->search;
+    bf_exactness_set_rules(step, options, true);
+    step->ladder.at_bottom = false;
+    bf_batch next = step->batch;
+    next.remedies = BF_NO_REMEDIES;
+    bf_remedies_choose(search, &next);
+    int64_t slice = bf_min(bf_search_expect(search, &next).slice, (next.samples + 1) / 2);
+    return attempt(bf_search_allowed(search, &next, bf_min(slice, step->ladder.ceiling)).slice,
+                   next.remedies);
+}
+
 static bf_move at_the_bottom(bf_step_state *step, const bf_options *options) {
     bf_ladder *ladder = &step->ladder;
     ladder->at_bottom = true;
@@ -112,6 +130,7 @@ static bf_move at_the_bottom(bf_step_state *step, const bf_options *options) {
         ladder->retried_whole = true;
         return attempt(top.slice, step->batch.remedies);
     }
+    if (bf_exactness_may_loosen(step, options)) return loosen(step, options);
     return last_rungs(step, options, top.slice);
 }
 
@@ -145,9 +164,9 @@ static bf_move after_slice_fault(bf_step_state *step, const bf_options *options,
         return bf_step_attempt(step);
     }
     bf_move move;
-    bool is_found =
-        !step->ladder.at_bottom && (end_withdrawal(step, &move) || add_early_remedy(step, &move) ||
-                                    shrink(step, &move) || add_remedy(step, &move));
+    bool is_found = !step->ladder.at_bottom &&
+                    (end_withdrawal(step, options, &move) || add_early_remedy(step, &move) ||
+                     shrink(step, &move) || add_remedy(step, &move));
     return is_found ? move : at_the_bottom(step, options);
 }
 
@@ -174,7 +193,13 @@ static bf_move after_drill(bf_step_state *step) {
                    step->batch.remedies);
 }
 
-static bf_move vet_attempt(bf_step_state *step, bf_move advice, bf_move suggested) {
+static bf_move vet_attempt(bf_step_state *step, const bf_options *options, bf_move advice,
+                           bf_move suggested) {
+    if (step->ladder.advice_taken < MAX_ADVICE &&
+        bf_exactness_yields_to(step, options, advice.slice)) {
+        bf_exactness_set_rules(step, options, true);
+        step->ladder.at_bottom = false;
+    }
     bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
     bool repeats = plan.slice >= step->plan.slice &&
                    bf_remedies_within(advice.remedies, step->batch.remedies) &&
@@ -195,7 +220,7 @@ static bf_move vet(bf_step_state *step, const bf_options *options, bf_move advic
                                    : advice.kind == suggested.kind)
         return suggested;
     switch (advice.kind) {
-    case BF_MOVE_TRY: return vet_attempt(step, advice, suggested);
+    case BF_MOVE_TRY: return vet_attempt(step, options, advice, suggested);
     case BF_MOVE_WAIT:
         return can_wait(step, options)
                    ? (bf_move){BF_MOVE_WAIT, step->plan.slice, step->batch.remedies}
@@ -231,5 +256,6 @@ void bf_ladder_climb(bf_step_state *step, const bf_options *options, const bf_ad
     step->wait_seconds = next_wait_seconds(step, options);
     step->ladder.waits++;
     step->batch.available = bf_step_offered(step);
+    bf_exactness_tighten(step, options);
     step->ladder.at_bottom = false;
 }

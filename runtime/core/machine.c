@@ -5,8 +5,12 @@
 
 #include "drill.h"
 #include "error.h"
+#include "exactness.h"
 #include "ladder.h"
 #include "remedy_search.h"
+
+/* A host that doubts its slices more often than this in one step does not know them. */
+enum { MAX_REDOS = 8 };
 
 const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
                                      [BF_MOVE_WAIT] = "wait",
@@ -24,6 +28,12 @@ static bf_action run_next_slice(bf_step_state *step) {
     return BF_RUN_SLICE;
 }
 
+static bf_action start_slices(bf_step_state *step) {
+    bool checks = step->request.checks && !step->is_loose && step->plan.slices > 1;
+    bf_action run = run_next_slice(step);
+    return checks && step->first == 0 ? BF_CHECK : run;
+}
+
 static void begin_attempt(bf_step_state *step, bf_plan plan) {
     step->plan = plan;
     step->slice_index = 0;
@@ -35,7 +45,7 @@ static bf_action retry(bf_step_state *step) {
     step->batch.remedies = step->move.remedies;
     step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->move.remedies);
     begin_attempt(step, bf_search_allowed(&step->job->search, &step->batch, step->move.slice));
-    return run_next_slice(step);
+    return start_slices(step);
 }
 
 static void take_advice(bf_machine *machine) {
@@ -45,6 +55,8 @@ static void take_advice(bf_machine *machine) {
     advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
     if (advice.kind != BF_MOVE_TRY || bf_moves_match(advice, suggested)) return;
     step->advised = true;
+    if (bf_exactness_yields_to(step, machine->options, advice.slice))
+        bf_exactness_set_rules(step, machine->options, true);
     step->plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
     bool keeps_remedies = advice.remedies.bits == suggested.remedies.bits;
     if (step->plan.slice != suggested.slice || keeps_remedies)
@@ -69,11 +81,13 @@ static bf_action choose_plan(bf_machine *machine) {
     bool grow = machine->options->grow;
     bool has_reading = step->reading.free_bytes != BF_UNKNOWN;
     bf_search_begin_step(search, grow, &step->reading);
-    bf_remedies_choose(search, &step->batch);
+    bf_exactness_settle(step, machine->options);
     begin_attempt(step, bf_search_choose(search, &step->batch, grow, has_reading));
     bf_move chosen = bf_step_attempt(step);
     step->ladder.first_remedies = chosen.remedies;
-    if (grow && bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading))
+    step->ladder.is_fallback_loose = step->is_loose;
+    if (grow && (bf_exactness_probe(step, machine->options, has_reading) ||
+                 bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading)))
         step->ladder.fallback = chosen;
     if (machine->adviser.context) step->began_as_probe = bf_step_is_probe(step);
     if (machine->adviser.plan) take_advice(machine);
@@ -193,6 +207,10 @@ static bf_action start_drill(bf_step_state *step) {
 static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     if (outcome->status != BF_OK) return roll_back(step, outcome);
+    if (outcome->redo) {
+        step->ladder.redos++;
+        return roll_back(step, outcome);
+    }
     if (machine->options->drill > 0 && bf_drill_strikes(step, machine->options))
         return start_drill(step);
     step->first += step->count;
@@ -202,6 +220,44 @@ static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
         return step->request.evaluates ? BF_PREPARE : run_next_slice(step);
     note_fit(machine, outcome->strained);
     return end_slices(machine, BF_OK);
+}
+
+/* What was learned about memory counted the batch's samples another way. */
+static void recount(bf_step_state *step, const bf_outcome *outcome) {
+    step->request.samples = step->batch.samples = step->ladder.ceiling = outcome->samples;
+    step->request.size = step->batch.size = outcome->size;
+    step->job->search = (bf_search){.step = step->job->search.step};
+}
+
+/* Nothing has run under the old plan, so the new one is the same attempt. */
+static void plan_anew(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    const bf_search *search = &step->job->search;
+    bf_exactness_settle(step, machine->options);
+    int64_t slice = bf_min(bf_search_expect(search, &step->batch).slice, step->ladder.ceiling);
+    step->plan = bf_search_allowed(search, &step->batch, slice);
+    step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->batch.remedies);
+    step->ladder.fallback.kind = BF_MOVE_NONE;
+    step->ladder.at_bottom = false;
+}
+
+static bf_action after_check(bf_machine *machine, const bf_outcome *outcome) {
+    bf_step_state *step = &machine->step;
+    if (outcome->status != BF_OK) return roll_back(step, outcome);
+    bf_verdict before = step->verdict;
+    bf_slice_rules rules = step->rules;
+    step->verdict = outcome->verdict;
+    if (step->ladder.redos >= MAX_REDOS) step->verdict.slicing = BF_SLICING_INEXACT;
+    bool is_recounted = outcome->samples > 0;
+    if (is_recounted) recount(step, outcome);
+    bf_exactness_tighten(step, machine->options);
+    bool is_stricter =
+        step->rules.min_slice > rules.min_slice || step->rules.multiple != rules.multiple;
+    if (is_recounted || is_stricter) plan_anew(machine);
+    if (is_recounted || before.slicing != step->verdict.slicing ||
+        before.multiple != step->verdict.multiple)
+        emit(machine, BF_EVENT_VERDICT);
+    return run_next_slice(step);
 }
 
 static bf_action after_update(bf_machine *machine, const bf_outcome *outcome) {
@@ -297,9 +353,10 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     case BF_SURVEY: return start_planning(machine);
     case BF_MEASURE: return after_measuring(machine, &outcome->reading);
     case BF_PREPARE:
-        if (outcome->status == BF_OK) return run_next_slice(step);
+        if (outcome->status == BF_OK) return start_slices(step);
         step->fault = (bf_fault){.status = outcome->status};
         return end_slices(machine, outcome->status);
+    case BF_CHECK: return after_check(machine, outcome);
     case BF_RUN_SLICE: return after_slice(machine, outcome);
     case BF_AGREE: return after_agreement(machine, outcome);
     case BF_UPDATE:
@@ -356,13 +413,14 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->request = *request;
     step->job = bf_jobs_use(&machine->jobs, request->name);
     step->index = ++step->job->steps_begun;
-    step->rules = machine->options->rules;
-    step->rules.min_slice = bf_max(step->rules.min_slice, request->min_slice);
+    step->verdict = request->verdict;
+    step->request.checks &= machine->options->exact != BF_EXACT_OFF;
     step->batch = (bf_batch){&step->rules, &machine->offers, request->samples, request->size,
                              .accumulates = !request->evaluates};
     step->batch.available = bf_step_offered(step);
     step->guard = machine->options->update_guard;
     step->ladder.ceiling = request->samples;
+    bf_exactness_tighten(step, machine->options);
     machine->action = request->surveys ? BF_SURVEY : start_planning(machine);
     return machine->action;
 }

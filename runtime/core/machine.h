@@ -22,7 +22,8 @@ typedef enum bf_event {
     BF_EVENT_LEAKING,  /* from the diagnosis: memory held between attempts keeps rising */
     BF_EVENT_GREW,     /* a larger slice than before has fit, for the first time */
     BF_EVENT_RESIZED,  /* any other commit with a different number of slices */
-    BF_EVENT_REMEDIES  /* a commit with other remedies than job.last_remedies */
+    BF_EVENT_REMEDIES, /* a commit with other remedies than job.last_remedies */
+    BF_EVENT_VERDICT   /* a check has changed step.verdict, and the attempt is what follows */
 } bf_event;
 
 /* Start from all zero, then set `options`. Offers, the adviser and the observer are optional. */

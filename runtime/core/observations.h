@@ -13,6 +13,7 @@ typedef struct bf_load {
     bool accumulating; /* earlier slices' gradients are held as well */
     bool in_update;
     bf_remedy_set remedies; /* of those in force, the ones that help here */
+    bool is_heavy; /* it takes more than its slice, in order to be exact; and so accumulates */
 } bf_load;
 
 typedef struct bf_observation {
@@ -29,7 +30,8 @@ typedef struct bf_observations {
 /* Whether `light` is sure to need no more memory than `heavy`. */
 static inline bool bf_load_within(bf_load light, bf_load heavy) {
     return light.size <= heavy.size && light.slice <= heavy.slice &&
-           light.accumulating <= heavy.accumulating && light.in_update == heavy.in_update &&
+           light.accumulating <= heavy.accumulating && light.is_heavy <= heavy.is_heavy &&
+           light.in_update == heavy.in_update &&
            (heavy.remedies.bits == 0 || bf_remedies_within(heavy.remedies, light.remedies));
 }
 

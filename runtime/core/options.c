@@ -96,6 +96,11 @@ static const option table[] = {
       "The Lua policy. A policy cannot set this option."},
      PATH,
      FIELD(policy)},
+    {{"exact", "prefer, require or off", "prefer",
+      "Slices that change the result are used when nothing else fits, never, or without a check."},
+     CHOICE,
+     FIELD(exact),
+     .choices = {"prefer", "require", "off"}},
 };
 
 _Static_assert(BF_COUNT(table) == BF_OPTION_COUNT, "BF_OPTION_COUNT must match the table");

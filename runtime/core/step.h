@@ -11,7 +11,9 @@ typedef enum bf_action {
     BF_SURVEY,    /* read memory for the diagnosis, now and then before a step: reading */
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
-    BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained, failed_remedies */
+    BF_CHECK,     /* find out whether the plan's slices are exact: as for a slice, and verdict */
+    BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained, failed_remedies,
+                     redo */
     BF_AGREE,     /* pool step.vote with the other ranks' votes: see votes.h; redo */
     BF_UPDATE,    /* reduce across ranks, if any, and update: the same, but undoable for strained */
     BF_ROLL_BACK, /* return to the last BF_PREPARE; undo the update if step.undo_update: status */
@@ -21,6 +23,23 @@ typedef enum bf_action {
     BF_GIVE_UP,   /* run the give-up callback */
     BF_FINISH     /* return step.status */
 } bf_action;
+
+/* What cutting the batch does to the result, as far as the host knows. */
+typedef enum bf_slicing {
+    BF_SLICING_UNCHECKED,        /* nobody has said, and nobody will check */
+    BF_SLICING_UNKNOWN,          /* until BF_CHECK */
+    BF_SLICING_EXACT,            /* nothing */
+    BF_SLICING_EXACT_WITH_BATCH, /* nothing, if a part of the work is done on the whole batch */
+    BF_SLICING_INEXACT,          /* samples meet */
+    BF_SLICING_IMPOSSIBLE        /* the program fails on a slice */
+} bf_slicing;
+
+extern const char *const bf_slicing_names[];
+
+typedef struct bf_verdict {
+    bf_slicing slicing;
+    int64_t multiple; /* which slices must be of, if more than the option's; may be 0 */
+} bf_verdict;
 
 /* Whose failure it is. */
 typedef struct bf_blame {
@@ -35,11 +54,13 @@ typedef struct bf_outcome {
     bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
     bool freed_own_cache; /* one that the caller registered */
     bool freed_allocator_cache;
-    bool redo;     /* another rank has changed what this one's slices were computed from */
+    bool redo;     /* the slices must run again: another rank or a doubt has outdated them */
     bool is_alone; /* nobody else holds memory that this step could wait for */
     bf_remedy_set failed_remedies; /* a mask: the fault was theirs, as when a disk is full */
     bf_blame blame;
     bf_reading reading;
+    bf_verdict verdict;
+    int64_t samples, size; /* if the check has found other samples in the batch; else 0 */
 } bf_outcome;
 
 typedef struct bf_request {
@@ -51,6 +72,8 @@ typedef struct bf_request {
     bool across_ranks;    /* the ranks agree after their slices, and again after the update */
     bool surveys;         /* the diagnosis wants a reading first */
     bf_remedy_set levels; /* how many each remedy has in this call; 0 where it cannot help */
+    bf_verdict verdict;   /* as it stands */
+    bool checks;          /* the host wants BF_CHECK before each attempt in exact slices */
 } bf_request;
 
 /* What to do next. BF_MOVE_NONE is an adviser's way to take the suggestion. */
@@ -112,6 +135,8 @@ typedef struct bf_ladder {
     bf_remedy_set first_remedies; /* and the remedies to go back to */
     bf_remedy_set tried;          /* the highest level of each, over all attempts */
     bf_move fallback;             /* what has fit, while a probe withdraws a remedy */
+    bool is_fallback_loose;       /* or tries to be exact again */
+    int redos;
     int advice_taken;
     int repeats;
     int waits;
@@ -128,6 +153,8 @@ typedef struct bf_step_state {
     bf_request request;
     bf_job_record *job;
     int64_t index; /* the job's steps, from 1 */
+    bf_verdict verdict;
+    bool is_loose; /* slices need not be exact: see exactness.c */
     bf_slice_rules rules;
     bf_batch batch; /* with this attempt's remedies; in evaluation, what was left at its start */
     bf_plan plan;
@@ -161,6 +188,14 @@ static inline bool bf_step_is_torn(const bf_step_state *step) {
 /* Counting those that are done, if nothing more fails. */
 static inline int64_t bf_step_slices(const bf_step_state *step) {
     return step->slices_done + step->plan.slices - step->slice_index;
+}
+
+/* Of the running attempt, or of the one that committed. */
+static inline bf_exactness bf_step_exactness(const bf_step_state *step) {
+    bf_slicing slicing = step->verdict.slicing;
+    if (bf_step_slices(step) <= 1 || slicing == BF_SLICING_EXACT) return BF_EXACT;
+    if (slicing == BF_SLICING_UNCHECKED || slicing == BF_SLICING_UNKNOWN) return BF_UNCHECKED;
+    return slicing == BF_SLICING_EXACT_WITH_BATCH && !step->is_loose ? BF_EXACT : BF_INEXACT;
 }
 
 static inline int64_t bf_step_smallest_slice(const bf_step_state *step) {

@@ -19,6 +19,7 @@ POLICY_ERROR: int
 SURVEY: int
 MEASURE: int
 PREPARE: int
+CHECK: int
 RUN_SLICE: int
 AGREE: int
 UPDATE: int
@@ -27,6 +28,17 @@ RECLAIM: int
 WAIT: int
 GIVE_UP: int
 FINISH: int
+
+SLICING_UNCHECKED: int
+SLICING_UNKNOWN: int
+SLICING_EXACT: int
+SLICING_EXACT_WITH_BATCH: int
+SLICING_INEXACT: int
+SLICING_IMPOSSIBLE: int
+
+UNCHECKED: int
+EXACT: int
+INEXACT: int
 
 GUARD_SNAPSHOT: int
 GUARD_NONE: int
@@ -48,6 +60,7 @@ class _Settings(TypedDict):
     update_guard: int
     watches_peak: bool
     max_wait_seconds: float
+    checks: bool
 
 class Machine:
     def __init__(
@@ -71,16 +84,21 @@ class Machine:
         evaluates: bool,
         across_ranks: bool,
         levels: bytes,
+        verdict: tuple[int, int],
+        checks: bool,
         /,
     ) -> int:
-        """`levels` tells how many each offer has in this call. Gives the first action."""
+        """`levels` tells how many each offer has in this call. A verdict is a SLICING_ value and a
+        multiple. Gives the first action."""
 
     def succeed(self, strained: bool = False, undoable: bool = True, /) -> int:
-        """This and the next two report an outcome, and give the next action."""
+        """This and the next four report an outcome, and give the next action."""
 
     def fail(
         self, status: int, suspect: bool, undoable: bool, failed_remedy: str = ..., /
     ) -> int: ...
+    def redo(self) -> int: ...
+    def report_verdict(self, verdict: tuple[int, int], samples: int = 0, size: int = 0, /) -> int: ...
     def report_reading(
         self,
         free_bytes: int,
@@ -111,8 +129,11 @@ class Machine:
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""
 
-    def attempt(self) -> tuple[dict[str, int], int]:
-        """The level of each remedy in force, and the update's guard."""
+    def attempt(self) -> tuple[dict[str, int], int, int]:
+        """The level of each remedy in force, the update's guard, and the attempt's exactness."""
+
+    def rules(self) -> tuple[int, int]:
+        """The options min_slice and slice_multiple."""
 
     def reclaim_depth(self) -> int: ...
     def state_holdings(self, weights: int, gradients: int, optimizer: int, fit: bool, /) -> None:

@@ -107,10 +107,21 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     int across_ranks;
     const char *levels;
     Py_ssize_t level_count;
-    if (!PyArg_ParseTuple(arguments, "sLLLppy#", &name, &samples, &size, &min_slice, &evaluates,
-                          &across_ranks, &levels, &level_count))
+    int slicing;
+    long long multiple;
+    int checks;
+    if (!PyArg_ParseTuple(arguments, "sLLLppy#(iL)p", &name, &samples, &size, &min_slice,
+                          &evaluates, &across_ranks, &levels, &level_count, &slicing, &multiple,
+                          &checks))
         return NULL;
-    bf_request request = {name, samples, size, min_slice, evaluates, .across_ranks = across_ranks};
+    bf_request request = {name,
+                          samples,
+                          size,
+                          min_slice,
+                          evaluates,
+                          .across_ranks = across_ranks,
+                          .verdict = {(bf_slicing)slicing, multiple},
+                          .checks = checks};
     memcpy(request.levels.levels, levels, (size_t)bf_min(level_count, BF_MAX_REMEDIES));
     bf_error error;
     if (bf_request_check(&request, "", &error) != BF_OK)
@@ -143,6 +154,25 @@ static PyObject *fail(PyObject *self, PyObject *arguments) {
     int place = remedy ? bf_remedy_find(&machine_of(self)->offers.names, remedy) : -1;
     if (place >= 0) outcome.failed_remedies.levels[place] = BF_MAX_REMEDY_LEVELS;
     return report(self, &outcome);
+}
+
+static PyObject *redo(PyObject *self, PyObject *unused) {
+    return report(self, &(bf_outcome){.redo = true, .undoable = true});
+}
+
+static PyObject *report_verdict(PyObject *self, PyObject *arguments) {
+    int slicing;
+    long long counts[3] = {0};
+    if (!PyArg_ParseTuple(arguments, "(iL)|LL", &slicing, &counts[0], &counts[1], &counts[2]))
+        return NULL;
+    return report(self, &(bf_outcome){.verdict = {(bf_slicing)slicing, counts[0]},
+                                      .samples = counts[1],
+                                      .size = counts[2]});
+}
+
+static PyObject *rules(PyObject *self, PyObject *unused) {
+    const bf_slice_rules *given = &machine_of(self)->options->rules;
+    return Py_BuildValue("LL", (long long)given->min_slice, (long long)given->multiple);
 }
 
 static PyObject *state_holdings(PyObject *self, PyObject *arguments) {
@@ -226,7 +256,7 @@ static PyObject *attempt(PyObject *self, PyObject *unused) {
             Py_CLEAR(levels);
         Py_XDECREF(level);
     }
-    return Py_BuildValue("Ni", levels, machine->step.guard);
+    return Py_BuildValue("Nii", levels, machine->step.guard, bf_step_exactness(&machine->step));
 }
 
 static PyObject *reclaim_depth(PyObject *self, PyObject *unused) {
@@ -249,9 +279,10 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("{si sN sd}", "update_guard", machine->options->update_guard,
+    return Py_BuildValue("{si sN sd sN}", "update_guard", machine->options->update_guard,
                          "watches_peak", PyBool_FromLong(wants_peak), "max_wait_seconds",
-                         machine->options->max_wait_seconds);
+                         machine->options->max_wait_seconds, "checks",
+                         PyBool_FromLong(machine->options->exact != BF_EXACT_OFF));
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
@@ -322,6 +353,9 @@ static PyMethodDef methods[] = {
     {"begin", begin, METH_VARARGS, NULL},
     {"succeed", (PyCFunction)(void (*)(void))succeed, METH_FASTCALL, NULL},
     {"fail", fail, METH_VARARGS, NULL},
+    {"redo", redo, METH_NOARGS, NULL},
+    {"report_verdict", report_verdict, METH_VARARGS, NULL},
+    {"rules", rules, METH_NOARGS, NULL},
     {"report_reading", report_reading, METH_VARARGS, NULL},
     {"wait_seconds", wait_seconds, METH_NOARGS, NULL},
     {"slice", slice, METH_NOARGS, NULL},
@@ -373,6 +407,7 @@ static const struct {
     CONSTANT(SURVEY),
     CONSTANT(MEASURE),
     CONSTANT(PREPARE),
+    CONSTANT(CHECK),
     CONSTANT(RUN_SLICE),
     CONSTANT(AGREE),
     CONSTANT(UPDATE),
@@ -381,6 +416,15 @@ static const struct {
     CONSTANT(WAIT),
     CONSTANT(GIVE_UP),
     CONSTANT(FINISH),
+    CONSTANT(SLICING_UNCHECKED),
+    CONSTANT(SLICING_UNKNOWN),
+    CONSTANT(SLICING_EXACT),
+    CONSTANT(SLICING_EXACT_WITH_BATCH),
+    CONSTANT(SLICING_INEXACT),
+    CONSTANT(SLICING_IMPOSSIBLE),
+    CONSTANT(UNCHECKED),
+    CONSTANT(EXACT),
+    CONSTANT(INEXACT),
     CONSTANT(GUARD_SNAPSHOT),
     CONSTANT(GUARD_NONE),
     CONSTANT(UNKNOWN),

@@ -22,6 +22,9 @@ typedef struct bf_slice {
 
 typedef enum bf_reduction { BF_MEAN = 0, BF_SUM = 1 } bf_reduction;
 
+/* Whether a result is the one that the whole batch gives, up to rounding. */
+typedef enum bf_exactness { BF_UNCHECKED = 0, BF_EXACT = 1, BF_INEXACT = 2 } bf_exactness;
+
 typedef struct bf_job {
     size_t struct_size;
     int64_t samples;  /* 1 to BF_MAX_SAMPLES */

@@ -100,6 +100,8 @@ class Driver:
                 job.evaluates,
                 across_ranks,
                 self._levels.of(job),
+                (_core.SLICING_UNCHECKED, 0),
+                False,
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
@@ -241,7 +243,7 @@ class Driver:
 
     def _begin_attempt(self) -> None:
         is_retry, self._is_retry = self._is_retry, False
-        self._in_force, guard = self._machine.attempt()
+        self._in_force, guard, _ = self._machine.attempt()
         self._updater.begin_attempt(self._in_force, guard)
         if is_retry:
             self._job.batch.refuse_edited()
