@@ -175,6 +175,7 @@ void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state 
         else
             log_fault(log, step);
         break;
+    case BF_EVENT_VERDICT: break;
     case BF_EVENT_REMEDIES: log_remedies(log, step); break;
     case BF_EVENT_STRAINED: log_strain(log, step); break;
     case BF_EVENT_LEAKING: log_leak(log, step); break;
