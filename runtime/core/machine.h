@@ -8,8 +8,8 @@
  *         action = bf_machine_report(machine, &outcome);
  *     }
  *
- * Hosts, advisers and observers read `machine->step`. Only its diagnosis is written from outside.
- */
+ * Hosts, advisers and observers read `machine->step`. Only its diagnosis and its verdict's cause
+ * are written from outside. */
 #ifndef BF_CORE_MACHINE_H
 #define BF_CORE_MACHINE_H
 

@@ -154,7 +154,8 @@ typedef struct bf_step_state {
     bf_job_record *job;
     int64_t index; /* the job's steps, from 1 */
     bf_verdict verdict;
-    bool is_loose; /* slices need not be exact: see exactness.c */
+    const char *verdict_cause; /* in the host's words, or NULL */
+    bool is_loose;             /* slices need not be exact: see exactness.c */
     bf_slice_rules rules;
     bf_batch batch; /* with this attempt's remedies; in evaluation, what was left at its start */
     bf_plan plan;

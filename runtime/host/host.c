@@ -1,5 +1,6 @@
 #include "host.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "diagnosis/diagnosis.h"
@@ -90,6 +91,11 @@ bf_action bf_host_report(bf_host *host, bf_outcome *outcome) {
     if (done != BF_GIVE_UP && (action == BF_FINISH || action == BF_GIVE_UP)) end_step(host);
     bf_records_before(&host->records, action);
     return action;
+}
+
+void bf_host_state_cause(bf_host *host, const char *cause) {
+    snprintf(host->verdict_cause, sizeof host->verdict_cause, "%s", cause);
+    host->machine.step.verdict_cause = host->verdict_cause;
 }
 
 void bf_host_abandon(bf_host *host) {

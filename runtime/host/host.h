@@ -10,6 +10,7 @@
 typedef struct bf_host {
     bool warned_of_no_rollback;
     const char *detail; /* the host's own account of why this step fails, or NULL */
+    char verdict_cause[BF_MESSAGE_BYTES / 2];
     bf_ranks ranks;
     bf_log log;
     bf_records records;
@@ -42,6 +43,9 @@ bf_action bf_host_report(bf_host *host, bf_outcome *outcome);
 static inline void bf_host_state_holdings(bf_host *host, bf_holdings holdings) {
     host->machine.step.diagnosis.holdings = holdings;
 }
+
+/* Why slices are inexact or impossible, in this step. It is copied, and only goes into words. */
+void bf_host_state_cause(bf_host *host, const char *cause);
 
 /* For a host that leaves a step before BF_FINISH, as Ctrl-C can make it. */
 void bf_host_abandon(bf_host *host);

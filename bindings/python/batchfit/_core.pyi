@@ -145,6 +145,9 @@ class Machine:
     def set_detail(self, text: bytes, /) -> None:
         """Why this step fails, for the journal."""
 
+    def set_cause(self, text: bytes, /) -> None:
+        """Why slices are inexact or impossible, until the next `begin`. 255 bytes are kept."""
+
     def abandon(self) -> bool:
         """Ends a step that will not reach FINISH. Tells whether other ranks expect a vote."""
 

@@ -310,6 +310,13 @@ static PyObject *set_detail(PyObject *self, PyObject *text) {
     Py_RETURN_NONE;
 }
 
+static PyObject *set_cause(PyObject *self, PyObject *text) {
+    const char *bytes = PyBytes_AsString(text);
+    if (!bytes) return NULL;
+    bf_host_state_cause(host_of(self), bytes);
+    Py_RETURN_NONE;
+}
+
 static PyObject *abandon(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
     bool owes_vote = bf_machine_owes_vote(machine_of(self));
@@ -374,6 +381,7 @@ static PyMethodDef methods[] = {
     {"import_jobs", import_jobs, METH_O, NULL},
     {"identify", identify, METH_VARARGS, NULL},
     {"set_detail", set_detail, METH_O, NULL},
+    {"set_cause", set_cause, METH_O, NULL},
     {"abandon", abandon, METH_NOARGS, NULL},
     {"close", close_records, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
