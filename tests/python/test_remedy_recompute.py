@@ -505,3 +505,16 @@ def test_a_compiled_model_needs_less_and_is_not_compiled_again(how, remedy, memo
     assert needs[2] < 0.7 * needs[1] and needs[4] == needs[1]
     assert backend.frame_count == 1
     assert_same_weights(model, plain, tolerance=1e-6)
+
+
+class Branches(Residual):
+    def forward(self, x):
+        def inner(x):
+            return torch.cond(x[0, 0] > 0, lambda x: self.up(x).sin(), self.up, (x,))
+
+        return x + self.down(torch.cond(x.sum() > 0, inner, self.up, (x,)))
+
+
+@pytest.mark.parametrize("remedy", ["recompute", "offload"])
+def test_an_operator_that_needs_the_compiler(remedy):
+    assert_plain(lambda: Stack(Branches, count=2), rows(), {remedy: FULL}, steps=1)

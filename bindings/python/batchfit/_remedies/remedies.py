@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .._inventory import Inventory, parameters_of
 from . import offload, optimizer_state
 from .blocks import find_blocks
+from .eager import running_eagerly
 from .failure import RemedyFailed
 from .recompute import Recompute
 from .saved_tensors import CAN_STACK_HOOKS, is_refusal_of_hooks
@@ -112,9 +113,7 @@ class Remedies:
         self._changes_slices = False
         try:
             with ExitStack() as stack:
-                # A compiled graph ignores a block's new forward, or is compiled again for it. And
-                # it saves its activations only at its end, when they have all had to fit.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(running_eagerly())
                 if offloaded:
                     stack.enter_context(self._offload.applied(offloaded))
                 if recomputed:

@@ -1,0 +1,31 @@
+"""Running compiled code eagerly for a while.
+
+A compiled graph ignores a block's new forward, or is compiled again for it. And it saves its
+activations only at its end, when they have all had to fit.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch._higher_order_ops import utils as operators
+
+from .._replace import replacing
+
+
+@contextmanager
+def running_eagerly() -> Iterator[None]:
+    """Operators that take functions, such as torch.cond and flex_attention, still use the compiler.
+    Even in an eager program they need it, to find the tensors that those functions name."""
+    prepare = getattr(operators, "_set_compilation_env", nullcontext)
+
+    @contextmanager
+    def prepare_with_compiler() -> Iterator[None]:
+        with torch.compiler.set_stance("default"), prepare():
+            yield
+
+    with (
+        torch.compiler.set_stance("force_eager"),
+        replacing(operators, _set_compilation_env=prepare_with_compiler),
+    ):
+        yield
