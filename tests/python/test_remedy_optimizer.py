@@ -236,3 +236,12 @@ def test_a_full_disk_is_found_before_the_first_update():
     model = Stack()
     with file_size_limit(4096):
         assert_fails("offload_optimizer", "too large", model, square_loss(model), rows(), ALL)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("levels", [ALL, SINGLE], ids=["offloaded", "single"])
+def test_a_tied_weight_that_is_listed_twice(levels, where):
+    def make_optimizer(model):
+        return optim.Adam([*model.parameters(), model.first.weight], foreach=True)
+
+    assert_plain(Stack, rows(), levels, make_optimizer=make_optimizer)

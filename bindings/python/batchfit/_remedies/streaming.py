@@ -9,6 +9,7 @@ parameters. Whatever wraps or hooks the step therefore sees it once, and sees al
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -69,11 +70,12 @@ def cut_into_runs(optimizer: Optimizer, group: Group) -> Iterator[list[torch.Ten
     most_bytes = max([p.nbytes for p in everything], default=0)
     run: list[torch.Tensor] = []
     run_bytes = 0
-    for parameter in stepped:
+    # A tied weight may be listed twice. A many-tensor step then mixes its two updates.
+    for parameter, count in Counter(stepped).items():
         if run and run_bytes + parameter.nbytes > most_bytes:
             yield run
             run, run_bytes = [], 0
-        run.append(parameter)
+        run += [parameter] * count
         run_bytes += parameter.nbytes
     if run:
         yield run
