@@ -518,3 +518,15 @@ class Branches(Residual):
 @pytest.mark.parametrize("remedy", ["recompute", "offload"])
 def test_an_operator_that_needs_the_compiler(remedy):
     assert_plain(lambda: Stack(Branches, count=2), rows(), {remedy: FULL}, steps=1)
+
+
+def test_a_cache_whose_layers_count_in_place(memory):
+    from transformers import Lfm2Config, Lfm2ForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = Lfm2Config(vocab_size=48, full_attn_idxs=[1], use_cache=True, **sizes, **heads)
+    tokens = torch.randint(48, (1, 128))
+    _, model = assert_plain(lambda: Lfm2ForCausalLM(config), tokens, ALL, make_loss=language_loss)
+    plain = step_need(memory, model, tokens, {}, language_loss)
+    assert step_need(memory, model, tokens, ALL, language_loss) < 0.6 * plain

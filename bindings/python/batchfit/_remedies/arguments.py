@@ -60,6 +60,11 @@ def _map_cache(value: Any, change: Any) -> Any:
     return copy_part(value)
 
 
+def _is_content(value: Any) -> bool:
+    """Whether it is a tensor, and more than a count."""
+    return isinstance(value, torch.Tensor) and (value.numel() != 1 or value.requires_grad)
+
+
 class _CachedTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.reference = weakref.ref(tensor)
@@ -73,6 +78,16 @@ class _CachedTensor:
         if tensor is None:
             return torch.empty(self.shape, dtype=self._dtype, device="meta")
         return tensor
+
+
+class _CachedCount:
+    """Layers add to their lengths in place, so the second forward needs the value from before."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._value = tensor.clone()
+
+    def get(self) -> torch.Tensor:
+        return self._value.clone()
 
 
 class _CacheBefore:
@@ -90,12 +105,14 @@ class _CacheBefore:
     def _note(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if not _is_content(value):
+            return _CachedCount(value)
         self.tensors.append(_CachedTensor(value))
         return self.tensors[-1]
 
     def loosen(self) -> None:
         now: set[int] = set()
-        _map_cache(self._live, lambda v: now.add(id(v)) if isinstance(v, torch.Tensor) else None)
+        _map_cache(self._live, lambda v: now.add(id(v)) if _is_content(v) else None)
         self._live = None
         # A block that has written nothing is there to read the keys of others.
         if now != {id(each.held) for each in self.tensors}:
@@ -104,7 +121,8 @@ class _CacheBefore:
                     each.held = None
 
     def make(self) -> Any:
-        return _map_cache(self._copy, lambda v: v.get() if isinstance(v, _CachedTensor) else v)
+        noted = (_CachedTensor, _CachedCount)
+        return _map_cache(self._copy, lambda v: v.get() if isinstance(v, noted) else v)
 
 
 class Arguments:
