@@ -530,3 +530,23 @@ def test_a_cache_whose_layers_count_in_place(memory):
     _, model = assert_plain(lambda: Lfm2ForCausalLM(config), tokens, ALL, make_loss=language_loss)
     plain = step_need(memory, model, tokens, {}, language_loss)
     assert step_need(memory, model, tokens, ALL, language_loss) < 0.6 * plain
+
+
+def flat_layers():
+    return nn.Sequential(*[nn.Linear(16, 16) for _ in range(4)])
+
+
+@pytest.mark.parametrize("make", [Stack, flat_layers])
+def test_a_model_that_is_copied_during_a_step_is_an_ordinary_one(make):
+    model, batch, copies = make(), rows(), []
+
+    def loss_fn(batch):
+        loss = square_loss(model)(batch)
+        copies[:] = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        return loss
+
+    expected = model(batch)
+    Stepper(model, sgd(model), **ALL).step(loss_fn, batch)
+    for each in copies:
+        assert torch.equal(each(batch), expected)
+        assert b"batchfit" not in pickle.dumps(each)

@@ -29,6 +29,13 @@ _MAX_SPREAD = 2
 _Key = tuple[int, range | None]
 
 
+class _Forward(partial[Any]):
+    """A model that is copied or pickled during a slice gets the forward that this stands in for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (vars(self)["__wrapped__"],)
+
+
 def _run_layers(layers: Sequence[nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
@@ -144,14 +151,15 @@ class Recompute:
         segments: dict[Any, list[range]] = {}
         for module, layers in self._blocks:
             if layers is None:
-                forward = partial(run.call, (id(module), None), [module], module.forward)
+                forward = _Forward(run.call, (id(module), None), [module], module.forward)
                 # Some models choose a block's arguments by its signature.
                 yield module, update_wrapper(forward, module.forward, updated=())
             else:
                 segments.setdefault(module, []).append(layers)
         for sequential, ranges in segments.items():
             if is_plain_sequential(sequential):
-                yield sequential, partial(run.run_sequential, sequential, ranges)
+                forward = _Forward(run.run_sequential, sequential, ranges)
+                yield sequential, update_wrapper(forward, sequential.forward, updated=())
 
     @contextmanager
     def applied(self, level: int) -> Iterator[None]:
