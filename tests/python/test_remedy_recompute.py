@@ -25,6 +25,7 @@ from remedy_support import (
 )
 from support import assert_same_weights, plain_step, sgd
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 ALL = {"recompute": FULL}
@@ -550,3 +551,31 @@ def test_a_model_that_is_copied_during_a_step_is_an_ordinary_one(make):
     for each in copies:
         assert torch.equal(each(batch), expected)
         assert b"batchfit" not in pickle.dumps(each)
+
+
+class AveragesThroughData(Residual):
+    """As a codebook does. Nothing that the block saves depends on the average."""
+
+    def __init__(self, is_trained):
+        super().__init__()
+        self.average = nn.Parameter(torch.ones(2000, 16), requires_grad=is_trained)
+
+    def forward(self, x):
+        self.average.data[7].lerp_(x.detach().mean(0), 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_block_that_edits_its_weight_through_data_keeps_its_activations(is_trained, runs):
+    _, model = assert_plain(lambda: Stack(lambda: AveragesThroughData(is_trained)), rows(), ALL)
+    assert runs.of(model) == [3] * 4
+
+
+def test_attention_kernels_that_are_chosen_around_forward():
+    def make():
+        return nn.Sequential(*[nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0) for _ in (1, 2)])
+
+    def make_loss(model):
+        return sdpa_kernel(SDPBackend.MATH)(square_loss(model))
+
+    assert_plain(make, torch.randn(8, 1, 16), ALL, make_loss=make_loss)

@@ -180,6 +180,7 @@ class BlockCall:
 
     def _settle(self, saved: list[_Saved], outer: Hooks) -> None:
         """Drops what the first forward saved, or hands it to the hooks that were in force."""
+        self._state.compare_weights()
         if not self._can_run_again():
             self._note_edits(any(self._find_edits()))
             for entry in saved:

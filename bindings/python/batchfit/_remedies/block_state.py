@@ -5,13 +5,15 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from operator import is_
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._data.nest import is_array
 from .._rollback.randomness import is_generator
@@ -24,6 +26,16 @@ _CONTAINERS = (list, dict, set, deque)
 _MAX_DEPTH = 4
 _MAX_SEARCHED_ITEMS = 256
 _SMALL_BYTES = 64 << 10
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+_ATTENTION_KERNELS: dict[SDPBackend, Callable[[], bool]] = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+}
+
+# For each weight that a block has been seen with, whether it was edited through `.data`.
+_IS_EDITED_UNCOUNTED = WeakIdKeyDictionary()
 
 
 def save_random(devices: Iterable[torch.device], generators: Iterable[Any]) -> Callable[[], None]:
@@ -109,11 +121,22 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def _allowed_attention_kernels() -> list[SDPBackend]:
+    return [kernel for kernel, is_allowed in _ATTENTION_KERNELS.items() if is_allowed()]
+
+
+def _checksum_of(weight: torch.Tensor) -> torch.Tensor:
+    """The sum wraps around, since a wider type would take a copy of the weight."""
+    integers = weight.detach().unsqueeze(-1).view(_INTEGERS.get(weight.itemsize, torch.int32))
+    return integers.sum(dtype=integers.dtype)
+
+
 class BlockState:
     """Attributes, containers, generators and tensors, as they are when this is made.
 
     Buffers are copied, because BatchNorm and `.data` write to them without counting an edit.
-    Weights and activations are too large for that, and are only watched for counted edits."""
+    Weights and activations are too large for that, and are only watched for counted edits. A weight
+    also has its checksum compared, but only around its first forward, since that takes time."""
 
     def __init__(self, roots: Iterable[Any], devices: Sequence[torch.device]) -> None:
         self.modules: list[nn.Module] = []
@@ -124,6 +147,9 @@ class BlockState:
         self._generators: list[Any] = []
         self._watched: list[tuple[torch.Tensor, int, bool]] = []
         self._copied: list[torch.Tensor] = []
+        self._checksums: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._edits_weight = False
+        self._attention_kernels = _allowed_attention_kernels()
         self.is_lazy = False
         self._search(roots, 0)
         self._seen.clear()
@@ -186,8 +212,24 @@ class BlockState:
             or (isinstance(tensor, nn.Parameter) and tensor.nbytes > _SMALL_BYTES)
         ):
             self._watch(tensor)
+            if isinstance(tensor, nn.Parameter):
+                self._note_weight(tensor)
         else:
             self._copied.append(tensor)
+
+    def _note_weight(self, weight: torch.Tensor) -> None:
+        is_edited = _IS_EDITED_UNCOUNTED.get(weight)
+        if is_edited is None and is_plain(weight.data):
+            self._checksums.append((weight, _checksum_of(weight)))
+        elif is_edited:
+            self._edits_weight = True
+
+    def compare_weights(self) -> None:
+        """After the first forward."""
+        for weight, before in self._checksums:
+            is_edited = _IS_EDITED_UNCOUNTED[weight] = not torch.equal(before, _checksum_of(weight))
+            self._edits_weight |= is_edited
+        self._checksums = []
 
     def _watch(self, tensor: torch.Tensor) -> None:
         self._watched.append((tensor, version_of(tensor), tensor.requires_grad))
@@ -202,6 +244,8 @@ class BlockState:
 
     def can_return(self) -> bool:
         """Not once a tensor that was only watched has changed."""
+        if self._edits_weight:
+            return False
         return all(
             version_of(tensor) == version and tensor.requires_grad == required_grad
             for tensor, version, required_grad in self._watched
@@ -225,7 +269,9 @@ class BlockState:
             earlier = [then for then, now in changed if then[1] is not now[1]]
             self._put(earlier, self._arrays, self._aliases, self._copies)
             self._restore_random()
-            yield
+            is_same = self._attention_kernels == _allowed_attention_kernels()
+            with nullcontext() if is_same else sdpa_kernel(self._attention_kernels):
+                yield
         finally:
             self._put(containers, arrays, aliases, copies)
             restore_random()
