@@ -70,6 +70,7 @@ static bool train(model *net, const bf_ranks *ranks, bf_result *result) {
         MPI_Abort(MPI_COMM_WORLD, 1);
     }
     bf_job job = BF_JOB_INIT;
+    job.coupling = BF_SAMPLES_INDEPENDENT;
     job.samples = batch_of(ranks->rank);
     job.run_slice = run_slice;
     job.update = update;

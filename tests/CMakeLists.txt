@@ -16,7 +16,7 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(test_support OBJECT support/files.c support/kernel_cases.c support/mlp.c support/rig.c
-            support/remedied.c support/runs.c support/wrapped.c)
+            support/remedied.c support/runs.c support/scripted.c support/wrapped.c)
 target_link_libraries(test_support PUBLIC batchfit_internal PkgConfig::CMOCKA Threads::Threads m)
 target_compile_definitions(test_support PUBLIC SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 foreach(wrapped bf_system_seconds bf_system_sleep malloc calloc aligned_alloc realloc free)
@@ -29,9 +29,9 @@ function(add_c_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(name arguments diagnosis drill exactness host journal kernels machine options own_memory plan
-        policy_hooks policy_loading pool profile profile_kills profile_sharing properties ranks recovery
-        remedies remedy_settings search shipped_policies soak)
+foreach(name arguments coupling diagnosis drill exactness host journal kernels machine options
+        own_memory plan policy_hooks policy_loading pool profile profile_kills profile_sharing
+        properties ranks recovery remedies remedy_settings search shipped_policies soak verdicts)
   add_c_test(${name} test_support)
 endforeach()
 

@@ -121,6 +121,17 @@ TEST(each_rank_keeps_its_own_slices_and_uneven_batches_are_weighted_over_all) {
     assert_int_equal(ranks[1].sums, 1);
 }
 
+TEST(a_step_is_as_exact_as_its_least_exact_rank) {
+    const bf_exactness expected[] = {BF_UNCHECKED, BF_EXACT, BF_INEXACT};
+    for (bf_coupling coupling = BF_SAMPLES_UNCHECKED; coupling <= BF_SAMPLES_MEET; coupling++) {
+        open_ranks(NULL);
+        ranks[1].limit = 4;
+        ranks[1].job.coupling = coupling;
+        expect_on_all(BF_OK, 7.0 / 3);
+        for (int i = 0; i < RANKS; i++) assert_int_equal(ranks[i].result.exact, expected[coupling]);
+    }
+}
+
 TEST(weights_and_sums_count_over_all_ranks) {
     open_ranks(NULL);
     ranks[0].job.weights = (const double[8]){0};
@@ -211,6 +222,7 @@ TEST(bad_ranks_are_refused_and_a_config_too_short_to_hold_them_is_not) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(each_rank_keeps_its_own_slices_and_uneven_batches_are_weighted_over_all),
+        FOLDER_TEST(a_step_is_as_exact_as_its_least_exact_rank),
         FOLDER_TEST(weights_and_sums_count_over_all_ranks),
         FOLDER_TEST(what_ends_the_step_on_one_rank_ends_it_on_all_and_they_can_go_on),
         FOLDER_TEST(an_update_that_fails_on_one_rank_is_redone_on_all_or_torn_on_all),

@@ -63,7 +63,7 @@ TEST(remedies_that_were_passed_on_the_way_go_and_slices_grow_under_the_one_that_
         program.state_bytes = 80000;
         program.room = 5000;
         rig *run = open_remedied(NULL, NULL);
-        rig_run(run, 12);
+        rig_run(run, 20);
         assert_string_equal(run->result.remedies, "offload_optimizer");
         assert_int_equal(run->result.slices, 1);
         assert_in_range(rig_run(run, 1000), 1, 15);
@@ -137,7 +137,8 @@ TEST(a_failed_try_with_less_of_a_remedy_is_logged_as_a_probe) {
     assert_contains(run->log, "step 5: out of memory at slice 32 (a probe); back to 1 x 32 with");
     program.room = 2500;
     rig_run(run, 1);
-    assert_contains(run->log, "step 15: out of memory at slice 32 (a probe); retrying as 1 x 32");
+    assert_contains(run->log, "step 15: out of memory at slice 32 (a probe); back to 1 x 32");
+    assert_int_equal(run->result.attempts, 2);
     assert_null(strstr(run->log, "step 15: out of memory at slice 32;"));
     program.room = 1700;
     rig_run(run, 1);

@@ -1,6 +1,7 @@
 /* The journal holds what it takes to make every decision again. */
 #include "replay/replayer.h"
 #include "support/remedied.h"
+#include "support/scripted.h"
 
 static uint64_t random_state;
 
@@ -98,6 +99,27 @@ TEST(every_decision_comes_out_the_same) {
     }
 }
 
+TEST(checks_verdicts_recounts_and_redos_come_out_the_same) {
+    int redos = 0;
+    int verdicts = 0;
+    for (uint64_t seed = 0; seed < 150; seed++) {
+        remove("run.jsonl");
+        scripted_open_at_random(seed, "journal=run.jsonl");
+        for (int i = 0; i < 60; i++) {
+            scripted_change_at_random();
+            scripted_step();
+        }
+        scripted_close(NULL);
+        replay_tally tally = replay();
+        const char *text = read_text("run.jsonl");
+        assert_int_equal(tally.first_different_line, 0);
+        assert_int_equal(tally.steps_left_out, 0);
+        redos += count_in(text, "\"event\":\"redo\"");
+        verdicts += count_in(text, "\"event\":\"verdict\"");
+    }
+    assert_true(redos > 100 && verdicts > 100);
+}
+
 TEST(a_decision_that_was_changed_is_found) {
     rig *run = rig_open(OPTIONS("journal=run.jsonl"));
     run->limit = 100;
@@ -111,6 +133,7 @@ TEST(a_decision_that_was_changed_is_found) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         REMEDY_TEST(every_decision_comes_out_the_same),
+        SCRIPTED_TEST(checks_verdicts_recounts_and_redos_come_out_the_same),
         FOLDER_TEST(a_decision_that_was_changed_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -21,6 +21,7 @@ static const struct {
     [BF_CAUSE_LOWER_LIMIT] = {"lower_limit", "raise the limit again", 0},
     [BF_CAUSE_DRILL] = {"drill", "unset drill before the real run", 0},
     [BF_CAUSE_SAMPLE_TOO_LARGE] = {"sample_too_large", "truncate or filter the largest samples", 0},
+    [BF_CAUSE_WHOLE_BATCH] = {"whole_batch", "use a smaller batch, or more memory", 0},
 };
 
 const char *bf_cause_name(bf_cause cause) {

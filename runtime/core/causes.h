@@ -16,6 +16,7 @@ typedef enum bf_cause {
     BF_CAUSE_LOWER_LIMIT,
     BF_CAUSE_DRILL,
     BF_CAUSE_SAMPLE_TOO_LARGE,
+    BF_CAUSE_WHOLE_BATCH,
     BF_CAUSE_COUNT
 } bf_cause;
 

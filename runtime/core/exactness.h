@@ -20,6 +20,9 @@ void bf_exactness_tighten(bf_step_state *step, const bf_options *options);
 /* Sets the remedies that are expected to fit, and loosens the rules if no exact attempt is. */
 void bf_exactness_settle(bf_step_state *step, const bf_options *options);
 
+/* Allows any slices. Gives the remedies that they call for: those in force were for others. */
+bf_remedy_set bf_exactness_loosen(bf_step_state *step, const bf_options *options);
+
 /* Given a loose plan that has fit, may change the attempt to a probe that is exact. Tells if so. */
 bool bf_exactness_probe(bf_step_state *step, const bf_options *options, bool has_reading);
 

@@ -15,6 +15,8 @@ typedef struct bf_job_record {
     int64_t skips_in_a_row;
     int64_t last_slices;         /* of the last committed step */
     bf_remedy_set last_remedies; /* of the same */
+    bool is_inexact;             /* the same */
+    bool has_been_inexact;
     double usual_size;
     int64_t largest_size; /* that has fit */
     double heaviest_fit;  /* slice times size, over all time */

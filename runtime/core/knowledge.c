@@ -26,6 +26,8 @@ const bf_field bf_deciding_counts[] = {
     REMEDY_FIELD("withdrawals", search.withdrawals),
     REMEDY_FIELD("withdrawn_at", search.withdrawn_at),
     REMEDY_FIELD("room_at_fault", search.room_at_fault),
+    REMEDY_FIELD("had_remedies", search.had_remedies),
+    REMEDY_FIELD("exact_probed_at", search.exact_probed_at),
     {NULL, 0, false},
 };
 

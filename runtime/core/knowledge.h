@@ -26,8 +26,8 @@ static inline bf_observations *bf_observations_in(const bf_job_record *job, cons
 }
 
 /* An observation is stored as size, slice, place, since and free_bytes, and then the level of each
- * remedy, without zeros at the end. The place is 0 for a first slice, 1 for a later one, and 2 for
- * the update. */
+ * remedy, without zeros at the end. The place is 0 for a first slice, 1 for a later one, 2 for
+ * the update, and 3 for a heavy slice. */
 enum { BF_FIXED_PARTS = 5, BF_OBSERVATION_PARTS = BF_FIXED_PARTS + BF_MAX_REMEDIES };
 
 /* Fills all parts, and gives the number that must be stored. */

@@ -65,7 +65,8 @@ static bf_move last_rungs(const bf_step_state *step, const bf_options *options,
 /* Gives what has fit, once. */
 static bool end_withdrawal(bf_step_state *step, const bf_options *options, bf_move *move) {
     *move = step->ladder.fallback;
-    if (move->kind == BF_MOVE_TRY && step->ladder.is_fallback_loose)
+    if (move->kind == BF_MOVE_TRY && step->ladder.is_fallback_loose &&
+        bf_exactness_may_loosen(step, options))
         bf_exactness_set_rules(step, options, true);
     move->slice = bf_min(move->slice, step->ladder.ceiling);
     step->ladder.fallback.kind = BF_MOVE_NONE;
@@ -99,23 +100,25 @@ static bf_move after_update_fault(bf_step_state *step, const bf_options *options
     return last_rungs(step, options, step->plan.slice);
 }
 
+/* A first check that fails says nothing about the slices that it came before. */
 static void learn(bf_step_state *step) {
     bf_search *search = &step->job->search;
+    bf_batch batch = step->batch;
+    if (step->fault.in_check && step->verdict.slicing == BF_SLICING_UNKNOWN)
+        batch.largest_heavy_slice = step->plan.slice;
     if (step->fault.status == BF_TOO_LARGE)
-        bf_search_note_too_large(search, &step->batch, &step->plan);
+        bf_search_note_too_large(search, &batch, &step->plan);
     else
-        bf_search_note_failure(search, &step->batch, &step->plan, step->slice_index,
+        bf_search_note_failure(search, &batch, &step->plan, step->slice_index,
                                step->reading.free_bytes);
 }
 
-/* The remedies were raised for an attempt that is given up, so they start over. */
 static bf_move loosen(bf_step_state *step, const bf_options *options) {
     const bf_search *search = &step->job->search;
-    bf_exactness_set_rules(step, options, true);
-    step->ladder.at_bottom = false;
+    bf_remedy_set remedies = bf_exactness_loosen(step, options);
+    step->ladder.retried_whole = true;
     bf_batch next = step->batch;
-    next.remedies = BF_NO_REMEDIES;
-    bf_remedies_choose(search, &next);
+    next.remedies = remedies;
     int64_t slice = bf_min(bf_search_expect(search, &next).slice, (next.samples + 1) / 2);
     return attempt(bf_search_allowed(search, &next, bf_min(slice, step->ladder.ceiling)).slice,
                    next.remedies);
@@ -124,6 +127,11 @@ static bf_move loosen(bf_step_state *step, const bf_options *options) {
 static bf_move at_the_bottom(bf_step_state *step, const bf_options *options) {
     bf_ladder *ladder = &step->ladder;
     ladder->at_bottom = true;
+    /* A verdict whose check has no room is no reason to lose a batch that unchecked slices save. */
+    if (step->fault.in_check && step->verdict.slicing == BF_SLICING_EXACT) {
+        step->verdict.slicing = BF_SLICING_UNKNOWN;
+        bf_exactness_set_rules(step, options, false);
+    }
     bf_plan top = bf_search_allowed(&step->job->search, &step->batch, ladder->ceiling);
     if (!ladder->retried_whole && top.slices == 1 && step->plan.slices > 1 &&
         step->batch.accumulates) {
@@ -197,8 +205,8 @@ static bf_move vet_attempt(bf_step_state *step, const bf_options *options, bf_mo
                            bf_move suggested) {
     if (step->ladder.advice_taken < MAX_ADVICE &&
         bf_exactness_yields_to(step, options, advice.slice)) {
-        bf_exactness_set_rules(step, options, true);
-        step->ladder.at_bottom = false;
+        bf_remedy_set remedies = bf_exactness_loosen(step, options);
+        if (advice.remedies.bits == suggested.remedies.bits) advice.remedies = remedies;
     }
     bf_plan plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
     bool repeats = plan.slice >= step->plan.slice &&
@@ -256,6 +264,7 @@ void bf_ladder_climb(bf_step_state *step, const bf_options *options, const bf_ad
     step->wait_seconds = next_wait_seconds(step, options);
     step->ladder.waits++;
     step->batch.available = bf_step_offered(step);
-    bf_exactness_tighten(step, options);
+    /* Evaluation keeps its slices, and they cannot be made exact afterwards. */
+    if (step->first == 0) bf_exactness_tighten(step, options);
     step->ladder.at_bottom = false;
 }

@@ -9,8 +9,9 @@
 #include "ladder.h"
 #include "remedy_search.h"
 
-/* A host that doubts its slices more often than this in one step does not know them. */
-enum { MAX_REDOS = 8 };
+/* A host that changes its mind this often in one step does not know its slices, so they count as
+ * inexact. If it goes on even so, the step fails. */
+enum { MAX_DOUBTS = 8 };
 
 const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
                                      [BF_MOVE_WAIT] = "wait",
@@ -28,16 +29,20 @@ static bf_action run_next_slice(bf_step_state *step) {
     return BF_RUN_SLICE;
 }
 
+static bool wants_check(const bf_step_state *step) {
+    return step->request.checks && !step->is_loose && bf_step_slices(step) > 1;
+}
+
 static bf_action start_slices(bf_step_state *step) {
-    bool checks = step->request.checks && !step->is_loose && step->plan.slices > 1;
     bf_action run = run_next_slice(step);
-    return checks && step->first == 0 ? BF_CHECK : run;
+    return wants_check(step) && step->first == 0 ? BF_CHECK : run;
 }
 
 static void begin_attempt(bf_step_state *step, bf_plan plan) {
     step->plan = plan;
     step->slice_index = 0;
     step->attempts++;
+    step->ladder.passed_heavy_check = false;
     step->phase = BF_PHASE_SLICES;
 }
 
@@ -55,8 +60,11 @@ static void take_advice(bf_machine *machine) {
     advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
     if (advice.kind != BF_MOVE_TRY || bf_moves_match(advice, suggested)) return;
     step->advised = true;
-    if (bf_exactness_yields_to(step, machine->options, advice.slice))
-        bf_exactness_set_rules(step, machine->options, true);
+    if (bf_exactness_yields_to(step, machine->options, advice.slice)) {
+        bf_remedy_set remedies = bf_exactness_loosen(step, machine->options);
+        if (advice.remedies.bits == suggested.remedies.bits) advice.remedies = remedies;
+        step->ladder.fallback.kind = BF_MOVE_NONE;
+    }
     step->plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
     bool keeps_remedies = advice.remedies.bits == suggested.remedies.bits;
     if (step->plan.slice != suggested.slice || keeps_remedies)
@@ -75,6 +83,13 @@ static void guard_withdrawal(bf_step_state *step) {
         step->guard = BF_GUARD_SNAPSHOT;
 }
 
+static void recall_fallback(bf_step_state *step) {
+    bf_batch batch = step->batch;
+    bf_plan plan = step->plan;
+    if (bf_remedies_recall(&step->job->search, &batch, &plan))
+        step->ladder.fallback = (bf_move){BF_MOVE_TRY, plan.slice, batch.remedies};
+}
+
 static bf_action choose_plan(bf_machine *machine) {
     bf_step_state *step = &machine->step;
     bf_search *search = &step->job->search;
@@ -89,10 +104,12 @@ static bf_action choose_plan(bf_machine *machine) {
     if (grow && (bf_exactness_probe(step, machine->options, has_reading) ||
                  bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading)))
         step->ladder.fallback = chosen;
+    else if (search->had_remedies)
+        recall_fallback(step);
     if (machine->adviser.context) step->began_as_probe = bf_step_is_probe(step);
     if (machine->adviser.plan) take_advice(machine);
     if (step->advised) step->began_as_probe = bf_step_is_probe(step);
-    if (chosen.remedies.bits != 0) guard_withdrawal(step);
+    if (step->ladder.fallback.remedies.bits != 0) guard_withdrawal(step);
     step->ladder.tried = step->batch.remedies;
     return BF_PREPARE;
 }
@@ -120,11 +137,17 @@ static void note_commit(bf_machine *machine) {
     bf_step_state *step = &machine->step;
     bf_job_record *job = step->job;
     bf_remedy_set remedies = step->batch.remedies;
-    if (step->batch.accumulates && (remedies.bits != 0 || job->search.failures.count > 0))
+    if (step->batch.accumulates &&
+        (remedies.bits != 0 || job->search.had_remedies || job->search.failures.count > 0))
         bf_search_note_update_fit(&job->search, &step->batch);
     if (remedies.bits != 0 && step->faults > 0) bf_search_note_relief(&job->search, &step->reading);
     if (remedies.bits != job->last_remedies.bits) emit(machine, BF_EVENT_REMEDIES);
     job->last_remedies = remedies;
+    job->search.had_remedies = remedies.bits != 0;
+    if (job->is_inexact == (bf_step_exactness(step) == BF_INEXACT)) return;
+    job->is_inexact = !job->is_inexact;
+    emit(machine, job->is_inexact ? BF_EVENT_INEXACT : BF_EVENT_EXACT);
+    job->has_been_inexact = true;
 }
 
 /* The status is final, and every rank has it. */
@@ -150,7 +173,10 @@ static bf_action end_slices(bf_machine *machine, bf_status status) {
     if (!step->request.across_ranks)
         return status == BF_OK ? update(machine) : conclude(machine, status);
     step->phase = BF_PHASE_SLICES;
-    step->vote = (bf_outcome){.status = status, .undoable = true};
+    step->vote = (bf_outcome){.status = status,
+                              .undoable = true,
+                              .is_inexact = bf_step_exactness(step) == BF_INEXACT,
+                              .is_unchecked = bf_step_exactness(step) == BF_UNCHECKED};
     return BF_AGREE;
 }
 
@@ -173,7 +199,8 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
         (in_update ? step->ladder.fallback.kind == BF_MOVE_TRY : bf_step_is_probe(step));
     if (in_update && step->guard == BF_GUARD_AUTO) step->guard = BF_GUARD_SNAPSHOT;
     step->faults += outcome->suspect || bf_is_memory_fault(outcome->status);
-    if (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed)
+    if (outcome->status != BF_OK &&
+        (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed))
         step->smallest_failed = step->plan.slice;
     step->undo_update = in_update && outcome->undoable;
     if (!step->request.evaluates) step->first = step->slices_done = step->largest_done = 0;
@@ -193,6 +220,7 @@ static void note_fit(bf_machine *machine, bool strained) {
         emit(machine, grew ? BF_EVENT_GREW : BF_EVENT_RESIZED);
     }
     job->last_slices = step->plan.slices;
+    if (step->ladder.passed_heavy_check) step->batch.largest_heavy_slice = step->plan.slice;
     bf_search_note_fit(&job->search, &step->batch, &step->plan);
 }
 
@@ -204,13 +232,18 @@ static bf_action start_drill(bf_step_state *step) {
     return BF_ROLL_BACK;
 }
 
+static bf_action after_doubt(bf_machine *machine, const bf_outcome *outcome) {
+    bf_step_state *step = &machine->step;
+    if (step->ladder.doubts++ > MAX_DOUBTS)
+        return roll_back(step, &(bf_outcome){.status = BF_FAILED});
+    emit(machine, BF_EVENT_DOUBTED);
+    return roll_back(step, outcome);
+}
+
 static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     if (outcome->status != BF_OK) return roll_back(step, outcome);
-    if (outcome->redo) {
-        step->ladder.redos++;
-        return roll_back(step, outcome);
-    }
+    if (outcome->redo) return after_doubt(machine, outcome);
     if (machine->options->drill > 0 && bf_drill_strikes(step, machine->options))
         return start_drill(step);
     step->first += step->count;
@@ -226,37 +259,70 @@ static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
 static void recount(bf_step_state *step, const bf_outcome *outcome) {
     step->request.samples = step->batch.samples = step->ladder.ceiling = outcome->samples;
     step->request.size = step->batch.size = outcome->size;
+    step->smallest_failed = 0;
     step->job->search = (bf_search){.step = step->job->search.step};
 }
 
 /* Nothing has run under the old plan, so the new one is the same attempt. */
-static void plan_anew(bf_machine *machine) {
+static void plan_anew(bf_machine *machine, int64_t largest_slice) {
     bf_step_state *step = &machine->step;
     const bf_search *search = &step->job->search;
     bf_exactness_settle(step, machine->options);
-    int64_t slice = bf_min(bf_search_expect(search, &step->batch).slice, step->ladder.ceiling);
+    int64_t slice = bf_min(bf_search_expect(search, &step->batch).slice, largest_slice);
     step->plan = bf_search_allowed(search, &step->batch, slice);
-    step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->batch.remedies);
     step->ladder.fallback.kind = BF_MOVE_NONE;
-    step->ladder.at_bottom = false;
+    step->ladder.at_bottom = step->ladder.passed_heavy_check = false;
+    step->ladder.doubts++;
+}
+
+static bf_verdict accept_verdict(const bf_step_state *step, bf_verdict verdict) {
+    if (verdict.slicing == BF_SLICING_UNKNOWN) verdict.slicing = BF_SLICING_UNCHECKED;
+    if (step->ladder.doubts >= MAX_DOUBTS && verdict.slicing != BF_SLICING_IMPOSSIBLE)
+        verdict.slicing = BF_SLICING_INEXACT;
+    return verdict;
+}
+
+/* A size that the adviser chose for exact slices is no wish for inexact ones, so it is asked again.
+ */
+static void heed_verdict(bf_machine *machine, bool is_recounted) {
+    bf_step_state *step = &machine->step;
+    bool asks_again = machine->adviser.plan && step->verdict.slicing == BF_SLICING_INEXACT &&
+                      step->ladder.ceiling < step->request.samples;
+    if (asks_again) step->ladder.ceiling = step->request.samples;
+    step->advised = false;
+    int64_t multiple = step->rules.multiple;
+    int64_t heavy_slice = step->batch.largest_heavy_slice;
+    step->ladder.passed_heavy_check = step->plan.slice <= heavy_slice;
+    bf_exactness_tighten(step, machine->options);
+    if (is_recounted || asks_again)
+        plan_anew(machine, step->ladder.ceiling);
+    else if (step->is_kept_whole || step->rules.multiple != multiple ||
+             step->batch.largest_heavy_slice > heavy_slice)
+        plan_anew(machine, step->plan.slice);
+    if (asks_again) take_advice(machine);
+    step->ladder.passed_heavy_check &= step->verdict.slicing == BF_SLICING_EXACT;
+    step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->batch.remedies);
 }
 
 static bf_action after_check(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
-    if (outcome->status != BF_OK) return roll_back(step, outcome);
+    bool is_recounted = outcome->samples > 0 && (outcome->samples != step->request.samples ||
+                                                 outcome->size != step->request.size);
+    /* Slices that evaluation has kept were counted the old way. */
+    bool is_too_late = is_recounted && step->first > 0;
+    if (outcome->status != BF_OK || is_too_late) {
+        roll_back(step, is_too_late ? &(bf_outcome){.status = BF_FAILED} : outcome);
+        step->fault.in_check = true;
+        return BF_ROLL_BACK;
+    }
     bf_verdict before = step->verdict;
-    bf_slice_rules rules = step->rules;
-    step->verdict = outcome->verdict;
-    if (step->ladder.redos >= MAX_REDOS) step->verdict.slicing = BF_SLICING_INEXACT;
-    bool is_recounted = outcome->samples > 0;
+    step->verdict = accept_verdict(step, outcome->verdict);
     if (is_recounted) recount(step, outcome);
-    bf_exactness_tighten(step, machine->options);
-    bool is_stricter =
-        step->rules.min_slice > rules.min_slice || step->rules.multiple != rules.multiple;
-    if (is_recounted || is_stricter) plan_anew(machine);
     if (is_recounted || before.slicing != step->verdict.slicing ||
-        before.multiple != step->verdict.multiple)
+        before.multiple != step->verdict.multiple) {
+        heed_verdict(machine, is_recounted);
         emit(machine, BF_EVENT_VERDICT);
+    }
     return run_next_slice(step);
 }
 
@@ -272,6 +338,8 @@ static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) 
         own.failed_remedies = step->vote.failed_remedies;
         return after_update(machine, &own);
     }
+    step->is_any_rank_inexact = agreed->is_inexact;
+    step->is_any_rank_unchecked = agreed->is_unchecked;
     if (agreed->status == BF_OK) return agreed->redo ? roll_back(step, agreed) : update(machine);
     step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP;
     /* An error in another rank's update comes back from all, as they have all rolled it back. */
@@ -293,6 +361,13 @@ static bf_action reclaim(bf_step_state *step) {
     return BF_RECLAIM;
 }
 
+static bf_action redo(bf_step_state *step) {
+    step->batch.samples = step->request.samples - step->first;
+    step->move = bf_step_attempt(step);
+    retry(step);
+    return wants_check(step) ? BF_CHECK : BF_RUN_SLICE;
+}
+
 static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
     bf_step_state *step = &machine->step;
     bf_fault *fault = &step->fault;
@@ -302,10 +377,7 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
-    if (fault->status == BF_OK) {
-        step->move = bf_step_attempt(step);
-        return retry(step);
-    }
+    if (fault->status == BF_OK) return redo(step);
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
@@ -415,6 +487,8 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->index = ++step->job->steps_begun;
     step->verdict = request->verdict;
     step->request.checks &= machine->options->exact != BF_EXACT_OFF;
+    if (!step->request.checks && step->verdict.slicing == BF_SLICING_UNKNOWN)
+        step->verdict.slicing = BF_SLICING_UNCHECKED;
     step->batch = (bf_batch){&step->rules, &machine->offers, request->samples, request->size,
                              .accumulates = !request->evaluates};
     step->batch.available = bf_step_offered(step);

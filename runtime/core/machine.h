@@ -23,7 +23,10 @@ typedef enum bf_event {
     BF_EVENT_GREW,     /* a larger slice than before has fit, for the first time */
     BF_EVENT_RESIZED,  /* any other commit with a different number of slices */
     BF_EVENT_REMEDIES, /* a commit with other remedies than job.last_remedies */
-    BF_EVENT_VERDICT   /* a check has changed step.verdict, and the attempt is what follows */
+    BF_EVENT_VERDICT,  /* a check has changed step.verdict, and the attempt is what follows */
+    BF_EVENT_DOUBTED,  /* the host doubts the slice that has just run, so the attempt is redone */
+    BF_EVENT_INEXACT,  /* a commit that is, after one that was not */
+    BF_EVENT_EXACT     /* a commit that is not inexact, after one that was */
 } bf_event;
 
 /* Start from all zero, then set `options`. Offers, the adviser and the observer are optional. */

@@ -10,7 +10,8 @@
  *
  * Down, one probe a step: each remedy in turn is left out, or bisected between the level that fit
  * and the highest that failed. When all are as low as they can be, one is lowered all the same from
- * time to time. If that fits, the shortage is over, and the search forgets its failures.
+ * time to time. If that fits, the shortage is over, and the search forgets its failures. The
+ * next step starts with none, as a probe: what has fit is still there to go back to.
  *
  * A step of a size at which the smallest slices have not failed needs none of this. */
 #include "remedy_search.h"
@@ -96,6 +97,37 @@ void bf_remedies_choose(const bf_search *search, bf_batch *batch) {
     if (batch->available.bits == 0 || !bf_search_knows_limits(search)) return;
     if (batch->accumulates) settle(search, batch, true);
     settle(search, batch, false);
+}
+
+/* The newest fit of a similar size that had more of a remedy than `load`, for no reason that is
+ * still known. */
+static const bf_load *find_unexplained(const bf_search *search, const bf_batch *batch,
+                                       bf_load load) {
+    if (bf_observations_find_heavier(&search->fits, load)) return NULL;
+    for (int i = search->fits.count - 1; i >= 0; i--) {
+        const bf_load *fit = &search->fits.items[i].load;
+        bf_load without = *fit;
+        without.remedies = load.remedies;
+        if (fit->in_update == load.in_update && fit->size >= load.size &&
+            fit->size / 2 <= load.size && !bf_remedies_within(fit->remedies, load.remedies) &&
+            bf_remedies_within(fit->remedies, batch->available) &&
+            !bf_observations_find_lighter(&search->failures, without))
+            return fit;
+    }
+    return NULL;
+}
+
+bool bf_remedies_recall(const bf_search *search, bf_batch *batch, bf_plan *plan) {
+    const bf_batch given = *batch;
+    const bf_load *fit = bf_search_has_fallback(search, &given, plan)
+                             ? NULL
+                             : find_unexplained(search, &given, bf_plan_load(&given, plan));
+    *plan = fit ? bf_search_allowed(search, &given, bf_min(fit->slice, plan->slice))
+                : bf_search_expect(search, &given);
+    if (fit) batch->remedies = bf_remedies_joined(given.remedies, fit->remedies);
+    fit = given.accumulates ? find_unexplained(search, &given, bf_update_load(&given)) : NULL;
+    if (fit) batch->remedies = bf_remedies_joined(batch->remedies, fit->remedies);
+    return batch->remedies.bits != given.remedies.bits && bf_search_has_fit(search, batch, plan);
 }
 
 /* An attempt with less of one remedy. */

@@ -11,6 +11,10 @@ void bf_remedies_choose(const bf_search *search, bf_batch *batch);
  * Tells whether it did. */
 bool bf_remedies_withdraw(bf_search *search, bf_batch *batch, bf_plan *plan, bool has_reading);
 
+/* Given an attempt that has less of a remedy only because failures were forgotten, changes it to
+ * what has fit. Tells whether it was such an attempt; if not, both are of no use. */
+bool bf_remedies_recall(const bf_search *search, bf_batch *batch, bf_plan *plan);
+
 /* Raises the cheapest remedy in `mask` that can be, by a quarter of its levels. False if none can.
  */
 bool bf_remedies_raise(bf_batch *batch, bf_remedy_set mask);

@@ -235,7 +235,8 @@ void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan 
 /* An update that has never needed a remedy is not worth an observation. */
 void bf_search_note_update_fit(bf_search *search, const bf_batch *batch) {
     bf_load load = bf_update_load(batch);
-    if (load.remedies.bits != 0 || bf_observations_find_lighter(&search->failures, load))
+    if (load.remedies.bits != 0 || bf_observations_find_lighter(&search->failures, load) ||
+        bf_observations_find_lighter(&search->fits, load))
         add_fit(search, load);
 }
 
@@ -298,8 +299,21 @@ void bf_search_bar(bf_search *search, bf_load load, bf_origin origin) {
         observations->items[observations->count - 1].since = origin;
 }
 
+bool bf_search_is_barred(const bf_search *search, bf_load load) {
+    for (int i = 0; i < search->too_large.count; i++) {
+        bf_load barred = search->too_large.items[i].load;
+        if (search->too_large.items[i].since != BF_FROM_PROFILE) barred.remedies = load.remedies;
+        if (bf_load_within(barred, load)) return true;
+    }
+    return false;
+}
+
+/* A profile does not tell a kill from an overflow, and this run now has. */
 void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_search_bar(search, (bf_load){.size = batch->size, .slice = plan->slice}, BF_FROM_THIS_RUN);
+    bf_load load = {.size = batch->size, .slice = plan->slice};
+    bf_search_bar(search, load, BF_FROM_THIS_RUN);
+    if (!bf_search_is_barred(search, bf_slice_load(batch, plan->slice, false)))
+        bf_observations_add(&search->too_large, (bf_observation){load, BF_FROM_THIS_RUN, 0});
 }
 
 void bf_search_note_exhausted(bf_search *search, bool in_update) {

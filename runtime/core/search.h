@@ -27,8 +27,10 @@ typedef struct bf_search {
     int64_t strained_in_a_row;
     int64_t room_came_back; /* not 0, so the next probe aims high */
     int64_t withdrawals,
-        withdrawn_at;      /* probes with less of a remedy than was known to be needed */
-    int64_t room_at_fault; /* free and held bytes, until the next reading: see search.c */
+        withdrawn_at;        /* probes with less of a remedy than was known to be needed */
+    int64_t room_at_fault;   /* free and held bytes, until the next reading: see search.c */
+    int64_t had_remedies;    /* not 0 if the last commit had any */
+    int64_t exact_probed_at; /* the latest try at an exact attempt that was known to fail */
     bf_drop drop;
     bf_observations fits, failures, too_large;
 } bf_search;
@@ -101,6 +103,9 @@ typedef enum bf_origin { BF_FROM_THIS_RUN, BF_FROM_PROFILE } bf_origin;
 
 /* Takes this load for too large. */
 void bf_search_bar(bf_search *search, bf_load load, bf_origin origin);
+
+/* A remedy may save a load that killed an earlier run, but not one whose index overflows. */
+bool bf_search_is_barred(const bf_search *search, bf_load load);
 
 /* Nothing fit, which says more about this batch or this moment than about any attempt. */
 void bf_search_note_exhausted(bf_search *search, bool in_update);

@@ -38,7 +38,7 @@ extern const char *const bf_slicing_names[];
 
 typedef struct bf_verdict {
     bf_slicing slicing;
-    int64_t multiple; /* which slices must be of, if more than the option's; may be 0 */
+    int64_t multiple; /* which slices must be of, as well as of the option's; may be 0 */
 } bf_verdict;
 
 /* Whose failure it is. */
@@ -56,6 +56,7 @@ typedef struct bf_outcome {
     bool freed_allocator_cache;
     bool redo;     /* the slices must run again: another rank or a doubt has outdated them */
     bool is_alone; /* nobody else holds memory that this step could wait for */
+    bool is_inexact, is_unchecked; /* of a vote: the rank's slices are */
     bf_remedy_set failed_remedies; /* a mask: the fault was theirs, as when a disk is full */
     bf_blame blame;
     bf_reading reading;
@@ -95,6 +96,7 @@ typedef struct bf_fault {
     bf_status status;
     bool suspect;
     bool in_update;
+    bool in_check;
     bool is_drill;        /* the slice ran through, and the fire drill calls that a fault */
     bool had_fit;         /* this plan, at this size, before it failed */
     bool was_probe;       /* and so no surprise */
@@ -136,7 +138,8 @@ typedef struct bf_ladder {
     bf_remedy_set tried;          /* the highest level of each, over all attempts */
     bf_move fallback;             /* what has fit, while a probe withdraws a remedy */
     bool is_fallback_loose;       /* or tries to be exact again */
-    int redos;
+    int doubts;                   /* redos, and checks that changed the plan */
+    bool passed_heavy_check;      /* in this attempt */
     int advice_taken;
     int repeats;
     int waits;
@@ -156,6 +159,7 @@ typedef struct bf_step_state {
     bf_verdict verdict;
     const char *verdict_cause; /* in the host's words, or NULL */
     bool is_loose;             /* slices need not be exact: see exactness.c */
+    bool is_kept_whole;        /* for the verdict's sake alone */
     bf_slice_rules rules;
     bf_batch batch; /* with this attempt's remedies; in evaluation, what was left at its start */
     bf_plan plan;
@@ -174,6 +178,7 @@ typedef struct bf_step_state {
     bf_ladder ladder;
     bf_outcome vote;
     bf_blame blame; /* of the latest agreement */
+    bool is_any_rank_inexact, is_any_rank_unchecked;
     bf_status status;
     enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
     bool undo_update;
@@ -191,12 +196,24 @@ static inline int64_t bf_step_slices(const bf_step_state *step) {
     return step->slices_done + step->plan.slices - step->slice_index;
 }
 
-/* Of the running attempt, or of the one that committed. */
-static inline bf_exactness bf_step_exactness(const bf_step_state *step) {
+/* What slices would be, under the rules in force. */
+static inline bf_exactness bf_step_slice_exactness(const bf_step_state *step) {
     bf_slicing slicing = step->verdict.slicing;
-    if (bf_step_slices(step) <= 1 || slicing == BF_SLICING_EXACT) return BF_EXACT;
+    if (slicing == BF_SLICING_EXACT) return BF_EXACT;
     if (slicing == BF_SLICING_UNCHECKED || slicing == BF_SLICING_UNKNOWN) return BF_UNCHECKED;
     return slicing == BF_SLICING_EXACT_WITH_BATCH && !step->is_loose ? BF_EXACT : BF_INEXACT;
+}
+
+/* Of this rank's running attempt, or of the one that committed. */
+static inline bf_exactness bf_step_exactness(const bf_step_state *step) {
+    return bf_step_slices(step) <= 1 ? BF_EXACT : bf_step_slice_exactness(step);
+}
+
+/* Of the work that a finished step has kept, on all ranks. Unchecked if it has kept none. */
+static inline bf_exactness bf_step_kept_exactness(const bf_step_state *step) {
+    if (step->slices_done == 0) return BF_UNCHECKED;
+    if (step->is_any_rank_inexact) return BF_INEXACT;
+    return step->is_any_rank_unchecked ? BF_UNCHECKED : bf_step_exactness(step);
 }
 
 static inline int64_t bf_step_smallest_slice(const bf_step_state *step) {

@@ -17,6 +17,8 @@ static int gravity(const bf_outcome *vote) {
 
 void bf_votes_add(bf_outcome *agreed, const bf_outcome *vote, int rank, bool is_own) {
     agreed->undoable &= vote->undoable;
+    agreed->is_inexact |= vote->is_inexact;
+    agreed->is_unchecked |= vote->is_unchecked;
     if (vote->status == BF_OK || gravity(vote) + is_own <= gravity(agreed)) return;
     agreed->status = vote->status;
     agreed->suspect = vote->suspect;

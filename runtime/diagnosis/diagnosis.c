@@ -159,6 +159,8 @@ static void find_cause(const bf_history *history, const bf_step_state *step, bf_
         found->cause = BF_CAUSE_OTHER_PROCESS;
     else if (fault->in_update)
         found->cause = BF_CAUSE_OPTIMIZER_STATE;
+    else if (step->is_kept_whole && is_heaviest)
+        found->cause = BF_CAUSE_WHOLE_BATCH;
     else if (is_smallest && job->heaviest_fit == 0 && job->stats.steps == 0)
         found->cause = is_about_memory && found->holdings.fit ? BF_CAUSE_SAMPLE_TOO_LARGE
                                                               : BF_CAUSE_MODEL_TOO_LARGE;
@@ -206,7 +208,7 @@ bool bf_diagnosis_see(bf_history *history, bf_step_state *step, bf_action done,
     if (done == BF_SURVEY) return survey(history, step, &outcome->reading);
     if (done == BF_RECLAIM) return diagnose_fault(history, step, outcome);
     bool is_last_slice = done == BF_RUN_SLICE && step->slice_index == step->plan.slices - 1;
-    if (is_last_slice && outcome->status == BF_OK) note_fit(step);
+    if (is_last_slice && outcome->status == BF_OK && !outcome->redo) note_fit(step);
     return false;
 }
 

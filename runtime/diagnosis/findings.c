@@ -76,6 +76,10 @@ void bf_findings_describe(const bf_step_state *step, char words[BF_MESSAGE_BYTES
         bf_message_append(words, "a slice of %" PRId64 " is more than has ever fit",
                           step->fault.slice);
         break;
+    case BF_CAUSE_WHOLE_BATCH:
+        bf_message_append(words, "a whole batch of %" PRId64 " is more than has ever fit",
+                          step->fault.slice);
+        break;
     case BF_CAUSE_DRILL: bf_message_append(words, "the fire drill"); break;
     case BF_CAUSE_UNKNOWN:
     case BF_CAUSE_COUNT: bf_message_append(words, "unknown: the readings do not tell"); break;

@@ -100,7 +100,7 @@ void bf_records_begin_step(bf_records *records, const char *name) {
 
 void bf_records_before(bf_records *records, bf_action action) {
     if (!records->profile) return;
-    if (action == BF_RUN_SLICE && records->machine->step.slice_index == 0)
+    if (action == BF_CHECK || (action == BF_RUN_SLICE && records->machine->step.slice_index == 0))
         bf_profile_write_ahead(records->profile);
     if (action == BF_UPDATE || action == BF_WAIT || action == BF_AGREE)
         bf_profile_settle(records->profile);

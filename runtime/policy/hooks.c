@@ -60,6 +60,7 @@ static void push_step(lua_State *lua, const hook_call *call) {
     set_known(lua, "free_bytes", step->reading.free_bytes);
     set_known(lua, "total_bytes", step->reading.total_bytes);
     set_remedies(lua, call);
+    bf_set_exactness(lua, bf_step_slice_exactness(step));
     bf_set_boolean(lua, "probe",
                    call->hook == BF_HOOK_ON_OOM ? step->fault.was_probe
                                                 : step->began_as_probe && step->attempts == 1);

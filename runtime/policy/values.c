@@ -24,6 +24,14 @@ void bf_set_boolean(lua_State *lua, const char *field, bool value) {
     lua_setfield(lua, -2, field);
 }
 
+void bf_set_exactness(lua_State *lua, bf_exactness exactness) {
+    if (exactness == BF_UNCHECKED)
+        lua_pushnil(lua);
+    else
+        lua_pushboolean(lua, exactness == BF_EXACT);
+    lua_setfield(lua, -2, "exact");
+}
+
 void bf_add_remedies(lua_State *lua, const bf_remedy_names *names, bf_remedy_set remedies) {
     for (int i = 0, count = 0; i < names->count; i++) {
         if (remedies.levels[i] == 0) continue;

@@ -5,6 +5,8 @@
 
 #include <lua.h>
 
+#include <batchfit/step.h>
+
 #include "core/options.h"
 #include "core/remedies.h"
 
@@ -13,6 +15,9 @@ void bf_set_integer(lua_State *lua, const char *field, int64_t value);
 void bf_set_number(lua_State *lua, const char *field, double value);
 void bf_set_text(lua_State *lua, const char *field, const char *value);
 void bf_set_boolean(lua_State *lua, const char *field, bool value);
+
+/* The field `exact`: true, false, or nil for unchecked. */
+void bf_set_exactness(lua_State *lua, bf_exactness exactness);
 
 /* A list of the names in force, which also gives each one's level: { "recompute", recompute = 12 }.
  */

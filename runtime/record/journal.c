@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/knowledge.h"
 #include "core/status.h"
@@ -18,12 +19,21 @@ static const uint64_t NO_SUCH_HASH = 2;
 /* Whether a step is worth writing shows only later, so its start is kept until then. */
 typedef struct {
     bool is_planned, is_written, advised, strained, guarded, has_redone_update;
+    int64_t size; /* like the plan's samples, from before any recount */
     bf_plan plan;
     bf_remedy_set remedies;
     bf_reading reading;
     bf_outcome reclaimed;
     double began_at, attempt_began_at;
 } step_notes;
+
+/* One job's commits that were not known to be exact, since the journal last counted them. */
+typedef struct {
+    int64_t inexact, unchecked;
+    int64_t index; /* this and the cause are of the latest that was inexact, or else the latest */
+    char name[BF_MAX_NAME_BYTES + 1];
+    char cause[BF_MESSAGE_BYTES / 2];
+} untold_steps;
 
 struct bf_journal {
     bf_machine *machine;
@@ -34,6 +44,7 @@ struct bf_journal {
     bf_reading latest_reading;
     step_notes notes;
     bf_job_record before;
+    untold_steps untold[BF_MAX_JOBS];
     bf_lines lines;
 };
 
@@ -143,17 +154,30 @@ static void add_detail(bf_journal *journal) {
     bf_lines_text(&journal->lines, "detail", detail);
 }
 
+static void add_verdict(bf_lines *lines, bf_verdict verdict) {
+    bf_lines_text(lines, "verdict", bf_slicing_names[verdict.slicing]);
+    if (verdict.multiple != 0) bf_lines_integer(lines, "multiple", verdict.multiple);
+}
+
+static void add_exactness(bf_lines *lines, const bf_step_state *step) {
+    if (step->status == BF_OK && bf_step_exactness(step) != BF_UNCHECKED)
+        bf_lines_boolean(lines, "exact", bf_step_exactness(step) == BF_EXACT);
+}
+
 static void write_step_once(bf_journal *journal) {
     step_notes *notes = &journal->notes;
     if (notes->is_written) return;
     notes->is_written = true;
     const bf_request *request = &journal->machine->step.request;
     bf_lines *lines = begin_step_line(journal, "step");
-    bf_lines_integer(lines, "samples", request->samples);
-    bf_lines_integer(lines, "size", request->size);
+    bf_lines_integer(lines, "samples", notes->is_planned ? notes->plan.samples : request->samples);
+    bf_lines_integer(lines, "size", notes->is_planned ? notes->size : request->size);
     bf_lines_integer(lines, "min_slice", request->min_slice);
     bf_lines_boolean(lines, "evaluates", request->evaluates);
     bf_lines_boolean(lines, "across_ranks", request->across_ranks);
+    if (request->verdict.slicing != BF_SLICING_UNCHECKED || request->verdict.multiple != 0)
+        add_verdict(lines, request->verdict);
+    if (request->checks) bf_lines_boolean(lines, "checks", true);
     bf_lines_integer(lines, "slice", notes->plan.slice);
     bf_lines_integer(lines, "slices", notes->plan.slices);
     add_remedies(journal, "offered", request->levels);
@@ -177,6 +201,7 @@ static void write_fault(bf_journal *journal, const char *detail) {
     bf_lines_text(lines, "status", bf_status_name(fault->status));
     bf_lines_boolean(lines, "suspect", fault->suspect);
     bf_lines_boolean(lines, "in_update", fault->in_update);
+    if (fault->in_check) bf_lines_boolean(lines, "in_check", true);
     if (bf_step_is_torn(step)) bf_lines_boolean(lines, "torn", true);
     bf_lines_boolean(lines, "probe", fault->was_probe);
     bf_lines_boolean(lines, "drill", fault->is_drill);
@@ -206,6 +231,66 @@ static void write_fault(bf_journal *journal, const char *detail) {
     end_line(journal);
 }
 
+static void write_verdict(bf_journal *journal) {
+    const bf_step_state *step = &journal->machine->step;
+    bf_lines *lines = begin_step_line(journal, "verdict");
+    bf_lines_integer(lines, "attempt", step->attempts);
+    add_verdict(lines, step->verdict);
+    if (bf_step_slice_exactness(step) != BF_EXACT)
+        bf_lines_text(lines, "detail", bf_messages_verdict_cause(step));
+    bf_lines_integer(lines, "samples", step->request.samples);
+    bf_lines_integer(lines, "size", step->request.size);
+    bf_lines_integer(lines, "slice", step->plan.slice);
+    add_remedies(journal, "remedies", step->batch.remedies);
+    bf_lines_boolean(lines, "advised", step->advised);
+    end_line(journal);
+}
+
+static void write_redo(bf_journal *journal) {
+    const bf_step_state *step = &journal->machine->step;
+    bf_lines *lines = begin_step_line(journal, "redo");
+    bf_lines_integer(lines, "attempt", step->attempts);
+    bf_lines_integer(lines, "first", step->first);
+    bf_lines_integer(lines, "count", step->count);
+    journal->notes.attempt_began_at = bf_system_seconds();
+    end_line(journal);
+}
+
+static void write_untold(bf_journal *journal, untold_steps *untold) {
+    if (untold->inexact == 0 && untold->unchecked == 0) return;
+    bf_lines *lines = begin_line(journal, "exactness");
+    bf_lines_text(lines, "name", untold->name);
+    bf_lines_integer(lines, "index", untold->index);
+    bf_lines_integer(lines, "inexact_steps", untold->inexact);
+    bf_lines_integer(lines, "unchecked_steps", untold->unchecked);
+    bf_lines_text(lines, "detail", untold->cause);
+    untold->inexact = untold->unchecked = 0;
+    end_line(journal);
+}
+
+static void write_all_untold(bf_journal *journal) {
+    for (int i = 0; i < BF_MAX_JOBS; i++) write_untold(journal, &journal->untold[i]);
+}
+
+/* Most wait for a summary, so that a run of such steps does not take a line for each. */
+static void count_commit(bf_journal *journal) {
+    const bf_step_state *step = &journal->machine->step;
+    if (bf_step_exactness(step) == BF_EXACT) return;
+    bool is_inexact = bf_step_exactness(step) == BF_INEXACT;
+    untold_steps *untold = &journal->untold[step->job - journal->machine->jobs.records];
+    if (strcmp(untold->name, step->job->name) != 0) {
+        write_untold(journal, untold);
+        memcpy(untold->name, step->job->name, sizeof untold->name);
+    }
+    ++*(is_inexact ? &untold->inexact : &untold->unchecked);
+    if (!is_inexact && untold->inexact > 0) return;
+    untold->index = step->index;
+    const char *cause = bf_messages_verdict_cause(step);
+    if (strcmp(untold->cause, cause) != 0)
+        snprintf(untold->cause, sizeof untold->cause, "%s", cause);
+    if (is_inexact && journal->notes.is_written) write_untold(journal, untold);
+}
+
 static void write_leak(bf_journal *journal) {
     const bf_diagnosis *leak = &journal->machine->step.diagnosis;
     bf_lines *lines = begin_step_line(journal, "leak");
@@ -224,6 +309,7 @@ static void write_end(bf_journal *journal, const char *detail) {
     bf_lines_integer(lines, "slice", step->plan.slice);
     bf_lines_integer(lines, "slices", step->plan.slices);
     add_remedies(journal, "remedies", step->batch.remedies);
+    add_exactness(lines, step);
     if (journal->notes.guarded) bf_lines_boolean(lines, "undoable", true);
     bf_lines_integer(lines, "attempts", step->attempts);
     bf_lines_boolean(lines, "strained", journal->notes.strained);
@@ -252,8 +338,10 @@ static void write_summary(bf_journal *journal) {
     bf_lines_integer(lines, "size", step->request.size);
     bf_lines_integer(lines, "slice", step->plan.slice);
     add_remedies(journal, "remedies", step->batch.remedies);
+    add_exactness(lines, step);
     add_memory(lines, &journal->latest_reading);
     end_line(journal);
+    write_all_untold(journal);
 }
 
 void bf_journal_begin_step(bf_journal *journal, const bf_job_record *job) {
@@ -269,6 +357,7 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
     bf_action action = journal->machine->action;
     if (action == BF_PREPARE && !notes->is_planned) {
         notes->is_planned = true;
+        notes->size = step->request.size;
         notes->plan = step->plan;
         notes->remedies = step->batch.remedies;
         notes->advised = step->advised;
@@ -293,6 +382,8 @@ void bf_journal_note_event(bf_journal *journal, bf_event event, const char *deta
     }
     write_step_once(journal);
     if (event == BF_EVENT_FAULT) write_fault(journal, detail);
+    if (event == BF_EVENT_VERDICT) write_verdict(journal);
+    if (event == BF_EVENT_DOUBTED) write_redo(journal);
 }
 
 void bf_journal_end_step(bf_journal *journal, const char *detail) {
@@ -302,6 +393,7 @@ void bf_journal_end_step(bf_journal *journal, const char *detail) {
     if (is_first || step->status != BF_OK || journal->notes.strained) write_step_once(journal);
     journal->steps += step->status == BF_OK;
     if (journal->notes.is_written) write_end(journal, detail);
+    if (step->status == BF_OK) count_commit(journal);
     journal->is_last_step_untold = !journal->notes.is_written;
     if (step->status == BF_OK && journal->steps >= journal->next_summary) write_summary(journal);
 }
@@ -356,6 +448,7 @@ void bf_journal_close(bf_journal *journal) {
     /* A forked child, such as a data loader's worker, does not end the run. */
     bool is_own = journal->pid == bf_system_process();
     if (is_own && journal->is_last_step_untold) write_summary(journal);
+    if (is_own) write_all_untold(journal);
     if (is_own) bf_lines_end(begin_line(journal, "stop"));
     bf_lines_close(&journal->lines);
     free(journal);

@@ -19,6 +19,7 @@ static void append_fault(char *message, const bf_fault *fault) {
         bf_message_append(message, " in the update");
     else
         bf_message_append(message, " at slice %" PRId64, fault->slice);
+    if (fault->in_check) bf_message_append(message, ", in the check");
     if (fault->blame.is_another_ranks) bf_message_append(message, " on rank %d", fault->blame.rank);
 }
 
@@ -73,35 +74,43 @@ static void log_failed_remedy(const bf_log *log, const bf_step_state *step, cons
     bf_log_write(log, step->ladder.waits == 0 ? BF_LOG_WARNING : BF_LOG_DEBUG, "%s", message);
 }
 
-/* Once a shortage seems over, the search forgets its failures and starts with less of a remedy. It
- * then has nothing set aside to go back to, but the fault is no more of a surprise than a probe's.
- */
-static bool had_less_than_fit(const bf_step_state *step) {
-    const bf_fault *fault = &step->fault;
-    bf_batch before = step->batch;
-    before.remedies = step->job->last_remedies;
-    bf_load load = fault->in_update ? bf_update_load(&before) : bf_plan_load(&before, &step->plan);
-    return !fault->had_fit && !fault->is_drill &&
-           !bf_remedies_within(load.remedies, fault->remedies) &&
-           bf_observations_find_heavier(&step->job->search.fits, load);
+const char *bf_messages_verdict_cause(const bf_step_state *step) {
+    static const char *const stand_ins[] = {
+        [BF_SLICING_UNCHECKED] = "nobody has said whether samples meet",
+        [BF_SLICING_UNKNOWN] = "the check does not fit",
+        [BF_SLICING_EXACT] = "samples never meet",
+        [BF_SLICING_EXACT_WITH_BATCH] = "samples meet, and what makes up for that does not fit",
+        [BF_SLICING_INEXACT] = "samples meet",
+        [BF_SLICING_IMPOSSIBLE] = "the batch cannot be cut"};
+    bf_slicing slicing = step->verdict.slicing;
+    bool has_own = step->verdict_cause && step->verdict_cause[0] &&
+                   (slicing == BF_SLICING_INEXACT || slicing == BF_SLICING_IMPOSSIBLE);
+    return has_own ? step->verdict_cause : stand_ins[slicing];
+}
+
+static void append_verdict(char *message, const bf_step_state *step) {
+    bf_message_append(message, "%s (%.160s)",
+                      step->verdict.slicing == BF_SLICING_IMPOSSIBLE ? "the program fails on slices"
+                      : bf_step_slice_exactness(step) == BF_INEXACT
+                          ? "slices change the result"
+                          : "slices may change the result",
+                      bf_messages_verdict_cause(step));
 }
 
 static void log_fault(const bf_log *log, const bf_step_state *step) {
     bf_plan next = bf_search_allowed(&step->job->search, &step->batch, step->move.slice);
     bool retries = step->move.kind == BF_MOVE_TRY;
     bool goes_back = retries && step->fault.was_probe;
-    bool was_probe = goes_back || (retries && had_less_than_fit(step));
     /* Each wait is followed by the whole ladder again, which needs telling only once. */
     bool is_repeat = retries && step->ladder.waits > 0;
-    bf_log_level level = was_probe || is_repeat ? BF_LOG_DEBUG : BF_LOG_INFO;
+    bf_log_level level = goes_back || is_repeat ? BF_LOG_DEBUG : BF_LOG_INFO;
     if (!bf_log_shows(log, level) || (!retries && step->move.kind != BF_MOVE_WAIT)) return;
 
     char message[BF_MESSAGE_BYTES];
     begin(message, step);
     append_fault(message, &step->fault);
     if (retries) {
-        if (was_probe) bf_message_append(message, " (a probe)");
-        bf_message_append(message, goes_back ? "; back to " : "; retrying ");
+        bf_message_append(message, goes_back ? " (a probe); back to " : "; retrying ");
         if (!goes_back && step->first > 0)
             bf_message_append(message, "the last %" PRId64 " samples ", next.samples);
         if (!goes_back && next.slice > step->fault.slice && next.slices == 1 && !step->advised)
@@ -115,10 +124,15 @@ static void log_fault(const bf_log *log, const bf_step_state *step) {
                           step->wait_seconds, step->waited_seconds, log->options->max_wait_seconds);
     }
     if (step->advised) bf_message_append(message, ", as the policy asks");
+    if (step->is_kept_whole && step->faults == 1 && !step->fault.in_update) {
+        bf_message_append(message, "; the batch is kept whole, as ");
+        append_verdict(message, step);
+    }
     /* That a slice is too large, the line says already. */
     bool is_first_word = step->faults == 1 || (!retries && step->ladder.waits == 1);
     if (is_first_word && !step->fault.blame.is_another_ranks &&
-        step->diagnosis.cause != BF_CAUSE_LARGE_SLICE)
+        step->diagnosis.cause != BF_CAUSE_LARGE_SLICE &&
+        step->diagnosis.cause != BF_CAUSE_WHOLE_BATCH)
         append_likely_cause(message, step);
     bf_log_write(log, level, "%s", message);
 }
@@ -149,6 +163,50 @@ static void log_remedies(const bf_log *log, const bf_step_state *step) {
     bf_log_write(log, BF_LOG_INFO, "%s", message);
 }
 
+static void log_verdict(const bf_log *log, const bf_step_state *step) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bool is_exact = bf_step_slice_exactness(step) == BF_EXACT;
+    if (is_exact)
+        bf_message_append(message, "slices are exact");
+    else
+        append_verdict(message, step);
+    bf_message_append(message,
+                      step->is_kept_whole ? "; the batch is kept whole, as " : "; going on as ");
+    append_plan(message, &step->plan);
+    append_remedies(message, step, " with ", step->batch.remedies);
+    bf_log_write(log, is_exact ? BF_LOG_DEBUG : BF_LOG_INFO, "%s", message);
+}
+
+static void log_doubt(const bf_log *log, const bf_step_state *step) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_log_write(log, BF_LOG_DEBUG, "%ssamples %" PRId64 " to %" PRId64 " call for another check",
+                 message, step->first, step->first + step->count - 1);
+}
+
+/* The PyTorch host warns by itself, once for each cause. */
+static void log_inexact(const bf_log *log, const bf_step_state *step) {
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    append_plan(message, &step->plan);
+    bf_message_append(message, " is not exact, as ");
+    append_verdict(message, step);
+    bool warns = !step->job->has_been_inexact && strcmp(log->host, "pytorch") != 0;
+    if (warns) bf_message_append(message, "; set exact=require to rule that out");
+    bf_log_write(log, warns ? BF_LOG_WARNING : BF_LOG_INFO, "%s", message);
+}
+
+static void log_exact(const bf_log *log, const bf_step_state *step) {
+    if (bf_step_exactness(step) != BF_EXACT) return;
+    char message[BF_MESSAGE_BYTES];
+    begin(message, step);
+    bf_message_append(message, "exact again, as ");
+    append_plan(message, &step->plan);
+    append_remedies(message, step, " with ", step->batch.remedies);
+    bf_log_write(log, BF_LOG_INFO, "%s", message);
+}
+
 static void log_strain(const bf_log *log, const bf_step_state *step) {
     char message[BF_MESSAGE_BYTES];
     begin(message, step);
@@ -175,7 +233,10 @@ void bf_messages_observe(const bf_log *log, bf_event event, const bf_step_state 
         else
             log_fault(log, step);
         break;
-    case BF_EVENT_VERDICT: break;
+    case BF_EVENT_VERDICT: log_verdict(log, step); break;
+    case BF_EVENT_DOUBTED: log_doubt(log, step); break;
+    case BF_EVENT_INEXACT: log_inexact(log, step); break;
+    case BF_EVENT_EXACT: log_exact(log, step); break;
     case BF_EVENT_REMEDIES: log_remedies(log, step); break;
     case BF_EVENT_STRAINED: log_strain(log, step); break;
     case BF_EVENT_LEAKING: log_leak(log, step); break;
@@ -214,7 +275,15 @@ static void append_holdings(char *message, const bf_step_state *step) {
                                                  : ", which leaves no room for activations");
 }
 
-static void explain_exhaustion(char *message, const bf_step_state *step) {
+static void append_why_whole(char *message, const bf_log *log, const bf_step_state *step) {
+    if (!step->is_kept_whole || step->fault.in_update) return;
+    bf_message_append(message, "; it was not cut, as ");
+    append_verdict(message, step);
+    if (step->verdict.slicing != BF_SLICING_IMPOSSIBLE && log->options->exact == BF_EXACT_REQUIRE)
+        bf_message_append(message, " and exact=require forbids that");
+}
+
+static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
     bf_message_append(message, "%s a batch of %" PRId64,
                       step->status == BF_SKIPPED ? "skipped" : "gave up on", step->request.samples);
     if (step->request.size > 0)
@@ -227,6 +296,7 @@ static void explain_exhaustion(char *message, const bf_step_state *step) {
     if (step->status == BF_GAVE_UP && step->job->skips_in_a_row > 0)
         bf_message_append(message, ", with %" PRId64 " batches skipped before it",
                           step->job->skips_in_a_row);
+    append_why_whole(message, log, step);
     append_tried(message, step);
     bf_message_append(message, "; last: ");
     append_fault(message, &step->fault);
@@ -286,7 +356,7 @@ void bf_messages_explain(const bf_log *log, const bf_step_state *step, const cha
     bool is_exhausted = step->exhausted && !step->blame.is_another_ranks;
     begin(account, step);
     if (is_exhausted) {
-        explain_exhaustion(account, step);
+        explain_exhaustion(account, log, step);
         diagnose_exhaustion(conclusion, log, step);
     } else {
         explain_failure(account, step, detail);

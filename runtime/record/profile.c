@@ -62,7 +62,8 @@ static uint64_t hash_observations(uint64_t hash, const bf_observations *observat
     for (int i = 0; i < observations->count; i++) {
         const bf_load *load = &observations->items[i].load;
         hash = bf_hash(hash, load->size ^ (int64_t)(load->remedies.bits * BF_HASH_STRIDE));
-        hash = bf_hash(hash, load->slice * 4 + load->in_update * 2 + load->accumulating);
+        hash = bf_hash(hash, load->slice * 8 + load->is_heavy * 4 + load->in_update * 2 +
+                                 load->accumulating);
     }
     return bf_hash(hash, observations->count);
 }
@@ -219,14 +220,20 @@ static void doubt_first_step(bf_profile *profile) {
         bf_proven_doubt(&notes_of(profile)->proven, profile->note.load);
 }
 
+/* Proofs do not say whether a slice was heavy. */
+static bool is_proven(bf_profile *profile, bf_load load) {
+    return bf_proven_covers(&notes_of(profile)->proven, load) &&
+           (!load.is_heavy || bf_observations_find_heavier(&profile->job->search.fits, load));
+}
+
 void bf_profile_write_ahead(bf_profile *profile) {
     doubt_first_step(profile);
     bf_load load = attempted_load(profile);
-    profile->is_new_load = !bf_proven_covers(&notes_of(profile)->proven, load);
+    profile->is_new_load = !is_proven(profile, load);
     if (!profile->is_new_load && !profile->has_note) return;
     profile->has_note = profile->is_new_load;
     label(profile, &profile->note);
-    profile->note.load = load;
+    profile->note.load = (bf_load){load.size, load.slice, .remedies = load.remedies};
     save(profile);
 }
 

@@ -24,7 +24,7 @@ void bf_profile_identify(bf_profile *profile, bf_identity identity);
  * the log, and to `journal` if that is not NULL. */
 void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *journal);
 
-/* Before an attempt's first slice. */
+/* Before an attempt's check, and before its first slice. */
 void bf_profile_write_ahead(bf_profile *profile);
 
 /* When no slice is under way any more: before the update or any wait, and at the end of a step. */

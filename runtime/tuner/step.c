@@ -11,6 +11,16 @@ static bool is_initialised(const bf_result *result) {
     return result->struct_size >= offsetof(bf_result, remedies);
 }
 
+/* The first release's job ended before its coupling. */
+static bf_status copy_job(const bf_job *given, bf_job *job, bf_error *error) {
+    if (!given) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
+    if (given->struct_size < offsetof(bf_job, coupling))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
+    memcpy(job, given, offsetof(bf_job, coupling));
+    job->coupling = BF_IS_WHOLE(bf_job, given, reserved) ? given->coupling : BF_SAMPLES_UNCHECKED;
+    return BF_OK;
+}
+
 static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_result *result) {
     if (!BF_IS_WHOLE(bf_result, result, remedies)) return;
     result->remedies[0] = '\0';
@@ -22,9 +32,9 @@ static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_resu
 
 static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *request,
                           bf_error *error) {
-    if (!job) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
-    if (!BF_IS_WHOLE(bf_job, job, max_grad_norm))
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
+    static const bf_slicing slicings[] = {[BF_SAMPLES_UNCHECKED] = BF_SLICING_UNCHECKED,
+                                          [BF_SAMPLES_INDEPENDENT] = BF_SLICING_EXACT,
+                                          [BF_SAMPLES_MEET] = BF_SLICING_INEXACT};
     if (!job->run_slice) return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.run_slice is NULL");
     if (job->name) request->name = job->name;
     request->samples = job->samples;
@@ -32,6 +42,11 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
+    if ((size_t)job->coupling >= BF_COUNT(slicings))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                       "job.coupling must be BF_SAMPLES_UNCHECKED, BF_SAMPLES_INDEPENDENT or "
+                       "BF_SAMPLES_MEET");
+    request->verdict.slicing = slicings[job->coupling];
     if (!(job->max_grad_norm >= 0))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.max_grad_norm must be 0 or more, not %g",
                        job->max_grad_norm);
@@ -101,6 +116,7 @@ static void fill_result(const bf_run *run, bf_result *result) {
     result->waited_seconds = step->waited_seconds;
     result->grad_norm = run->grad_norm;
     result->cause = step->fault.status;
+    result->exact = bf_step_kept_exactness(step);
     result->message[0] = '\0';
     list_remedies(run->tuner, step->batch.remedies, result);
 }
@@ -122,16 +138,14 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
                           .across_ranks = !evaluates && tuner->agreement.ballots,
                           .levels = tuner->host->machine.offers.levels};
     double weight = 0;
-    bf_status admitted = admit(tuner, job, result, &request, &weight, &error);
+    bf_run run = {.tuner = tuner, .step = &tuner->host->machine.step};
+    bf_status admitted = copy_job(job, &run.job, &error);
+    if (admitted == BF_OK) admitted = admit(tuner, &run.job, result, &request, &weight, &error);
     if (request.across_ranks)
         admitted = admit_together(&tuner->agreement, admitted, &weight, &error);
     if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
-    double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
-    bf_run run = {.tuner = tuner,
-                  .job = *job,
-                  .step = &tuner->host->machine.step,
-                  .total_weight = total_weight};
+    run.total_weight = run.job.reduction == BF_MEAN && weight > 0 ? weight : 1;
     tuner->in_step = true;
     if (bf_records_want_identity(&tuner->host->records))
         tuner->host->records.identity = identify(tuner);

@@ -17,6 +17,10 @@ return {
     if not (unit_bytes[step.name] and step.free_bytes and step.total_bytes) then
       return nil
     end
+    -- Where slices change the result, the margin is no reason to cut a batch that runs whole.
+    if step.exact == false and step.suggested >= step.samples then
+      return nil
+    end
     -- Where others have left less than twice the margin, take half of it.
     local room = math.max(step.free_bytes - MARGIN * step.total_bytes, step.free_bytes / 2)
     return math.min(step.suggested, room / (unit_bytes[step.name] * math.max(step.size, 1)))

@@ -85,6 +85,23 @@ function tests.remedies_save_their_share_of_the_work_that_they_help()
   same(run:step { samples = 1 }.remedies, { "spill", spill = 1 })
 end
 
+function tests.a_job_says_whether_its_samples_meet_and_the_result_whether_it_is_exact()
+  for _, case in ipairs {
+    { size = 1, slices = 1, exact = true },
+    { size = 40, slices = 2 },
+    { size = 40, slices = 2, exact = true, samples_meet = false },
+    { size = 40, slices = 1, exact = true, samples_meet = true },
+    { size = 400, slices = 4, exact = false, samples_meet = true },
+  } do
+    local run <close> = card_with_remedies()
+    local result = run:step { samples = 4, size = case.size, samples_meet = case.samples_meet }
+    same({ result.slices, exact = result.exact }, { case.slices, exact = case.exact })
+    same(table.concat(run.log):find("is not exact") ~= nil, case.exact == false)
+  end
+  local run <close> = card()
+  raises("samples_meet must be a boolean", run.step, run, { samples = 4, samples_meet = "yes" })
+end
+
 function tests.a_policy_sees_a_remedy_fail_and_chooses_another()
   local policy <close> = support.temporary_file [[return { on_oom = function(step)
     if step.failed_remedies.spill then return { remedies = { "recompute" } } end

@@ -22,6 +22,9 @@ static bf_request read_request(lua_State *lua, bool evaluates) {
         request.name = bf_read_text(lua, BF_AT_NAME, "name");
     request.samples = read_integer(lua, "samples");
     request.size = read_integer(lua, "size");
+    if (bf_push_field(lua, BF_AT_JOB, "samples_meet", LUA_TBOOLEAN))
+        request.verdict.slicing = lua_toboolean(lua, -1) ? BF_SLICING_INEXACT : BF_SLICING_EXACT;
+    lua_pop(lua, 1);
     bf_error error = BF_ERROR_INIT;
     if (bf_request_check(&request, "", &error) != BF_OK) luaL_error(lua, "%s", error.message);
     return request;
@@ -47,21 +50,22 @@ static void fill_result(lua_State *lua, const bf_step_state *step) {
     bf_set_integer(lua, "samples_done", step->first);
     bf_set_integer(lua, "attempts", step->attempts);
     bf_set_number(lua, "waited_seconds", step->waited_seconds);
+    bf_set_exactness(lua, bf_step_kept_exactness(step));
 }
 
 /* With its fields in place, and room for every remedy, the result of a committed step cannot fail
  * for lack of memory. The names take none, since the object keeps them. */
 static void push_result(lua_State *lua, int remedies) {
-    lua_createtable(lua, 0, 8);
-    fill_result(lua, &(bf_step_state){.status = BF_OK});
+    lua_createtable(lua, 0, 9);
+    fill_result(lua, &(bf_step_state){.status = BF_OK, .slices_done = 1});
     lua_createtable(lua, remedies, remedies);
     lua_setfield(lua, -2, "remedies");
 }
 
 static int run_job(lua_State *lua, bool evaluates) {
-    static const char *const fields[] = {"samples",   "size",          "name",
-                                         "run_slice", "update",        "roll_back",
-                                         "give_up",   "undoes_update", NULL};
+    static const char *const fields[] = {"samples",      "size",      "name",    "run_slice",
+                                         "update",       "roll_back", "give_up", "undoes_update",
+                                         "samples_meet", NULL};
     const bf_remedy_names names = bf_object_idle(lua)->host->machine.offers.names;
     luaL_checktype(lua, BF_AT_JOB, LUA_TTABLE);
     lua_settop(lua, BF_AT_JOB);

@@ -25,6 +25,13 @@ typedef enum bf_reduction { BF_MEAN = 0, BF_SUM = 1 } bf_reduction;
 /* Whether a result is the one that the whole batch gives, up to rounding. */
 typedef enum bf_exactness { BF_UNCHECKED = 0, BF_EXACT = 1, BF_INEXACT = 2 } bf_exactness;
 
+/* Whether one sample's part in the result depends on the others in its slice. */
+typedef enum bf_coupling {
+    BF_SAMPLES_UNCHECKED = 0,   /* it is not known: the batch is cut as if they were independent */
+    BF_SAMPLES_INDEPENDENT = 1, /* it does not, so slices are exact */
+    BF_SAMPLES_MEET = 2         /* it does, as in batch normalisation: the batch is cut last */
+} bf_coupling;
+
 typedef struct bf_job {
     size_t struct_size;
     int64_t samples;  /* 1 to BF_MAX_SAMPLES */
@@ -53,10 +60,15 @@ typedef struct bf_job {
     /* Above 0: the same check, and then the registered gradients are scaled down to this norm.
      * INFINITY only measures it. */
     double max_grad_norm;
+    bf_coupling coupling;
+    int reserved;
 } bf_job;
 
 #define BF_JOB_INIT                                                                                \
-    { sizeof(bf_job), 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, BF_MEAN, false, 0.0 }
+    {                                                                                              \
+        sizeof(bf_job), 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, BF_MEAN, false, 0.0,       \
+            BF_SAMPLES_UNCHECKED, 0                                                                \
+    }
 
 typedef struct bf_result {
     size_t struct_size;
@@ -65,15 +77,15 @@ typedef struct bf_result {
     int64_t samples_done; /* in them; only bf_map can keep part of a batch */
     int64_t attempts;     /* 1 when nothing failed */
     double waited_seconds;
-    double grad_norm; /* before clipping; 0 without max_grad_norm */
-    bf_status cause;  /* the last failure of a callback, or BF_OK */
-    int reserved;
+    double grad_norm;   /* before clipping; 0 without max_grad_norm */
+    bf_status cause;    /* the last failure of a callback, or BF_OK */
+    bf_exactness exact; /* of the work that was kept, on all ranks; BF_UNCHECKED if none was */
     char message[BF_MESSAGE_BYTES];      /* empty after BF_OK */
     char remedies[BF_REMEDY_LIST_BYTES]; /* the names in force in the last attempt, or empty */
 } bf_result;
 
 #define BF_RESULT_INIT                                                                             \
-    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, 0, "", "" }
+    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, BF_UNCHECKED, "", "" }
 
 /* Runs one training step: every slice, then the update. `result` may be NULL.
  * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_TORN_UPDATE, BF_INTERRUPTED, BF_INVALID_ARGUMENT, or a

@@ -66,8 +66,10 @@ static bool can_follow(replayer *self, run *each, bool has_all_lines) {
     return false;
 }
 
+/* A check that has no line of its own has left the verdict as it was. */
 static bf_action answer(run *each, bf_outcome outcome) {
     outcome.undoable = !each->is_torn;
+    if (outcome.samples == 0) outcome.verdict = each->machine.step.verdict;
     return bf_machine_report(&each->machine, &outcome);
 }
 
@@ -85,6 +87,21 @@ static bool restore_job(run *each, const json_t *line) {
     return job->journaled;
 }
 
+/* Gives the attempt that the line names, and makes it the policy's answer if it was. */
+static bf_move expect_attempt(run *each, const json_t *line) {
+    bf_move recorded = {BF_MOVE_TRY, field_count(line, "slice"),
+                        restore_remedies(line, "remedies", &each->machine.offers)};
+    each->advice = field_is_true(line, "advised") ? recorded : (bf_move){.kind = BF_MOVE_NONE};
+    return recorded;
+}
+
+static void compare_attempt(replayer *self, run *each, bf_move recorded) {
+    bf_step_state *step = &each->machine.step;
+    /* The policy's own figure is lost where it led to the suggested plan. */
+    if (each->advice.kind == BF_MOVE_TRY && !step->advised) step->ladder.ceiling = step->plan.slice;
+    compare(self, each, bf_moves_match(bf_step_attempt(step), recorded));
+}
+
 static void begin_step(replayer *self, run *each, const json_t *line) {
     leave_step(each);
     bf_request request = {each->name,
@@ -93,29 +110,26 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
                           field_count(line, "min_slice"),
                           field_is_true(line, "evaluates"),
                           .across_ranks = field_is_true(line, "across_ranks"),
-                          .levels = restore_remedies(line, "offered", &each->machine.offers)};
+                          .levels = restore_remedies(line, "offered", &each->machine.offers),
+                          .verdict = restore_verdict(line),
+                          .checks = field_is_true(line, "checks")};
     int64_t slice = field_count(line, "slice");
     if (!each->has_options || !restore_job(each, line) || slice == 0 ||
         bf_request_check(&request, "", NULL) != BF_OK) {
         self->tally.steps_left_out++;
         return;
     }
-    bool advised = field_is_true(line, "advised");
     each->in_step = true;
-    bf_move recorded = {BF_MOVE_TRY, slice,
-                        restore_remedies(line, "remedies", &each->machine.offers)};
-    each->advice = advised ? recorded : (bf_move){.kind = BF_MOVE_NONE};
-    bf_step_state *step = &each->machine.step;
+    bf_move recorded = expect_attempt(each, line);
     for (bf_action action = bf_machine_begin(&each->machine, &request); action != BF_PREPARE;)
         action = answer(each, (bf_outcome){.reading = restore_reading(line)});
-    /* The policy's own figure is lost where it led to the suggested plan. */
-    if (advised && !step->advised) step->ladder.ceiling = step->plan.slice;
-    compare(self, each, bf_moves_match(bf_step_attempt(step), recorded));
+    compare_attempt(self, each, recorded);
 }
 
 static bool is_where_it_failed(const run *each, const json_t *line) {
     const bf_machine *machine = &each->machine;
     if (field_is_true(line, "drill")) return false;
+    if (field_is_true(line, "in_check")) return machine->action == BF_CHECK;
     if (!field_is_true(line, "in_update"))
         return machine->action == BF_RUN_SLICE && machine->step.first == field_count(line, "first");
     return machine->step.phase == BF_PHASE_UPDATE &&
@@ -126,10 +140,42 @@ static bool is_under_way(bf_action action) {
     return action != BF_ROLL_BACK && action != BF_FINISH && action != BF_GIVE_UP;
 }
 
+static bool reach_attempt(replayer *self, run *each, int64_t attempt) {
+    if (each->machine.action == BF_WAIT) succeed(each);
+    return can_follow(self, each, attempt == each->machine.step.attempts);
+}
+
+static void meet_verdict(replayer *self, run *each, const json_t *line) {
+    if (!reach_attempt(self, each, field_count(line, "attempt"))) return;
+    bf_outcome checked = {.verdict = restore_verdict(line),
+                          .samples = field_count(line, "samples"),
+                          .size = field_count(line, "size")};
+    if (each->machine.action == BF_PREPARE) succeed(each);
+    if (each->machine.action != BF_CHECK || checked.samples < 1 ||
+        checked.samples > BF_MAX_SAMPLES) {
+        compare(self, each, false);
+        return;
+    }
+    bf_move recorded = expect_attempt(each, line);
+    answer(each, checked);
+    compare_attempt(self, each, recorded);
+}
+
+static void meet_redo(replayer *self, run *each, const json_t *line) {
+    if (!reach_attempt(self, each, field_count(line, "attempt"))) return;
+    bf_action action = each->machine.action;
+    while (is_under_way(action))
+        action = is_where_it_failed(each, line) ? answer(each, (bf_outcome){.redo = true})
+                                                : succeed(each);
+    if (action != BF_ROLL_BACK || each->machine.step.fault.status != BF_OK)
+        compare(self, each, false);
+    else
+        succeed(each);
+}
+
 static void meet_fault(replayer *self, run *each, const json_t *line) {
     const bf_step_state *step = &each->machine.step;
-    if (each->machine.action == BF_WAIT) succeed(each);
-    if (!can_follow(self, each, field_count(line, "attempt") == step->attempts)) return;
+    if (!reach_attempt(self, each, field_count(line, "attempt"))) return;
     bf_outcome failure = {restore_fault_status(line), .suspect = field_is_true(line, "suspect"),
                           .failed_remedies =
                               restore_remedies(line, "failed_remedies", &each->machine.offers)};
@@ -155,8 +201,7 @@ static void end_step(replayer *self, run *each, const json_t *line) {
         leave_step(each);
         return;
     }
-    if (each->machine.action == BF_WAIT) succeed(each);
-    if (!can_follow(self, each, field_count(line, "attempts") == step->attempts)) return;
+    if (!reach_attempt(self, each, field_count(line, "attempts"))) return;
     bf_outcome success = {.strained = field_is_true(line, "strained")};
     bf_action action = each->machine.action;
     while (is_under_way(action)) action = answer(each, success);
@@ -181,6 +226,10 @@ static void take_line(replayer *self, const json_t *line) {
         begin_step(self, each, line);
     } else if (continues && field_equals(line, "event", "fault")) {
         meet_fault(self, each, line);
+    } else if (continues && field_equals(line, "event", "verdict")) {
+        meet_verdict(self, each, line);
+    } else if (continues && field_equals(line, "event", "redo")) {
+        meet_redo(self, each, line);
     } else if (continues && field_equals(line, "event", "end")) {
         end_step(self, each, line);
     }

@@ -79,6 +79,14 @@ bf_reading restore_reading(const json_t *line) {
     return reading;
 }
 
+bf_verdict restore_verdict(const json_t *line) {
+    bf_verdict verdict = {BF_SLICING_IMPOSSIBLE, field_count(line, "multiple")};
+    while (verdict.slicing != BF_SLICING_UNCHECKED &&
+           !field_equals(line, "verdict", bf_slicing_names[verdict.slicing]))
+        verdict.slicing--;
+    return verdict;
+}
+
 bf_status restore_fault_status(const json_t *line) {
     if (field_equals(line, "status", bf_status_name(BF_OUT_OF_MEMORY))) return BF_OUT_OF_MEMORY;
     return field_equals(line, "status", bf_status_name(BF_TOO_LARGE)) ? BF_TOO_LARGE : BF_FAILED;

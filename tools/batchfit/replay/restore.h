@@ -11,6 +11,7 @@ bool restore_options(const json_t *line, bf_options *options);
 bool restore_knowledge(const json_t *line, bf_job_record *job);
 
 bf_reading restore_reading(const json_t *line);
+bf_verdict restore_verdict(const json_t *line);
 bf_status restore_fault_status(const json_t *line);
 bf_move restore_move(const json_t *line, const bf_offers *offers);
 
