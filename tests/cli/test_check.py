@@ -33,6 +33,8 @@ class Check(CommandTest):
             ("on_commit", "assert(step.index > 1 or #step.remedies == 0)", 3, "update that needs"),
             ("on_oom", "assert(#step.failed_remedies == 0)", 3, "a remedy that fails"),
             ("plan", "return { remedies = { 'recompoot' } }", 2, "did you mean 'recompute'"),
+            ("plan", "assert(step.exact ~= false)", 3, "samples that meet"),
+            ("plan", "assert(step.exact ~= nil)", 3, "nobody has checked"),
             ("on_commit", "while true do end", 3, "quiet steps"),
         ):
             with self.subTest(body):

@@ -16,7 +16,7 @@ class Simulate(CommandTest):
 
     def test_built_in_traces_are_seeded(self):
         found = self.as_json("simulate")["traces"]
-        self.assertEqual(len(found), 7)
+        self.assertEqual(len(found), 8)
         for trace in found[:6]:
             self.assertEqual(trace["policy"], trace["built_in"])
             self.assertTrue(0.97 < trace["policy"]["goodput"] < trace["oracle"]["goodput"] == 1)

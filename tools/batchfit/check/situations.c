@@ -10,6 +10,7 @@ typedef struct {
     int64_t fits;
     int64_t samples;    /* 0 for the usual batch */
     int64_t size_times; /* 0 for the usual size */
+    bool samples_meet;
     scene extras;
     enum { NO_NEED, SOME_REMEDY, ALL_REMEDIES } sample_needs, update_needs;
 } act;
@@ -51,6 +52,13 @@ static const struct {
       {2, .sample_needs = SOME_REMEDY, .extras.remedy_faults = 1},
       {1, .sample_needs = SOME_REMEDY, .extras.remedy_faults = INT_MAX},
       QUIET}},
+    {"samples that meet",
+     {{3, ROOMY, .samples_meet = true},
+      {6, 200, .samples_meet = true},
+      {20, 2, .samples_meet = true},
+      {60, ROOMY, .samples_meet = true}}},
+    {"slices that nobody has checked",
+     {{3, ROOMY, .extras.is_unchecked = true}, {6, 40, .extras.is_unchecked = true}}},
 };
 
 int situation_count(void) {
@@ -78,7 +86,8 @@ static double room_for_remedies(const savings *remedies, work kind, bool needs_a
 static scene scene_of(const act *each, int64_t usual_size, const savings *remedies) {
     scene met = each->extras;
     int64_t times = bf_max(each->size_times, 1);
-    met.batch = (trace_step){each->samples > 0 ? each->samples : BATCH, .size = usual_size * times};
+    met.batch = (trace_step){each->samples > 0 ? each->samples : BATCH, .size = usual_size * times,
+                             .samples_meet = each->samples_meet};
     int64_t limit = each->fits / times;
     work kind = met.evaluates ? WORK_EVALUATION : WORK_SLICES;
     double samples = each->sample_needs == NO_NEED

@@ -30,6 +30,13 @@ phrase advise_on_fault(const json_t *line, const run_record *run) {
     return phrase_of("%s", "");
 }
 
+phrase advise_on_exactness(const tally *counts) {
+    return phrase_of(
+        "%s", counts->inexact_steps > 0
+                  ? "use a smaller batch or more memory, or set exact=require to wait instead"
+                  : "");
+}
+
 phrase advise_on_remedy(const remedy_row *row) {
     if (row->failures > 0)
         return phrase_of("give it what it lacked, or leave it out of the option remedies");

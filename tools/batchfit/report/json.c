@@ -23,6 +23,8 @@ static void set_counts(json_t *object, const tally *counts) {
     set_count(object, "kills", counts->kills);
     set_count(object, "leak_warnings", counts->leak_warnings);
     set_count(object, "steps_with_remedies", counts->steps_with_remedies);
+    set_count(object, "inexact_steps", counts->inexact_steps);
+    set_count(object, "unchecked_steps", counts->unchecked_steps);
     set_count(object, "remedy_failures", counts->remedy_failures);
     set_seconds(object, "lost_seconds", counts->lost_seconds);
     set_seconds(object, "waited_seconds", counts->waited_seconds);
@@ -85,6 +87,17 @@ static void list_leaks(json_t *rows, const summary *sum) {
         set_count(row, "bytes_per_step", job->leak_bytes_per_step);
         set_count(row, "steps_left", job->leak_steps_left);
         set_advice(row, bf_cause_advice(BF_CAUSE_LEAK, job->leaks_in_pytorch));
+    }
+}
+
+static void list_exactness(json_t *rows, const summary *sum) {
+    for (const job_row *job = sum->jobs; job < sum->jobs + sum->job_count; job++) {
+        if (job->counts.inexact_steps == 0 && job->counts.unchecked_steps == 0) continue;
+        json_t *row = add_row(rows);
+        set_remark(row, &job->exactness, "detail");
+        set_count(row, "inexact_steps", job->counts.inexact_steps);
+        set_count(row, "unchecked_steps", job->counts.unchecked_steps);
+        set_advice(row, advise_on_exactness(&job->counts).text);
     }
 }
 
@@ -181,13 +194,10 @@ void report_write_json(FILE *out, const report *content) {
     static const struct {
         const char *key;
         void (*fill)(json_t *rows, const summary *sum);
-    } lists[] = {{"endings", list_endings},
-                 {"causes", list_causes},
-                 {"remedies", list_remedies},
-                 {"leaks", list_leaks},
-                 {"jobs", list_jobs},
-                 {"ranks", list_ranks},
-                 {"damaged_files", list_damaged_files},
+    } lists[] = {{"endings", list_endings},   {"causes", list_causes},
+                 {"remedies", list_remedies}, {"exactness", list_exactness},
+                 {"leaks", list_leaks},       {"jobs", list_jobs},
+                 {"ranks", list_ranks},       {"damaged_files", list_damaged_files},
                  {"notes", list_notes}};
     const summary *sum = &content->sum;
     json_t *root =

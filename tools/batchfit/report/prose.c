@@ -6,7 +6,12 @@
 #include "core/plan.h"
 #include "formats.h"
 
-enum { MAX_LEAKS_SHOWN = 8, MAX_REMEDIES_SHOWN = 8, MAX_PERIODS_SHOWN = 3 };
+enum {
+    MAX_LEAKS_SHOWN = 8,
+    MAX_JOBS_IN_DOUBT_SHOWN = 8,
+    MAX_REMEDIES_SHOWN = 8,
+    MAX_PERIODS_SHOWN = 3
+};
 
 static const char TIME_FORMAT[] = "%Y-%m-%d %H:%M:%S";
 
@@ -26,6 +31,7 @@ static phrase list_troubles(const tally *total) {
     list_counted(&list, tally_endings(total) - skips - give_ups, "step that failed or was stopped",
                  "steps that failed or were stopped");
     list_counted(&list, total->kills, "run killed by a slice", "runs killed by a slice");
+    list_counted(&list, total->inexact_steps, "inexact step", "inexact steps");
     list_counted(&list, total->leak_warnings, "leak warning", "leak warnings");
     if (tally_endings(total) > 0) return list;
     list_counted(&list, tally_faults(total) - total->recovered, "fault in an unfinished step",
@@ -95,6 +101,15 @@ static phrase describe_remedies(const tally *total) {
     return phrase_of("%s; %s", use.text, phrase_counted(total->remedy_failures, "failure").text);
 }
 
+/* Empty if every step is known to be exact. */
+static phrase describe_exactness(const tally *counts) {
+    phrase list = {""};
+    list_counted(&list, counts->inexact_steps, "inexact step", "inexact steps");
+    list_counted(&list, counts->unchecked_steps, "step in unchecked slices",
+                 "steps in unchecked slices");
+    return list;
+}
+
 void prose_write_overview(const document *page, const summary *sum) {
     if (sum->lines == 0) {
         document_paragraph(page, "mixed", "The journal is empty.");
@@ -108,6 +123,8 @@ void prose_write_overview(const document *page, const summary *sum) {
     document_fact(page, "Faults", describe_faults(&sum->total).text);
     if (sum->remedies.row_count > 0)
         document_fact(page, "Remedies", describe_remedies(&sum->total).text);
+    phrase exactness = describe_exactness(&sum->total);
+    if (exactness.text[0]) document_fact(page, "Exactness", exactness.text);
     document_fact(page, "Skipped", describe_skips(&sum->total).text);
     document_fact(page, "Time lost", describe_time_lost(sum).text);
 }
@@ -160,6 +177,24 @@ static void write_leaks(const document *page, const summary *sum) {
         write_remark(page, &job->leak);
         write_advice(page, bf_cause_advice(BF_CAUSE_LEAK, job->leaks_in_pytorch));
     }
+}
+
+/* Inexact jobs come first. */
+static void write_exactness(const document *page, const summary *sum) {
+    int shown = 0;
+    for (int wants_inexact = 1; wants_inexact >= 0; wants_inexact--)
+        for (const job_row *job = sum->jobs; job < sum->jobs + sum->job_count; job++) {
+            phrase steps = describe_exactness(&job->counts);
+            if (!steps.text[0] || (job->counts.inexact_steps > 0) != wants_inexact ||
+                shown == MAX_JOBS_IN_DOUBT_SHOWN)
+                continue;
+            if (shown++ == 0) document_heading(page, "Steps that may differ from the plain loop's");
+            document_entry(
+                page,
+                phrase_of("%s: %s", describe_job(&job->name, job->rank).text, steps.text).text);
+            write_remark(page, &job->exactness);
+            write_advice(page, advise_on_exactness(&job->counts).text);
+        }
 }
 
 static void write_causes(const document *page, const summary *sum) {
@@ -312,6 +347,7 @@ void prose_write_details(const document *page, const summary *sum) {
     write_endings(page, sum);
     write_kills(page, sum);
     write_leaks(page, sum);
+    write_exactness(page, sum);
     write_remedies(page, &sum->remedies);
     write_causes(page, sum);
     write_tables(page, sum);

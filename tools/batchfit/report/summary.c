@@ -137,6 +137,17 @@ static void add_summary(summary *sum, const entry *at) {
     note_commit(at);
 }
 
+static void add_exactness(summary *sum, const entry *at) {
+    int64_t inexact = field_count(at->line, "inexact_steps");
+    if (inexact > 0 && at->job->counts.inexact_steps == 0) at->job->exactness.time = 0;
+    if (inexact > 0 || at->job->counts.inexact_steps == 0)
+        keep_if_latest(&at->job->exactness, at, "detail");
+    for (size_t i = 0; i < BF_COUNT(at->counts); i++) {
+        add_count(&at->counts[i]->inexact_steps, inexact);
+        add_count(&at->counts[i]->unchecked_steps, field_count(at->line, "unchecked_steps"));
+    }
+}
+
 static void add_leak(summary *sum, const entry *at) {
     for (size_t i = 0; i < BF_COUNT(at->counts); i++) at->counts[i]->leak_warnings++;
     if (!keep_if_latest(&at->job->leak, at, "detail")) return;
@@ -161,8 +172,9 @@ static void add_stop(summary *sum, const entry *at) {
 static const struct {
     const char *event;
     void (*add)(summary *sum, const entry *at);
-} events[] = {{"fault", add_fault}, {"step", add_step}, {"end", add_end},  {"summary", add_summary},
-              {"leak", add_leak},   {"kill", add_kill}, {"stop", add_stop}};
+} events[] = {{"fault", add_fault},     {"step", add_step},          {"end", add_end},
+              {"summary", add_summary}, {"leak", add_leak},          {"kill", add_kill},
+              {"stop", add_stop},       {"exactness", add_exactness}};
 
 static void add_event(summary *sum, const json_t *line, run_record *run) {
     int64_t steps_with_remedies = remedies_add(&sum->remedies, line, run);
@@ -170,7 +182,9 @@ static void add_event(summary *sum, const json_t *line, run_record *run) {
     while (!field_equals(line, "event", events[event].event))
         if (++event == BF_COUNT(events)) return;
     job_row *job = find_job(sum, line, run->rank);
-    if (field_has_number(line, "index")) job->last_index = field_count(line, "index");
+    bool looks_back = events[event].add == add_exactness;
+    if (field_has_number(line, "index") && !looks_back)
+        job->last_index = field_count(line, "index");
     if (field_has_number(line, "samples")) job->samples = field_count(line, "samples");
     const entry at = {line, run, job, {rank_counts(sum, run), &job->counts}};
     for (size_t i = 0; i < BF_COUNT(at.counts); i++)
@@ -225,5 +239,6 @@ void summary_finish(summary *sum) {
 bool summary_is_healthy(const summary *sum) {
     const tally *total = &sum->total;
     return total->faults[FAULT_SURPRISE] == 0 && total->recovered == tally_faults(total) &&
-           tally_endings(total) == 0 && total->kills == 0 && total->leak_warnings == 0;
+           tally_endings(total) == 0 && total->kills == 0 && total->leak_warnings == 0 &&
+           total->inexact_steps == 0;
 }

@@ -22,6 +22,7 @@ typedef struct job_row {
     tally counts;
     int64_t last_index, samples;
     int64_t slice, smallest_slice; /* the latest and the smallest that committed; 0 if none did */
+    remark exactness; /* on its latest inexact step, or else its latest unchecked one */
     remark leak;
     int64_t leak_bytes_per_step, leak_steps_left; /* the latter may be BF_UNKNOWN */
     bool leaks_in_pytorch;
@@ -77,7 +78,8 @@ void summary_note_damage(summary *sum, const journal_reader *reader);
 /* Adds up the ranks, and sorts the rows. No line may be added after it. */
 void summary_finish(summary *sum);
 
-/* No fault but recovered probes and drills, no step without a commit, no leak and no kill. */
+/* No fault but recovered probes and drills, no step that is inexact or has no commit, no leak and
+ * no kill. */
 bool summary_is_healthy(const summary *sum);
 
 #endif

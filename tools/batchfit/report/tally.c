@@ -62,6 +62,8 @@ void tally_merge_rank(tally *total, const tally *rank) {
     tally_add_own(total, rank);
     total->steps = bf_max(total->steps, rank->steps);
     total->steps_with_remedies = bf_max(total->steps_with_remedies, rank->steps_with_remedies);
+    total->inexact_steps = bf_max(total->inexact_steps, rank->inexact_steps);
+    total->unchecked_steps = bf_max(total->unchecked_steps, rank->unchecked_steps);
     for (int i = 0; i < ENDING_COUNT; i++)
         total->endings[i] = bf_max(total->endings[i], rank->endings[i]);
     total->covered_seconds = fmax(total->covered_seconds, rank->covered_seconds);
@@ -74,6 +76,8 @@ void tally_add(tally *total, const tally *more) {
     tally_add_own(total, more);
     add_count(&total->steps, more->steps);
     add_count(&total->steps_with_remedies, more->steps_with_remedies);
+    add_count(&total->inexact_steps, more->inexact_steps);
+    add_count(&total->unchecked_steps, more->unchecked_steps);
     for (int i = 0; i < ENDING_COUNT; i++) total->endings[i] += more->endings[i];
     total->covered_seconds += more->covered_seconds;
     total->lost_seconds += more->lost_seconds;

@@ -29,7 +29,7 @@ typedef enum fault_kind { FAULT_SURPRISE, FAULT_PROBE, FAULT_DRILL, FAULT_KINDS 
 
 typedef struct tally {
     /* Ranks share these: all of them take each step, and agree on how it ends. */
-    int64_t steps, steps_with_remedies;
+    int64_t steps, steps_with_remedies, inexact_steps, unchecked_steps;
     int64_t endings[ENDING_COUNT];
     double lost_seconds, waited_seconds, covered_seconds;
 

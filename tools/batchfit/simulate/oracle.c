@@ -52,23 +52,38 @@ static double cost_with(const track *job, const trace_step *batch, const struct 
 
 /* A lost batch earns nothing, and costs as if it ran in slices of one, with every remedy if it
  * needs any. So losing it is worse than running it, however clumsily. */
-static price price_of(const track *job, const trace_step *batch, const choices *all) {
+static price price_in_slices(const track *job, const trace_step *batch, const choices *all) {
     double clumsy = (double)cost_of_clean_step(batch->samples, 1);
     price best = {0};
     if (trace_update_fits(batch, 1) && trace_limit(batch) > 0)
-        best = (price){(double)cost_of_oracle(batch), clumsy, false};
+        best = (price){(double)cost_of_oracle(batch), clumsy, false, false};
     if (cost_with(job, batch, &all->items[0]) > 0) return best;
     for (int i = 1; i < all->count; i++) {
         double cost = cost_with(job, batch, &all->items[i]);
         if (cost > 0 && (!best.has_remedies || cost < best.cost))
-            best = (price){cost, clumsy * all->items[all->count - 1].slowdown, true};
+            best = (price){cost, clumsy * all->items[all->count - 1].slowdown, true, false};
+    }
+    return best;
+}
+
+/* Where samples meet, the oracle keeps the batch whole if any remedies let it. */
+static price price_of(const track *job, const trace_step *batch, const choices *all) {
+    price best = price_in_slices(job, batch, all);
+    if (!batch->samples_meet || best.cost == 0) return best;
+    best.is_inexact = true;
+    for (int i = 0; i < all->count; i++) {
+        if (trace_limit_with(batch, all->items[i].slices_left) < batch->samples) continue;
+        double cost = cost_with(job, batch, &all->items[i]);
+        if (cost > 0 && (best.is_inexact || cost < best.cost))
+            best = (price){cost, best.cost_of_loss, i > 0, false};
     }
     return best;
 }
 
 static bool are_alike(const trace_step *left, const trace_step *right) {
     return left->samples == right->samples && left->size == right->size &&
-           left->room == right->room && left->update_room == right->update_room;
+           left->room == right->room && left->update_room == right->update_room &&
+           left->samples_meet == right->samples_meet;
 }
 
 void oracle_price(track *job) {

@@ -114,8 +114,13 @@ static void reach(recording *record, recorded_job *job, int64_t index) {
     job->last_index = index;
 }
 
+static bool says_samples_meet(const json_t *line) {
+    return restore_verdict(line).slicing >= BF_SLICING_INEXACT;
+}
+
 static void add_step(recording *record, recorded_job *job, const json_t *line) {
     job->open_batch = batch_of(line);
+    job->open_batch.samples_meet = says_samples_meet(line);
     job->open_index = job->open_batch.samples > 0 ? field_count(line, "index") : 0;
     job->seen = (evidence){0, 0};
     job->failure_before_wait = 0;
@@ -127,6 +132,14 @@ static void add_step(recording *record, recorded_job *job, const json_t *line) {
 
 static bool is_of_open_step(const recorded_job *job, const json_t *line) {
     return job->open_index > 0 && field_count(line, "index") == job->open_index;
+}
+
+static void add_verdict(recording *record, recorded_job *job, const json_t *line) {
+    trace_step batch = batch_of(line);
+    if (!is_of_open_step(job, line) || batch.samples == 0) return;
+    if (batch.samples != job->open_batch.samples) job->seen = (evidence){0, 0};
+    job->open_batch = batch;
+    job->open_batch.samples_meet = says_samples_meet(line);
 }
 
 /* Faults of the drill, of a remedy and of the update say nothing about the room for slices. */
@@ -165,6 +178,7 @@ static void add_summary(recording *record, recorded_job *job, const json_t *line
     int64_t index = field_count(line, "index");
     if (index <= job->last_index || load_of(job, line, &batch) == 0) return;
     batch.update_room = update_room_of(job, line);
+    batch.samples_meet = job->last_batch.samples_meet;
     reach(record, job, index);
     job->last_batch = batch;
     weigh(job, (evidence){load_of(job, line, &batch), 0});
@@ -174,7 +188,11 @@ static void add_summary(recording *record, recorded_job *job, const json_t *line
 static const struct {
     const char *event;
     void (*add)(recording *record, recorded_job *job, const json_t *line);
-} events[] = {{"step", add_step}, {"fault", add_fault}, {"end", add_end}, {"summary", add_summary}};
+} events[] = {{"step", add_step},
+              {"verdict", add_verdict},
+              {"fault", add_fault},
+              {"end", add_end},
+              {"summary", add_summary}};
 
 void recording_read(recording *record, journal_reader *reader) {
     for (const json_t *line; !record->is_cut_short && (line = journal_next(reader));) {

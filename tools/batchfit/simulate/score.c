@@ -22,6 +22,7 @@ static bool take_step(score *total, simulator *host, const track *job, const str
     total->waited_seconds += step->waited_seconds;
     total->committed += step->status == BF_OK;
     total->steps_with_remedies += step->status == BF_OK && step->batch.remedies.bits != 0;
+    total->inexact_steps += bf_step_kept_exactness(step) == BF_INEXACT && step->status == BF_OK;
     total->skips += step->status == BF_SKIPPED;
     total->give_ups += step->status == BF_GAVE_UP;
     if (step->status == BF_OK)
@@ -63,6 +64,7 @@ void score_oracle(score *total, const track *job) {
         total->steps += at->steps;
         *(cost > 0 ? &total->committed : &total->skips) += at->steps;
         if (at->price.has_remedies) total->steps_with_remedies += at->steps;
+        if (at->price.is_inexact) total->inexact_steps += at->steps;
         total->earned += cost;
         total->cost += cost;
         total->waited_seconds += (double)at->steps * at->blocked_seconds;

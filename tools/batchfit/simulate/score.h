@@ -7,7 +7,7 @@
 
 /* All zero is the score of no steps. */
 typedef struct score {
-    int64_t steps, committed, faults, skips, give_ups, steps_with_remedies;
+    int64_t steps, committed, faults, skips, give_ups, steps_with_remedies, inexact_steps;
     double waited_seconds;
     double earned; /* what the oracle pays for the steps that committed */
     double cost;   /* of all slices, and of the batches that were lost although they fit */
@@ -19,7 +19,7 @@ bool score_policy(score *total, const track *job, const char *policy, bool with_
 
 void score_oracle(score *total, const track *job);
 
-/* From 0 to 1, unless a remedy that was not needed made a step cheaper than the oracle's. */
+/* From 0 to 1, unless inexact slices or a needless remedy made a step cheaper than the oracle's. */
 double score_goodput(const score *total);
 
 #endif

@@ -95,11 +95,12 @@ static bool play_journal(simulation *run) {
 }
 
 static json_t *score_as_json(const score *total) {
-    return json_pack("{sf sf sI sI sI sI sf sI}", "goodput", score_goodput(total), "cost",
+    return json_pack("{sf sf sI sI sI sI sf sI sI}", "goodput", score_goodput(total), "cost",
                      total->cost, "committed", (json_int_t)total->committed, "faults",
                      (json_int_t)total->faults, "skips", (json_int_t)total->skips, "give_ups",
                      (json_int_t)total->give_ups, "waited_seconds", total->waited_seconds,
-                     "steps_with_remedies", (json_int_t)total->steps_with_remedies);
+                     "steps_with_remedies", (json_int_t)total->steps_with_remedies, "inexact_steps",
+                     (json_int_t)total->inexact_steps);
 }
 
 static void print_as_json(const simulation *run) {
@@ -138,12 +139,13 @@ static void fill_row(const void *source, int row, phrase cells[MAX_COLUMNS]) {
     cells[6] = phrase_count(total->give_ups);
     cells[7] = phrase_duration(total->waited_seconds);
     cells[8] = phrase_count(total->steps_with_remedies);
+    cells[9] = phrase_count(total->inexact_steps);
 }
 
 static void print_as_text(const simulation *run) {
     const document page = {stdout, false};
     document_table(&page, &(table){{"trace", "policy", "goodput", "committed", "faults", "skips",
-                                    "give-ups", "waited", "with remedies"},
+                                    "give-ups", "waited", "with remedies", "inexact"},
                                    2,
                                    run->count * (PLAYERS - first_player(run)),
                                    fill_row,
@@ -216,15 +218,16 @@ const command simulate_command = {
                "It offers PyTorch's remedies, or the journal's, unless --offer names others.",
     .operand_name = "POLICY",
     .flags =
-        (const flag[]){
-            {"--policy", "POLICY", .help = "a shipped name or a path"},
-            {"--trace", "NAME",
-             "fixed, squeeze, neighbour, blips, long_samples, leak or oversize; may repeat", true},
-            {"--journal", "FILE", .help = "infer a trace from a recorded run"},
-            OFFER_FLAG,
-            {"--seed", "N", .help = "vary the built-in traces (default 0)"},
-            {"--readings", .help = "simulate memory readings, as shared_card needs"},
-            {"--json", .help = "print JSON, for scripts"},
-            {0}},
+        (const flag[]){{"--policy", "POLICY", .help = "a shipped name or a path"},
+                       {"--trace", "NAME",
+                        "fixed, squeeze, neighbour, blips, long_samples, leak, oversize or "
+                        "samples_meet; may repeat",
+                        true},
+                       {"--journal", "FILE", .help = "infer a trace from a recorded run"},
+                       OFFER_FLAG,
+                       {"--seed", "N", .help = "vary the built-in traces (default 0)"},
+                       {"--readings", .help = "simulate memory readings, as shared_card needs"},
+                       {"--json", .help = "print JSON, for scripts"},
+                       {0}},
     .run = run_simulation,
 };

@@ -134,7 +134,10 @@ const bf_step_state *simulator_step(simulator *host, const scene *met) {
                           .size = met->batch.size,
                           .min_slice = met->min_slice,
                           .evaluates = met->evaluates,
-                          .levels = host->remedies.offers.levels};
+                          .levels = host->remedies.offers.levels,
+                          .verdict.slicing = met->batch.samples_meet ? BF_SLICING_INEXACT
+                                             : met->is_unchecked     ? BF_SLICING_UNCHECKED
+                                                                     : BF_SLICING_EXACT};
     request.surveys = bf_diagnosis_begin_step(&host->history, &request);
     progress step = {.left = *met};
     if (host->policy) bf_policy_begin_step(host->policy);

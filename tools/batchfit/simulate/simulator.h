@@ -15,6 +15,7 @@ typedef struct scene {
     const char *name; /* NULL for train, or eval */
     int64_t min_slice;
     bool evaluates;
+    bool is_unchecked;      /* else slices are exact, unless the batch's samples meet */
     double blocked_seconds; /* nothing fits until the step has waited this long */
     bf_status refusal;      /* of a slice that does not fit; BF_OK stands for BF_OUT_OF_MEMORY */
     bool suspect;

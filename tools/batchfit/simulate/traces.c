@@ -98,6 +98,16 @@ static void oversize(trace_step *steps, uint64_t *random) {
     }
 }
 
+/* The room is by turns enough for the whole batch, for that with remedies, and for slices only. */
+static void samples_meet(trace_step *steps, uint64_t *random) {
+    hold(steps, 0, TRACE_STEPS, ROOMY);
+    int64_t from = random_between(random, 1000, 8000);
+    hold(steps, from, random_between(random, 3000, 6000), random_between(random, 64, 192));
+    from += random_between(random, 500, 1500);
+    hold(steps, from, random_scale(random, 100, 1000), random_between(random, 4, 8));
+    for (int64_t i = 0; i < TRACE_STEPS; i++) steps[i].samples_meet = true;
+}
+
 static const struct {
     const char *name, *title;
     void (*set_limits)(trace_step *steps, uint64_t *random);
@@ -109,6 +119,7 @@ static const struct {
     {"long_samples", "rare long samples", long_samples},
     {"leak", "slow leak", slow_leak},
     {"oversize", "a sample that does not fit", oversize},
+    {"samples_meet", "a batch that should stay whole", samples_meet},
 };
 
 const char *trace_name(int kind) {

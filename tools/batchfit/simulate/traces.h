@@ -6,13 +6,14 @@
 #include <stdint.h>
 
 /* Slices are enough for the first TRACE_KINDS. The others need remedies. */
-enum { TRACE_STEPS = 20000, TRACE_KINDS = 6, ALL_TRACE_KINDS = 7 };
+enum { TRACE_STEPS = 20000, TRACE_KINDS = 6, ALL_TRACE_KINDS = 8 };
 
 typedef struct trace_step {
     int64_t samples;
     int64_t size;
     double room;        /* a slice fits if its samples times their size are no more */
     double update_room; /* as a share of what the update needs without remedies; 0 is enough */
+    bool samples_meet;
 } trace_step;
 
 /* What one sample takes of the room. A size of 0 is unknown, and counts as 1. */

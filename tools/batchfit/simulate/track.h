@@ -11,7 +11,7 @@
 typedef struct price {
     double cost;         /* to the oracle */
     double cost_of_loss; /* to a policy that skips it or gives up */
-    bool has_remedies;
+    bool has_remedies, is_inexact;
 } price;
 
 /* Steps that are alike. */
