@@ -106,7 +106,7 @@ static bool import_job(PyObject *dict, const bf_remedy_names *names, bf_job_reco
     if (remedies && !import_names(remedies, &stored)) return refuse("remedies");
     for (const bf_field *const *list = count_lists; *list; list++)
         for (const bf_field *field = *list; field->name; field++) {
-            if (field->is_for_remedies && !remedies) continue;
+            if (field->is_for_remedies && !PyDict_GetItemString(dict, field->name)) continue;
             int64_t count;
             if (!read_integer(PyDict_GetItemString(dict, field->name), &count) ||
                 !bf_count_set(job, field, count))
