@@ -11,7 +11,7 @@ static rig *open_coupled(bf_coupling coupling, int64_t room, const char *policy)
 TEST(the_result_says_what_the_slices_were) {
     const struct {
         bf_coupling coupling;
-        int64_t room, slice;
+        int room, slice;
         bf_exactness exact;
     } cases[] = {{BF_SAMPLES_UNCHECKED, 3200, 32, BF_EXACT},
                  {BF_SAMPLES_UNCHECKED, 1600, 16, BF_UNCHECKED},

@@ -1,5 +1,7 @@
 #include "actions.h"
 
+#include <string.h>
+
 #include "record/messages.h"
 #include "system/system.h"
 
@@ -210,9 +212,16 @@ static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
     }
 }
 
+/* In halves: for the whole, GCC picks an instruction whose start costs a sixth of a quiet step. */
+static void clear(bf_outcome *outcome) {
+    memset(outcome, 0, sizeof *outcome / 2);
+    memset((char *)outcome + sizeof *outcome / 2, 0, sizeof *outcome / 2);
+}
+
 void bf_run_to_finish(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
-        bf_outcome outcome = {.status = BF_OK};
+        bf_outcome outcome;
+        clear(&outcome);
         carry_out(run, action, &outcome);
         outcome.failed_remedies = bf_own_remedies_take_failed(&run->tuner->remedies);
         action = bf_host_report(run->tuner->host, &outcome);

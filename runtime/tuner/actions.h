@@ -8,7 +8,7 @@
 /* One call of bf_step or bf_map. */
 typedef struct bf_run {
     bf_tuner *tuner;
-    bf_job job; /* a copy, since a callback may change the caller's */
+    bf_job job; /* a copy up to its coupling, since a callback may change the caller's */
     const bf_step_state *step;
     double total_weight;               /* what slices' weights are divided by */
     int64_t slices_run, slices_to_run; /* as the caller counts them */

@@ -12,13 +12,8 @@ static bool is_initialised(const bf_result *result) {
 }
 
 /* The first release's job ended before its coupling. */
-static bf_status copy_job(const bf_job *given, bf_job *job, bf_error *error) {
-    if (!given) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
-    if (given->struct_size < offsetof(bf_job, coupling))
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
-    memcpy(job, given, offsetof(bf_job, coupling));
-    job->coupling = BF_IS_WHOLE(bf_job, given, reserved) ? given->coupling : BF_SAMPLES_UNCHECKED;
-    return BF_OK;
+static bf_coupling coupling_of(const bf_job *job) {
+    return BF_IS_WHOLE(bf_job, job, reserved) ? job->coupling : BF_SAMPLES_UNCHECKED;
 }
 
 static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_result *result) {
@@ -35,6 +30,9 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     static const bf_slicing slicings[] = {[BF_SAMPLES_UNCHECKED] = BF_SLICING_UNCHECKED,
                                           [BF_SAMPLES_INDEPENDENT] = BF_SLICING_EXACT,
                                           [BF_SAMPLES_MEET] = BF_SLICING_INEXACT};
+    if (!job) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the job is NULL");
+    if (job->struct_size < offsetof(bf_job, coupling))
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the job from BF_JOB_INIT");
     if (!job->run_slice) return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.run_slice is NULL");
     if (job->name) request->name = job->name;
     request->samples = job->samples;
@@ -42,11 +40,11 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
-    if ((size_t)job->coupling >= BF_COUNT(slicings))
+    if ((size_t)coupling_of(job) >= BF_COUNT(slicings))
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
                        "job.coupling must be BF_SAMPLES_UNCHECKED, BF_SAMPLES_INDEPENDENT or "
                        "BF_SAMPLES_MEET");
-    request->verdict.slicing = slicings[job->coupling];
+    request->verdict.slicing = slicings[coupling_of(job)];
     if (!(job->max_grad_norm >= 0))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.max_grad_norm must be 0 or more, not %g",
                        job->max_grad_norm);
@@ -138,14 +136,14 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
                           .across_ranks = !evaluates && tuner->agreement.ballots,
                           .levels = tuner->host->machine.offers.levels};
     double weight = 0;
-    bf_run run = {.tuner = tuner, .step = &tuner->host->machine.step};
-    bf_status admitted = copy_job(job, &run.job, &error);
-    if (admitted == BF_OK) admitted = admit(tuner, &run.job, result, &request, &weight, &error);
+    bf_status admitted = admit(tuner, job, result, &request, &weight, &error);
     if (request.across_ranks)
         admitted = admit_together(&tuner->agreement, admitted, &weight, &error);
     if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
 
-    run.total_weight = run.job.reduction == BF_MEAN && weight > 0 ? weight : 1;
+    double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
+    bf_run run = {.tuner = tuner, .step = &tuner->host->machine.step, .total_weight = total_weight};
+    memcpy(&run.job, job, offsetof(bf_job, coupling));
     tuner->in_step = true;
     if (bf_records_want_identity(&tuner->host->records))
         tuner->host->records.identity = identify(tuner);
