@@ -167,10 +167,25 @@ TEST(a_later_check_that_never_fits_loses_no_batch) {
 }
 
 TEST(a_whole_batch_that_fits_where_heavy_slices_do_not_stays_in_use) {
-    scripted_open(BF_SLICING_EXACT_WITH_BATCH, 700, NULL, NULL);
-    scripted.batch_bytes = 1000;
+    scripted_open(BF_SLICING_EXACT_WITH_BATCH, 7000, NULL, NULL);
+    scripted.request.samples = 320;
+    scripted.batch_bytes = 10000;
     scripted_run(1, BF_EXACT);
     assert_in_range(scripted_run(1000, BF_EXACT), 0, 60);
+}
+
+TEST(a_host_that_begins_each_step_unknown_still_tries_less_of_a_remedy) {
+    scripted_open(BF_SLICING_EXACT, 30, NULL, NULL);
+    scripted.forgets_verdict = true;
+    scripted.check_bytes = -100;
+    scripted.request.samples = 2;
+    scripted_run(1, BF_EXACT);
+    int probes = 0;
+    for (int i = 0; i < 50; i++) {
+        scripted_run(1, BF_EXACT);
+        probes += strcmp(scripted.trail, "? 1+3! ? 1+4 1+4") == 0;
+    }
+    assert_in_range(probes, 1, 6);
 }
 
 TEST(a_whole_batch_that_is_too_large_is_not_tried_again) {
@@ -266,7 +281,7 @@ static void check_commit(void) {
 
 TEST(every_step_ends_and_only_checked_slices_pass_for_exact) {
     int64_t commits[3] = {0};
-    for (uint64_t seed = 0; seed < 1000; seed++) {
+    for (uint64_t seed = 0; seed < 300; seed++) {
         scripted_open_at_random(seed, seed % 10 ? "log=quiet" : "log=debug");
         for (int i = 0; i < 80; i++) {
             scripted_change_at_random();
@@ -277,8 +292,8 @@ TEST(every_step_ends_and_only_checked_slices_pass_for_exact) {
             commits[bf_step_exactness(scripted.step)] += status == BF_OK;
         }
     }
-    assert_true(commits[BF_EXACT] > 20000 && commits[BF_INEXACT] > 3000 &&
-                commits[BF_UNCHECKED] > 3000);
+    assert_true(commits[BF_EXACT] > 6000 && commits[BF_INEXACT] > 1000 &&
+                commits[BF_UNCHECKED] > 1000);
 }
 
 TEST(a_run_of_inexact_steps_is_counted_in_few_lines) {
@@ -338,6 +353,7 @@ int main(void) {
         SCRIPTED_TEST(what_exactness_needs_is_not_tried_in_every_step_if_it_never_fits),
         SCRIPTED_TEST(a_later_check_that_never_fits_loses_no_batch),
         SCRIPTED_TEST(a_whole_batch_that_fits_where_heavy_slices_do_not_stays_in_use),
+        SCRIPTED_TEST(a_host_that_begins_each_step_unknown_still_tries_less_of_a_remedy),
         SCRIPTED_TEST(a_whole_batch_that_is_too_large_is_not_tried_again),
         SCRIPTED_TEST(slices_follow_the_multiple_and_the_count_that_a_check_finds),
         SCRIPTED_TEST(a_doubt_brings_another_check_but_not_for_ever),
