@@ -30,13 +30,13 @@ class Tally:
 class Careless(nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls, self.memory, self.table = 0, torch.zeros(()), None
+        self.calls, self.tally, self.table = 0, Tally(), None
 
     def forward(self, rows):
         global seen_globally
         seen_globally += len(rows)
         self.calls += 1
-        self.memory.add_(1)
+        self.tally.loss += 1
         if self.table is None:
             self.table = torch.ones(1)
         return rows * self.table
@@ -63,10 +63,10 @@ def test_state_that_is_not_rolled_back_is_named():
         return classifier(model)(batch) * torch.rand((), generator=noise)
 
     report = tuner_for(model).drill(loss_fn, make_batch(8))
-    expected = {"model.1.calls", "model.1.memory", "seen_globally", "history", "counter", "noise"}
+    expected = {"model.1.tally.loss", "seen_globally", "history", "counter", "noise"}
     assert set(report.traces) == expected | {"tally.loss"}
     assert not report.same_gradient
-    assert "model.1.calls" in str(report)
+    assert "model.1.tally.loss" in str(report)
 
 
 def test_tracking_or_undoing_it_passes():

@@ -34,7 +34,7 @@ def test_only_what_a_smaller_slice_can_cure_is_retried(message, calls):
         return classifier(model)(batch)
 
     if len(calls) > 1:
-        tuner_for(model).step(loss_fn, make_batch(8))
+        tuner_for(model, exact="off").step(loss_fn, make_batch(8))
     else:
         with pytest.raises(RuntimeError) as raised:
             tuner_for(model).step(loss_fn, make_batch(8))
@@ -52,11 +52,27 @@ def test_a_suspect_error_that_stays_comes_back_without_waiting(monkeypatch, reme
         calls.append(batch)
         raise error
 
-    tuner = tuner_for(mlp(), max_wait_seconds=300, on_exhausted="skip", remedies=remedies)
+    tuner = tuner_for(
+        mlp(), max_wait_seconds=300, on_exhausted="skip", remedies=remedies, exact="off"
+    )
     with pytest.raises(RuntimeError) as raised:
         tuner.step(loss_fn, make_batch(8))
     assert raised.value is error
     assert [len(batch[0]) for batch in calls] == [8, 4, 2, 1, *[1] * rungs, 8]
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("CUDA driver error: device not ready"), KeyError("own"), StopIteration()]
+)
+def test_an_error_in_a_check_comes_back_as_it_is(monkeypatch, error):
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+
+    def loss_fn(batch):
+        raise out_of_memory() if len(batch[0]) == 8 and type(error) is not RuntimeError else error
+
+    with pytest.raises(type(error)) as raised:
+        tuner_for(mlp(), max_wait_seconds=300).step(loss_fn, make_batch(8))
+    assert raised.value is error
 
 
 def test_a_fault_on_a_dead_device_is_not_retried(monkeypatch):

@@ -6,7 +6,7 @@ import batchfit
 import numpy as np
 import pytest
 import torch
-from batchfit.integration import Cutter, SavedRandomness, SavedTensors, replacing
+from batchfit.integration import Cutter, SavedModules, SavedRandomness, replacing
 from support import random_bits
 
 
@@ -21,20 +21,20 @@ def test_a_cutter_gives_views_or_copies_and_refuses_what_is_not_there():
         with pytest.raises(IndexError, match="out of 4"):
             cutter.cut(first, count)
     with pytest.raises(batchfit.BatchError, match="unclear"):
-        Cutter((torch.zeros(2), torch.zeros(3)))
+        Cutter((torch.zeros(2), list("abc")))
 
 
-def test_tensors_are_saved_where_memory_is_not_short(memory):
-    saved, tensor = SavedTensors(), torch.ones(1000)
+def test_modules_are_saved_where_memory_is_not_short(memory):
+    saved, norm = SavedModules(), torch.nn.BatchNorm1d(1000)
     with memory.room(0):
-        saved.save([tensor])
-        tensor.zero_()
+        saved.save([norm])
+        norm.eval().running_var.zero_()
         saved.restore()
-    assert tensor.sum() == 1000
+    assert norm.training and norm.running_var.sum() == 1000
     saved.release()
-    tensor.zero_()
+    norm.running_var.zero_()
     saved.restore()
-    assert tensor.sum() == 0
+    assert norm.running_var.sum() == 0
 
 
 def test_every_global_generator_is_restored():

@@ -157,7 +157,7 @@ STATE_VERSION_2 = """{"version": 2, "overflows": 0, "copies_slices": false, "job
 
 def test_a_stored_state_finds_its_remedies_by_name():
     model = mlp()
-    tuner = tuner_for(model)
+    tuner = tuner_for(model, exact="off")
     tuner.load_state_dict(json.loads(STATE_VERSION_2))
     result = tuner.step(classifier(model), make_batch(4))
     assert (result.slices, result.remedies, result.attempts) == ((1, 1, 1, 1), ("offload",), 1)

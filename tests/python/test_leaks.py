@@ -52,7 +52,7 @@ def test_faults_in_backward_leak_nothing_even_without_the_collector(memory, monk
         held.append(memory.live_bytes)
         assert all(p.grad is None for p in model.parameters())
 
-    tuner = tuner_for(model, on_roll_back=note_held)
+    tuner = tuner_for(model, on_roll_back=note_held, exact="off")
     baseline = memory.live_bytes
     monkeypatch.setattr(gc, "collect", lambda *_: 0)
     gc.disable()

@@ -178,13 +178,18 @@ def test_evaluation_is_sliced(memory, stage):
     ("kind", "options"),
     [(Masked, {"weight": lambda batch: (batch[1] != 0).sum()}), (Summed, {"reduction": "sum"})],
 )
-def test_a_loss_that_is_no_mean_over_samples_is_right_if_told_and_caught_if_not(kind, options):
+def test_a_loss_that_is_no_mean_over_samples_is_right_whether_told_or_not(kind, options):
     batches = make_batches()
     batches[0][1][:5] = 0
     ours = fit(kind(), batches, batch_fit(max_slice=5, verify=True, **options))
     assert_close(ours, fit(kind(), batches))
-    with pytest.raises(batchfit.BatchError, match="slicing changes"):
-        fit(kind(), batches[1:], batch_fit(verify=True))
+    assert_close(fit(kind(), batches, batch_fit(max_slice=5)), fit(kind(), batches))
+    with pytest.raises(batchfit.BatchError, match="slicing changes.*weight= is wrong"):
+        fit(
+            kind(),
+            batches,
+            batch_fit(verify=True, weight=lambda batch: batch[1].sum() + len(batch[1])),
+        )
 
 
 def test_none_for_some_slices_is_an_error():
@@ -293,14 +298,13 @@ def test_stock_callbacks_and_the_sanity_check_see_no_difference():
     assert run(BatchFit()) == run()
 
 
-def test_a_ragged_batch_is_refused_without_split_and_sliced_with_it():
+def test_a_ragged_batch_is_sliced_with_split_or_without():
     class Ragged(Plain):
         def training_step(self, batch, batch_idx):
             return super().training_step((torch.stack(batch[0]), batch[1]), batch_idx)
 
     batches = [(list(images), labels) for images, labels in make_batches()]
-    with pytest.raises(batchfit.BatchError, match="split="):
-        fit(Ragged(), batches, BatchFit())
+    assert_close(fit(Ragged(), batches, batch_fit(max_slice=7)), fit(Ragged(), batches))
     callback = batch_fit(
         split=lambda batch, first, count: [part[first : first + count] for part in batch],
         samples=lambda batch: len(batch[1]),

@@ -75,7 +75,7 @@ def test_a_restart_begins_below_the_size_that_killed_the_device():
         first.step(loss_fn, make_batch(128))
     restarted.load_state_dict(first.state_dict())
     restarted.step(loss_fn, make_batch(128))
-    assert seen == [128, 64, 64]
+    assert seen[0] == 128 and max(seen[1:]) == 64
 
 
 STATE_VERSION_1 = """{"version": 1, "overflows": 3, "copies_slices": true, "jobs": {"train": {

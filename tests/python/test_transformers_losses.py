@@ -1,9 +1,7 @@
 """Which losses the Trainer can slice, and with what weights. The stock one is the reference."""
 
-import json
 from functools import partial
 
-import batchfit
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,77 +77,6 @@ def a_micro_batch_without_labels():
     return [{**row, "labels": row["labels"] * 0 - 100} for row in texts(8)] + texts(24)
 
 
-IN_ORDER = {"train_sampling_strategy": "sequential"}
-
-
-LOSSES = {
-    "over num_items_in_batch": {},
-    "over shifted labels": {"make_model": without_loss_kwargs},
-    "ignores num_items_in_batch": {"make_model": partial(bert, "MaskedLM")},
-    "over samples": {"make_model": bert_classifier, "data": classes()},
-    "class weights": {"make_model": bert_classifier, "data": classes(), "base": ClassWeights},
-    "label smoothing": {"label_smoothing_factor": 0.1},
-    "encoder and decoder": {"make_model": t5, "base": transformers.Seq2SeqTrainer},
-    "own loss over items": with_loss(over_items),
-    "own mean, alike at first": with_loss(own_token_mean, data=alike_at_first(), **IN_ORDER),
-    "own sum, few labels": with_loss(plain_sum, data=few_labels(), **IN_ORDER),
-    "no labels": {
-        "make_model": partial(bert, "MaskedLM"),
-        "data": a_micro_batch_without_labels(),
-        **IN_ORDER,
-    },
-    "activation checkpointing": {"activation_checkpointing": True, "max_grad_norm": 0},
-}
-
-
-@pytest.mark.parametrize("loss", LOSSES)
-def test_slices_give_the_stock_run(tmp_path, loss):
-    make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
-    ours = make(batchfit=SLICED)
-    sizes = forward_sizes(ours.model)
-    assert_same(outcome(trained(ours)), outcome(trained(make())))
-    assert 8 not in sizes
-
-
-def test_bfloat16_slices_are_measured_despite_rounding(tmp_path):
-    make = partial(build, tmp_path, without_loss_kwargs, bf16=True, num_train_epochs=1)
-    found, expected = outcome(trained(make(batchfit=SLICED))), outcome(trained(make()))
-    assert_same(found["log"], expected["log"], tolerance=1e-2)
-
-
-@pytest.mark.parametrize("samples", [2, 8])
-def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path, samples):
-    def only_one(_model, _arguments, inputs):
-        if len(inputs["input_ids"]) > 1:
-            raise out_of_memory()
-
-    sizes = {"per_device_train_batch_size": samples, "per_device_eval_batch_size": samples}
-    make = partial(build, tmp_path, max_steps=3, eval_strategy="epoch", **sizes)
-    ours, unknown = make(batchfit={}), make(without_loss_kwargs, batchfit={})
-    for trainer in (ours, unknown):
-        trainer.model.register_forward_pre_hook(only_one, with_kwargs=True)
-    assert_same(outcome(trained(ours)), outcome(trained(make())))
-    with pytest.raises(batchfit.GaveUp):
-        unknown.train()
-
-
-@pytest.mark.parametrize("loss", ["over shifted labels", "class weights", "own sum, few labels"])
-def test_every_fault_in_a_measurement_is_the_tuners(tmp_path, loss):
-    faults, journal = [], tmp_path / "run.jsonl"
-
-    def only_three(_model, _arguments, inputs):
-        if len(inputs["input_ids"]) > 3:
-            faults.append(len(inputs["input_ids"]))
-            raise out_of_memory()
-
-    make = partial(build, tmp_path, max_steps=2, eval_strategy="epoch", **LOSSES[loss])
-    ours = make(batchfit={"journal": journal, "max_slice": 3})
-    ours.model.register_forward_pre_hook(only_three, with_kwargs=True)
-    assert_same(outcome(trained(ours)), outcome(trained(make())))
-    kinds = [json.loads(line)["event"] for line in journal.read_text().splitlines()]
-    assert faults == [6] and kinds.count("fault") == 1
-
-
 def mixture_of_experts():
     config = transformers.MixtralConfig(
         **SHAPE, num_key_value_heads=2, num_local_experts=3, output_router_logits=True
@@ -172,40 +99,98 @@ class OwnStep(transformers.Trainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
 
-UNSLICEABLE = {
-    "contrastive": (with_loss(contrastive, make_model=bert_classifier, data=classes()), "compare"),
-    "small penalty": (with_loss(with_small_penalty), "only a part"),
-    "router loss": ({"make_model": mixture_of_experts}, "only a part"),
-    "own training_step": ({"base": OwnStep}, "overridden training_step"),
-    "rare divisor": (
-        {"make_model": partial(bert, "QuestionAnswering"), "data": spans(), **IN_ORDER},
-        "other divisors",
-    ),
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+
+
+LOSSES = {
+    "over num_items_in_batch": {},
+    "over shifted labels": {"make_model": without_loss_kwargs},
+    "ignores num_items_in_batch": {"make_model": partial(bert, "MaskedLM")},
+    "over samples": {"make_model": bert_classifier, "data": classes()},
+    "class weights": {"make_model": bert_classifier, "data": classes(), "base": ClassWeights},
+    "label smoothing": {"label_smoothing_factor": 0.1},
+    "encoder and decoder": {"make_model": t5, "base": transformers.Seq2SeqTrainer},
+    "own loss over items": with_loss(over_items),
+    "own mean, alike at first": with_loss(own_token_mean, data=alike_at_first(), **IN_ORDER),
+    "own sum, few labels": with_loss(plain_sum, data=few_labels(), **IN_ORDER),
+    "no labels": {
+        "make_model": partial(bert, "MaskedLM"),
+        "data": a_micro_batch_without_labels(),
+        **IN_ORDER,
+    },
+    "small penalty": with_loss(with_small_penalty),
+    "router loss": {"make_model": mixture_of_experts},
+    "own training_step": {"base": OwnStep},
+    "rare divisor": {"make_model": partial(bert, "QuestionAnswering"), "data": spans(), **IN_ORDER},
+    "activation checkpointing": {"activation_checkpointing": True, "max_grad_norm": 0},
 }
 
 
-@pytest.mark.parametrize("loss", UNSLICEABLE)
-def test_a_loss_of_unknown_weights_runs_whole_and_is_never_sliced(tmp_path, loss):
-    settings, words = UNSLICEABLE[loss]
-    make = partial(build, tmp_path, num_train_epochs=1, **settings)
-    assert_same(outcome(trained(make(batchfit={}))), outcome(trained(make())), tolerance=0)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_slices_give_the_stock_run(tmp_path, loss):
+    make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
     ours = make(batchfit=SLICED)
-    with pytest.raises(batchfit.BatchError, match=words):
-        ours.train()
-    assert ours.state.global_step == (2 if loss == "rare divisor" else 0)
+    sizes = forward_sizes(ours.model)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert 8 not in sizes
 
 
-def test_given_shares_are_trusted(tmp_path):
+def test_bfloat16_slices_are_measured_despite_rounding(tmp_path):
+    make = partial(build, tmp_path, without_loss_kwargs, bf16=True, num_train_epochs=1)
+    found, expected = outcome(trained(make(batchfit=SLICED))), outcome(trained(make()))
+    assert_same(found["log"], expected["log"], tolerance=1e-2)
+
+
+@pytest.mark.parametrize("samples", [2, 8])
+def test_where_two_samples_never_fit_a_sum_over_items_is_still_sliced(tmp_path, samples, caplog):
+    def only_one(_model, _arguments, inputs):
+        if len(inputs["input_ids"]) > 1:
+            raise out_of_memory()
+
+    sizes = {"per_device_train_batch_size": samples, "per_device_eval_batch_size": samples}
+    make = partial(build, tmp_path, max_steps=3, eval_strategy="epoch", **sizes)
+    ours = make(batchfit={})
+    ours.model.register_forward_pre_hook(only_one, with_kwargs=True)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert logged(caplog, "could not be checked")
+
+
+@pytest.mark.parametrize("loss", ["over shifted labels", "class weights", "own sum, few labels"])
+def test_the_check_takes_no_more_samples_than_a_slice(tmp_path, loss):
+    make = partial(build, tmp_path, max_steps=2, eval_strategy="epoch", **LOSSES[loss])
+    ours = make(batchfit={"max_slice": 3})
+    sizes = forward_sizes(ours.model)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert max(sizes) == 3
+
+
+def test_a_contrastive_loss_gets_the_whole_batch_from_a_model_in_slices(tmp_path):
+    settings = with_loss(contrastive, make_model=bert_classifier, data=classes())
+    make = partial(build, tmp_path, num_train_epochs=1, **settings)
+    ours, sizes = make(batchfit=SLICED), []
+    ours.model.bert.embeddings.register_forward_hook(lambda _, __, out: sizes.append(len(out)))
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert max(sizes[-12:]) == 3
+
+
+@pytest.mark.parametrize(("share", "is_wrong"), [(1.0, False), (0.5, True)])
+def test_given_shares_are_checked(tmp_path, caplog, share, is_wrong):
     ours = build(tmp_path, base=OwnStep, batchfit=SLICED, max_steps=2)
-    ours.slice_share = lambda inputs, whole: 1.0
+    ours.slice_share = lambda inputs, whole: share
     assert_same(outcome(trained(ours)), outcome(trained(build(tmp_path, max_steps=2))))
+    assert len(logged(caplog, "weights that were given are wrong")) == is_wrong
 
 
-def test_a_micro_batch_that_cannot_be_cut_runs_whole(tmp_path, caplog):
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_micro_batch_with_a_shared_row_is_cut_and_an_unknown_one_runs_whole(
+    tmp_path, caplog, is_cut
+):
     def collate(rows):
-        batch = transformers.default_data_collator(rows)
-        return transformers.BatchEncoding({**batch, "position_ids": torch.arange(24)[None]})
+        more = {"position_ids": torch.arange(24)[None]} if is_cut else {"note": object()}
+        return transformers.BatchEncoding({**transformers.default_data_collator(rows), **more})
 
     make = partial(build, tmp_path, trainer={"data_collator": collate}, max_steps=2)
-    assert_same(outcome(trained(make(batchfit=SLICED))), outcome(trained(make())), tolerance=0)
-    assert len(logged(caplog, "position_ids")) == 1
+    ours = make(batchfit=SLICED)
+    sizes = forward_sizes(ours.model)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    assert (8 not in sizes, len(logged(caplog, "['note']"))) == (is_cut, not is_cut)

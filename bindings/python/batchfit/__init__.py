@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._classify import classify
 from ._core import VERSION as __version__
 from ._errors import BatchError, Error, GaveUp, Interrupted, OptionError, PolicyError, TornUpdate
-from ._markers import PerSample, Whole
+from ._markers import MicroBatches, PerSample, Whole
 from ._results import DrillReport, Result, Verdict
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ __all__ = [
     "Error",
     "GaveUp",
     "Interrupted",
+    "MicroBatches",
     "OptionError",
     "Part",
     "PerSample",

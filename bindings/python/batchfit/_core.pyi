@@ -98,7 +98,9 @@ class Machine:
         self, status: int, suspect: bool, undoable: bool, failed_remedy: str = ..., /
     ) -> int: ...
     def redo(self) -> int: ...
-    def report_verdict(self, verdict: tuple[int, int], samples: int = 0, size: int = 0, /) -> int: ...
+    def report_verdict(
+        self, verdict: tuple[int, int], samples: int = 0, size: int = 0, /
+    ) -> int: ...
     def report_reading(
         self,
         free_bytes: int,
@@ -123,8 +125,8 @@ class Machine:
     def slice(self) -> tuple[int, int, int, int]:
         """The first sample, count, index and number of slices."""
 
-    def counts(self) -> tuple[int, ...]:
-        """Of every slice in this attempt."""
+    def counts(self, samples: int = ..., /) -> tuple[int, ...]:
+        """Of every slice in this attempt, or of the like for another number of samples."""
 
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""

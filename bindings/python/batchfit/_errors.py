@@ -54,5 +54,13 @@ class EmptyBatch(BatchError):
     """It has no samples, which is no mistake while another rank has some."""
 
 
+class UnclearBatch(BatchError):
+    """It does not show its samples in the way that was tried. Another way may work."""
+
+
+class Unjoinable(BatchError):
+    """The slices' outputs do not fit together."""
+
+
 class Overruled(Error):
     """Leaves an action that another rank's failure has made pointless. No caller sees it."""

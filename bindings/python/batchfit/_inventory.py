@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._data.nest import as_list
-from ._errors import OptionError
+from ._errors import OptionError, logger
 
 # By name, since importing them is slow. Each talks to other ranks where a fault can strike.
 _COLLECTIVE_MODULES = {
@@ -40,6 +40,15 @@ def check_models(given: Any) -> list[nn.Module]:
                 "retry on one rank would hang them all"
             )
     return models
+
+
+def warn_of_updates_in_backward(models: Sequence[nn.Module]) -> None:
+    if any(p._post_accumulate_grad_hooks for model in models for p in model.parameters()):
+        logger.warning(
+            "parameters have hooks that run when their gradient is ready. If those step an "
+            "optimizer, the batch is never cut, and a fault in backward cannot be rolled back; "
+            "give that optimizer to the tuner instead"
+        )
 
 
 def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
@@ -76,13 +85,14 @@ class Inventory:
     def __init__(
         self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
+        self.models = models
         self.optimizers = optimizers
         self.batch_norms: list[_BatchNorm] = []
         self.buffered: list[nn.Module] = []
         found: dict[int, torch.Tensor] = {}
         seen: dict[int, nn.Module] = {}
         self._walk(models, seen, found)
-        self.modules = seen.values()
+        self.modules = list(seen.values())
         self.optimized = parameters_of(optimizers)
         for parameter in self.optimized:
             found[id(parameter)] = parameter

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,3 +18,13 @@ class PerSample:
     """
 
     items: Any
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatches:
+    """In place of a batch: several, which run one after the other and make one update.
+
+    Their losses are added up as they are, also over ranks. Each is cut on its own.
+    """
+
+    batches: Sequence[Any]

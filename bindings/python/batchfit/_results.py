@@ -1,10 +1,15 @@
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def worst_of(exact: Collection[bool | None]) -> bool | None:
+    return False if False in exact else None if None in exact else True
 
 
 @dataclass
@@ -25,6 +30,10 @@ class Result:
     """Before clipping. None without `max_grad_norm`."""
     remedies: tuple[str, ...] = ()
     """The names of those that were in force in the attempt that committed."""
+    exact: bool | None = True
+    """Whether the result is the plain loop's, up to rounding. None for unchecked slices."""
+    own_losses: tuple[Tensor | None, ...] = ()
+    """This rank's loss on each of `MicroBatches`, or on a batch that has been cut."""
 
 
 @dataclass(frozen=True)

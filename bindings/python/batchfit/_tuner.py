@@ -1,18 +1,18 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import nn
 
-from ._data.batch import Batch, Batches, Split
-from ._data.loss import BatchLoss, Weight
+from ._data.batch import Batch, Split
+from ._data.layouts import Batches, Cutting
+from ._data.loss import NO_HINTS, Hints, ShareFn, Weight
 from ._data.outputs import Device
 from ._devices.memory import Devices
 from ._errors import EmptyBatch, Error, OptionError
-from ._exactness.drill import DrillJob
-from ._exactness.verify import VerifyJob
-from ._inventory import Inventory, check_models, check_optimizers
+from ._inventory import Inventory, check_models, check_optimizers, warn_of_updates_in_backward
+from ._markers import MicroBatches
 from ._parallel.choice import choose_parallelism
 from ._parallel.wrappers import find_group, find_wrappers
 from ._remedies.remedies import Remedies
@@ -20,24 +20,24 @@ from ._results import DrillReport, Result, Verdict
 from ._rollback.rollback import Rollback
 from ._rollback.state import check_tracked
 from ._step.attempts import Attempts
-from ._step.batch_norm import Aging
 from ._step.changes import Changes
 from ._step.coupled import CoupledJob
+from ._step.drill import DrillJob
 from ._step.driver import Driver
 from ._step.evaluation import MapJob
 from ._step.failures import Failures
 from ._step.float32_accumulation import Float32Accumulation
-from ._step.gradients import GradientJob, IdleJob
-from ._step.jobs import FunctionJob, UpdateJob
+from ._step.gradients import GradientJob, IdleJob, Tools
+from ._step.jobs import UpdateJob
 from ._step.machine import create_machine
 from ._step.offers import Levels
 from ._step.reclaim import Reclaimer
+from ._step.slicing import Findings, Slicing
+from ._step.verify import VerifyJob
 from ._update.updater import Updater
 
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
-# The batch, and the arguments split, samples and size.
-Cutting = tuple[Any, Split | None, int | None, int | None]
 Gradients = TypeVar("Gradients", bound=GradientJob)
 
 # Version 2 adds remedies. State without any is still written as 1, which earlier releases can read.
@@ -97,8 +97,8 @@ class Tuner:
         self._rollback = Rollback(
             devices, check_tracked(() if track is None else track), on_roll_back
         )
-        self._batches, self._aging = Batches(), Aging()
-        self._accumulation = Float32Accumulation(remedies)
+        self._batches, self._findings = Batches(settings["checks"]), Findings(machine)
+        self._tools = Tools(self._rollback, Float32Accumulation(remedies), updater)
         self._parallelism = choose_parallelism(
             group,
             process_group is not None,
@@ -107,7 +107,14 @@ class Tuner:
             optimizers,
             updater,
         )
-        self._changes = Changes(machine, devices, updater, self._parallelism, levels)
+        self._changes = Changes(
+            machine,
+            devices,
+            updater,
+            self._parallelism,
+            levels,
+            (self._rollback.forget, self._findings.by_program.clear),
+        )
         self._driver = Driver(
             machine,
             messages,
@@ -122,6 +129,7 @@ class Tuner:
         )
         self.model = model
         self.optimizer = optimizer
+        warn_of_updates_in_backward(models)
         if not defer_sync:
             self._parallelism.start(self._take_inventory)
 
@@ -151,45 +159,55 @@ class Tuner:
         self._changes.notice(inventory)
         return inventory
 
-    def _make_job(
-        self, kind: type[Gradients], call: str, inventory: Inventory, batch: Batch, loss: BatchLoss
-    ) -> Gradients:
-        if updates := call != "backward":
-            self._updater.refuse_pending(inventory)
-        sharing = self._parallelism.share(call, inventory)
-        return kind(
-            inventory,
-            batch,
-            self._rollback,
-            self._aging,
-            loss,
-            self._accumulation,
-            self._updater,
-            sharing,
-            updates,
-        )
-
     def _begin_gradients(
-        self, call: str, name: str, cutting: Cutting, weight: Weight, reduction: str
-    ) -> FunctionJob:
+        self,
+        kind: type[Gradients],
+        call: str,
+        name: str,
+        function: Any,
+        cutting: Cutting,
+        hints: Hints,
+    ) -> Gradients:
         self._driver.make_idle()
         with self._parallelism.attending():
             inventory = self._take_inventory()
+            slicing = Slicing(self._findings, inventory, name, function, hints)
+            has_several = type(cutting[0]) is MicroBatches and call != "step_coupled"
             try:
-                kind, batch = GradientJob, self._batches.check(*cutting)
+                if has_several:
+                    batches = self._batches.open_several(cutting, slicing.layout)
+                else:
+                    batches = [self._batches.open(cutting, slicing.layout)]
             except EmptyBatch as error:
+                if has_several or call == "step_coupled":
+                    raise
                 self._parallelism.accept_empty(error)
-                kind, batch = IdleJob, Batch.of_nothing()
-            job = self._make_job(kind, call, inventory, batch, BatchLoss(weight, reduction))
+                kind, batches = cast("type[Gradients]", IdleJob), [Batch.of_nothing()]
+            slicing.warn_of_uncut(batches)
+            if updates := call != "backward":
+                self._updater.refuse_pending(inventory)
+                self._updater.refuse_accumulating(inventory)
+            sharing = self._parallelism.share(call, inventory)
+            job = kind(inventory, batches, hints, self._tools, slicing, sharing, updates)
+            job.function, job.has_micro_batches = function, has_several
             self._driver.begin(job, name)
         return job
 
     def _begin_map(
-        self, name: str, cutting: Cutting, loss: BatchLoss, output_device: Device
-    ) -> FunctionJob:
+        self,
+        name: str,
+        function: Any,
+        cutting: Cutting,
+        hints: Hints | None,
+        output_device: Device,
+        pad_value: float | None,
+    ) -> MapJob:
         self._driver.make_idle()
-        inventory, batch = self._take_inventory(), self._batches.check(*cutting)
-        job = MapJob(inventory, batch, self._rollback, self._aging, loss, output_device)
+        inventory = self._take_inventory()
+        slicing = Slicing(self._findings, inventory, f"map {name}", function, hints or NO_HINTS)
+        batch = self._batches.open(cutting, slicing.layout)
+        job = MapJob(inventory, batch, self._rollback, slicing, hints, output_device, pad_value)
+        job.function = function
         self._driver.begin(job, name)
         return job
 
@@ -204,6 +222,7 @@ class Tuner:
         samples: int | None = None,
         size: int | None = None,
         name: str = "train",
+        pad_value: float | None = None,
     ) -> Result:
         """Runs forward, backward and the update on one batch, in as many slices as it takes.
 
@@ -211,16 +230,20 @@ class Tuner:
             loss_fn: Takes a slice, and returns its loss or a dict of terms, alone or as
                 `(loss, outputs)`. It may run more than once on the same samples.
             batch: A nest of tensors and arrays, which are cut along their first dimension.
-            weight: What the loss is a mean over, if not samples: a function that counts it in a
-                slice, or a dict of them by term.
-            reduction: "sum" if the loss is a sum over samples.
+            weight: A hint, which is checked: a function that counts what the loss is a mean over
+                in a slice, or a dict of them by term.
+            reduction: A hint too: "sum" if the loss is a sum over samples.
             split: `split(batch, first, count)` cuts a batch that the usual rule cannot.
             samples: The number of samples, if the batch does not show it.
             size: Grows with the memory that a sample needs. By default, its bytes.
             name: Steps of each name are tuned on their own.
+            pad_value: Fills outputs that differ in shape between slices.
         """
         cutting = batch, split, samples, size
-        self._begin_gradients("step", name, cutting, weight, reduction).function = loss_fn
+        hints = NO_HINTS if weight is None and reduction == "mean" else Hints(weight, reduction)
+        self._begin_gradients(
+            GradientJob, "step", name, loss_fn, cutting, hints
+        ).pad_value = pad_value
         return self._driver.run()
 
     def backward(
@@ -234,10 +257,14 @@ class Tuner:
         samples: int | None = None,
         size: int | None = None,
         name: str = "backward",
+        pad_value: float | None = None,
     ) -> Result:
         """As `step`, but adds to the gradients that are there, and does not update."""
         cutting = batch, split, samples, size
-        self._begin_gradients("backward", name, cutting, weight, reduction).function = loss_fn
+        hints = Hints(weight, reduction)
+        self._begin_gradients(
+            GradientJob, "backward", name, loss_fn, cutting, hints
+        ).pad_value = pad_value
         return self._driver.run()
 
     def update(self) -> Result:
@@ -262,6 +289,8 @@ class Tuner:
         samples: int | None = None,
         size: int | None = None,
         name: str | None = None,
+        pad_value: float | None = None,
+        share: ShareFn | None = None,
     ) -> Attempts:
         """Does what the method named `mode` does, with a loop of yours in place of its function:
 
@@ -273,14 +302,18 @@ class Tuner:
 
         The update is made as the loop ends, and leaving the loop early rolls the step back. The
         other arguments are that method's. Only `map` moves outputs to `output_device`.
+        `share(slice, batch)` is one more hint: the factor on a slice's loss.
         """
         if mode not in _NAMES:
             raise OptionError(f"mode must be 'step', 'backward' or 'map', not {mode!r}")
         cutting, name = (batch, split, samples, size), _NAMES[mode] if name is None else name
+        hints = Hints(weight, reduction, share)
         if mode == "map":
-            job = self._begin_map(name, cutting, BatchLoss(weight, reduction), output_device)
-        else:
-            job = self._begin_gradients(mode, name, cutting, weight, reduction)
+            return Attempts(
+                self._driver, self._begin_map(name, None, cutting, hints, output_device, pad_value)
+            )
+        job = self._begin_gradients(GradientJob, mode, name, None, cutting, hints)
+        job.pad_value = pad_value
         return Attempts(self._driver, job)
 
     def step_coupled(
@@ -298,16 +331,9 @@ class Tuner:
         """A step for a loss that compares samples. `embed_fn` takes a slice, and
         `loss_fn(embeddings, batch)` sees the whole batch, or the part of it that
         `for_loss(batch)` picks. With several ranks, both are joined over all of them."""
-        self._driver.make_idle()
-        with self._parallelism.attending():
-            inventory = self._take_inventory()
-            checked, loss = (
-                self._batches.check(batch, split, samples, size),
-                BatchLoss(None, "mean"),
-            )
-            job = self._make_job(CoupledJob, "step_coupled", inventory, checked, loss)
-            job.use(embed_fn, loss_fn, for_loss, self._machine.counts)
-            self._driver.begin(job, name)
+        cutting = batch, split, samples, size
+        job = self._begin_gradients(CoupledJob, "step_coupled", name, embed_fn, cutting, NO_HINTS)
+        job.use(embed_fn, loss_fn, for_loss)
         return self._driver.run()
 
     def map(
@@ -320,6 +346,7 @@ class Tuner:
         samples: int | None = None,
         size: int | None = None,
         name: str = "eval",
+        pad_value: float | None = None,
     ) -> Any:
         """Runs `fn` over a batch without gradients, and returns its outputs, joined.
 
@@ -327,7 +354,7 @@ class Tuner:
         where they are.
         """
         cutting = batch, split, samples, size
-        self._begin_map(name, cutting, BatchLoss(None, "mean"), output_device).function = fn
+        self._begin_map(name, fn, cutting, None, output_device, pad_value)
         return self._driver.run().outputs
 
     def verify(
@@ -346,8 +373,10 @@ class Tuner:
         nothing itself."""
         self._driver.make_idle()
         inventory = self._take_inventory()
-        checked = Batch(batch, split, samples, size, copies=True)
-        job = VerifyJob(inventory, checked, self._rollback, loss_fn, weight, reduction)
+        checked = self._batches.open((batch, split, samples, size)).copying()
+        job = VerifyJob(
+            inventory, checked, self._rollback, loss_fn, Hints(weight, reduction), self._machine
+        )
         self._driver.begin(job, name)
         if self._driver.run().skipped:
             raise Error("no memory to verify even the smallest slices")
@@ -369,8 +398,10 @@ class Tuner:
         state that was not rolled back. Only that state is changed."""
         self._driver.make_idle()
         inventory = self._take_inventory()
-        checked = Batch(batch, split, samples, size, copies=True)
-        job = DrillJob(inventory, checked, self._rollback, loss_fn, weight, reduction, self._model)
+        checked = self._batches.open((batch, split, samples, size)).copying()
+        job = DrillJob(
+            inventory, checked, self._rollback, loss_fn, Hints(weight, reduction), self._model
+        )
         self._driver.begin(job, name)
         self._driver.run()
         if job.report is None:

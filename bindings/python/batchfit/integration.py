@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
-from ._data.batch import Batch
-from ._errors import OneWarning
+from ._data.layouts import Batches
+from ._inventory import Inventory
 from ._replace import replacing
 from ._rollback.randomness import Randomness, Restore
-from ._rollback.snapshot import NoRoom, TensorSnapshot
+from ._rollback.state import StepState
 
-__all__ = ["Cutter", "SavedRandomness", "SavedTensors", "replacing"]
+__all__ = ["Cutter", "SavedModules", "SavedRandomness", "replacing"]
 
 
 class Cutter:
@@ -23,40 +24,35 @@ class Cutter:
     """
 
     def __init__(self, batch: Any) -> None:
-        self._batch = Batch(batch, None, None, None, copies=False)
+        self._batch = Batches(are_checked=True).open((batch, None, None, None))
         self.samples, self.size = self._batch.samples, self._batch.size
 
     def cut(self, first: int, count: int, *, copy: bool = False) -> Any:
         """Its containers are new. Its tensors are views of the batch's, unless `copy` is set."""
         if not 0 <= first < first + count <= self.samples:
             raise IndexError(f"cannot cut {count} samples from {first} on out of {self.samples}")
-        batch = Batch(self._batch.data, None, None, None, copies=True) if copy else self._batch
+        batch = self._batch.copying() if copy else self._batch
         return batch.cut(first, count)
 
 
-class SavedTensors:
-    """Copies of tensors, kept outside the memory that runs short. Saving again reuses the room."""
+class SavedModules:
+    """What a rollback restores of modules: buffers, modes, attributes and metrics, but no weights.
+
+    The copies are kept outside the memory that runs short, and saving again reuses the room.
+    """
 
     def __init__(self) -> None:
-        self._snapshot = TensorSnapshot()
-        self._warn_of_no_room = OneWarning(
-            "no host memory to save state such as metrics (%s); a retry leaves traces in it"
-        )
+        self._state = StepState((), ())
 
-    def save(self, tensors: Iterable[torch.Tensor]) -> None:
-        """If the host has no room, it saves nothing, and warns once."""
-        try:
-            self._snapshot.save(tensors)
-        except NoRoom as error:
-            self._warn_of_no_room(error)
+    def save(self, modules: Iterable[nn.Module]) -> None:
+        self._state.save(Inventory(list(modules), ()), ())
 
     def restore(self) -> None:
-        """In place."""
-        self._snapshot.restore()
+        self._state.restore_all_but_random()
 
     def release(self) -> None:
-        """Lets go of the tensors. There is then nothing to restore."""
-        self._snapshot.release()
+        """Lets go of the modules. There is then nothing to restore."""
+        self._state.release()
 
 
 class SavedRandomness:

@@ -231,8 +231,16 @@ static PyObject *slice(PyObject *self, PyObject *unused) {
                          (long long)step->slices_done, (long long)bf_step_slices(step));
 }
 
-static PyObject *counts(PyObject *self, PyObject *unused) {
-    const bf_plan *plan = &machine_of(self)->step.plan;
+static PyObject *counts(PyObject *self, PyObject *const *arguments, Py_ssize_t given) {
+    const bf_step_state *step = &machine_of(self)->step;
+    const bf_plan *plan = &step->plan;
+    long long samples = given > 0 ? PyLong_AsLongLong(arguments[0]) : plan->samples;
+    if (samples < 1) return PyErr_Occurred() ? NULL : PyTuple_New(0);
+    bf_plan other;
+    if (samples != plan->samples) {
+        other = bf_plan_make(&step->rules, samples, plan->slice);
+        plan = &other;
+    }
     PyObject *tuple = PyTuple_New(plan->slices);
     for (int64_t i = 0; tuple && i < plan->slices; i++) {
         PyObject *count = PyLong_FromLongLong(bf_plan_count(plan, i));
@@ -369,7 +377,7 @@ static PyMethodDef methods[] = {
     {"vote", vote, METH_NOARGS, NULL},
     {"report_votes", report_votes, METH_VARARGS, NULL},
     {"blamed_rank", blamed_rank, METH_NOARGS, NULL},
-    {"counts", counts, METH_NOARGS, NULL},
+    {"counts", (PyCFunction)(void (*)(void))counts, METH_FASTCALL, NULL},
     {"ending", ending, METH_NOARGS, NULL},
     {"attempt", attempt, METH_NOARGS, NULL},
     {"reclaim_depth", reclaim_depth, METH_NOARGS, NULL},

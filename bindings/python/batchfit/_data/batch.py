@@ -1,13 +1,15 @@
 """Checking a batch, and cutting it into slices."""
 
+import copy
 import operator
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from .._errors import BatchError, EmptyBatch, logger
+from .._errors import BatchError, EmptyBatch, UnclearBatch
 from .._markers import PerSample, Whole
 from .nest import (
     MAX_DEPTH,
@@ -34,6 +36,54 @@ _WAYS_OUT = (
 )
 
 
+class Indivisible(UnclearBatch):
+    """It holds something that no layout cuts."""
+
+
+class Layout(NamedTuple):
+    """Where a batch's samples are. By default they are the first dimension of everything in it."""
+
+    lists_from: int | None = None
+    """From this depth on, a list whose items are alike has one item for each sample."""
+    dim: int = 0
+    """Of the tensors that have so many."""
+    anchor: Path | None = None
+    """The part that counts the samples. Tensors of another length go to every slice whole."""
+    kept: Path | None = None
+    """A tensor that goes to every slice whole, although it has the length."""
+    is_one: bool = False
+    """The batch cannot be cut, and counts as one sample."""
+
+
+USUAL = Layout()
+
+
+def _kind_of(value: Any, depth: int = 2) -> object:
+    if isinstance(value, torch.Tensor) or is_array(value):
+        return value.dtype, value.ndim
+    if depth > 0 and is_plain_sequence(value):
+        return type(value), *(_kind_of(first, depth - 1) for first in value[:1])
+    return tuple(value) if isinstance(value, dict) else type(value)
+
+
+def has_like_items(value: Any) -> bool:
+    if not is_plain_sequence(value) or not value or isinstance(value[0], (Whole, PerSample)):
+        return False
+    kind = _kind_of(value[0])
+    return all(_kind_of(item) == kind for item in value)
+
+
+def _length_at(data: Any, path: Path) -> int:
+    for key in path:
+        data = dict(entries_of(data) or ()).get(key)
+    return len(data) if getattr(data, "ndim", 0) else 0
+
+
+def _is_indivisible(value: Any) -> bool:
+    """The graphs of PyTorch Geometric and DGL, and sequences that are interleaved."""
+    return isinstance(value, PackedSequence) or hasattr(type(value), "num_nodes")
+
+
 def _is_flat(value: Any) -> bool:
     """A tuple of tensors is what a DataLoader usually gives, and worth a short way."""
     return type(value) in (tuple, list) and set(map(type, value)) == _ONLY_TENSORS
@@ -47,24 +97,59 @@ class Batch:
     """One call's batch. It is checked at once, so that a mistake does not wait for a fault."""
 
     def __init__(
-        self, data: Any, split: Split | None, samples: int | None, size: int | None, copies: bool
+        self,
+        data: Any,
+        split: Split | None,
+        samples: int | None,
+        size: int | None,
+        copies: bool,
+        layout: Layout = USUAL,
     ) -> None:
         self.data = data
+        self.layout = layout
+        self.arguments = data, split, samples, size
+        self.longest_list = 0
+        self.problem: UnclearBatch | None = None
+        """Why the usual layout does not fit."""
         self._split = split
         self._copies = copies
         self._nodes = 0
         self._bytes = 0
         self._lengths: dict[int, Path] = {}
+        self._anchored = 0
+        self._lists: tuple[int, ...] = ()
+        self._kept: torch.Tensor | None = None
         # Each with its version, its path, and whether every slice sees all of it.
         self.tensors: list[tuple[torch.Tensor, int, Path, bool]] = []
-        self._is_flat = _is_flat(data)
+        self._is_flat = layout is USUAL and _is_flat(data)
         if self._is_flat:
+            self.longest_list = len(data)
             for key, tensor in enumerate(data):
                 self._survey_tensor(tensor, (key,), False)
+        elif layout.is_one:
+            self._survey_items(PerSample([data]), ())
         else:
+            if layout.anchor is not None:
+                self._anchored = _length_at(data, layout.anchor)
             self._survey(data, ())
         self.samples = self._count_samples(samples)
         self.size = self._bytes // self.samples if size is None else operator.index(size)
+
+    def laid_out(self, layout: Layout) -> "Batch":
+        other = Batch(*self.arguments, self._copies, layout)
+        other.problem = self.problem
+        return other
+
+    def copying(self) -> "Batch":
+        """The same, with slices that are safe to edit."""
+        other = copy.copy(self)
+        other._copies = True
+        return other
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is no doubt about the number of its samples."""
+        return self.layout is USUAL
 
     @staticmethod
     def of_nothing() -> "Batch":
@@ -90,33 +175,53 @@ class Batch:
         elif isinstance(value, PerSample):
             self._survey_items(value, path)
         elif is_array(value):
-            if value.ndim > 0:
-                self._lengths.setdefault(len(value), path)
+            if (dim := self._dim_of(value)) is not None:
+                self._lengths.setdefault(value.shape[dim], path)
                 self._bytes += value.nbytes
         elif _is_list_of_samples(value):
             self._lengths.setdefault(len(value), path)
+        elif self._lists_samples(value, len(path)):
+            self._lists += (id(value),)
+            self._survey_items(PerSample(value), path)
+        elif self._split is None and _is_indivisible(value):
+            raise Indivisible(f"{spell('batch', path)} is a {type(value).__name__}")
         elif (entries := entries_of(value)) is not None:
+            if is_plain_sequence(value):
+                self.longest_list = max(self.longest_list, len(value))
             for key, child in entries:
                 self._survey(child, (*path, key))
         elif not is_scalar(value) and self._split is None:
             kind = type(value).__name__
-            raise BatchError(f"cannot cut {spell('batch', path)}, a {kind}; {_WAYS_OUT}")
+            raise UnclearBatch(f"cannot cut {spell('batch', path)}, a {kind}; {_WAYS_OUT}")
+
+    def _lists_samples(self, value: Any, depth: int) -> bool:
+        lists_from = self.layout.lists_from
+        return lists_from is not None and depth >= lists_from and has_like_items(value)
+
+    def _dim_of(self, value: Any) -> int | None:
+        """Along which a tensor or an array is cut, if at all."""
+        if value.ndim == 0 or value is self._kept:
+            return None
+        dim = min(self.layout.dim, value.ndim - 1)
+        return None if self._anchored and value.shape[dim] != self._anchored else dim
 
     def _survey_items(self, marked: PerSample, path: Path) -> None:
         """The items may hold anything, of any length. Only their tensors matter."""
-        lengths, split = self._lengths, self._split
-        self._lengths, self._split = {}, lambda *_: None
+        before = self._lengths, self._split, self.layout, self.longest_list
+        self._lengths, self._split, self.layout = {}, lambda *_: None, USUAL
         self._survey(list(marked.items), path)
-        self._lengths, self._split = lengths, split
-        lengths.setdefault(len(marked.items), path)
+        self._lengths, self._split, self.layout, self.longest_list = before
+        self._lengths.setdefault(len(marked.items), path)
 
     def _survey_tensor(self, tensor: torch.Tensor, path: Path, shared: bool) -> None:
         samples = None
         if shared:
             pass
         elif tensor.layout is torch.strided and not tensor.is_nested:
-            if shape := tensor.shape:
-                samples = shape[0]
+            if path == self.layout.kept:
+                self._kept = tensor
+            if (dim := self._dim_of(tensor)) is not None:
+                samples = tensor.shape[dim]
                 self._bytes += tensor.nbytes
         elif tensor.is_sparse or self._split:
             samples = tensor.size(0)
@@ -142,7 +247,7 @@ class Batch:
         if len(claims) > 1 or (given is not None and claims and given not in claims):
             named = [f"{spell('batch', path)} has {length}" for length, path in claims.items()]
             named = named[:2] if len(named) > 1 else [*named, f"samples= is {given}"]
-            raise BatchError(
+            raise UnclearBatch(
                 f"the number of samples is unclear: {' but '.join(named)}; {_WAYS_OUT}"
             )
         if given is not None and not claims and self._split is None:
@@ -160,15 +265,22 @@ class Batch:
             return self._own(self._split(self.data, first, count), 0)
         if self._is_flat:
             return type(self.data)([self._cut_tensor(each, first, count) for each in self.data])
+        if self.layout.is_one:
+            return self._own(self.data, 0)
         return self._cut(self.data, first, count)
 
     def whole(self) -> Any:
         return self.cut(0, self.samples)
 
     def _cut_tensor(self, tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
-        if count < self.samples and tensor.dim() > 0:
+        if (
+            count < self.samples
+            and (dim := 0 if tensor.is_sparse else self._dim_of(tensor)) is not None
+        ):
             narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
-            tensor = narrow(0, first, count)
+            tensor = narrow(dim, first, count)
+            # The program may take a view that needs the rows side by side.
+            tensor = tensor.contiguous() if dim else tensor
         elif tensor.dtype.is_floating_point and not tensor.requires_grad:
             # A function that asks for its input's gradient must not mark the caller's tensor.
             tensor = tensor.detach()
@@ -182,9 +294,12 @@ class Batch:
         if isinstance(value, PerSample):
             return [self._own(value.items[i], 0) for i in range(first, first + count)]
         if is_array(value):
-            return self._own(value[first : first + count] if value.ndim > 0 else value, 0)
+            dim, rows = self._dim_of(value), slice(first, first + count)
+            return self._own(value if dim is None else value[(*[slice(None)] * dim, rows)], 0)
         if _is_list_of_samples(value):
             return value[first : first + count]
+        if id(value) in self._lists:
+            return self._own(value[first : first + count], 0)
         if (entries := entries_of(value)) is None:
             return value
         return rebuild(value, [self._cut(child, first, count) for _, child in entries])
@@ -221,18 +336,3 @@ class Batch:
     def describe(self) -> str:
         shapes = [f"{spell('batch', p)} {tuple(t.shape)}" for t, _, p, _ in self.tensors[:8]]
         return ", ".join(shapes) or "no tensors"
-
-
-class Batches:
-    """Slices are views, until a function has been seen to edit one."""
-
-    def __init__(self) -> None:
-        self.copies_slices = False
-
-    def check(self, data: Any, split: Split | None, samples: int | None, size: int | None) -> Batch:
-        return Batch(data, split, samples, size, self.copies_slices)
-
-    def notice_edits(self, batch: Batch) -> None:
-        if not self.copies_slices and batch.find_edit() is not None:
-            self.copies_slices = True
-            logger.info("the function edits its slice in place, so it gets copies from now on")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._errors import BatchError
+from .._errors import BatchError, Unjoinable
 from .._markers import PerSample, Whole
 from .nest import MAX_DEPTH, Path, entries_of, is_array, rebuild, spell
 
@@ -26,11 +26,33 @@ def _lists_samples(value: Any) -> bool:
     )
 
 
-class Outputs:
-    """The rules are the same for one slice as for many, so a mistake does not wait for a fault."""
+def _join_padded(parts: list[Any], pad_value: float) -> Any:
+    """Each part is filled up at the end of every dimension."""
+    shape = (sum(map(len, parts)), *map(max, zip(*(part.shape[1:] for part in parts), strict=True)))
+    if is_array(parts[0]):
+        joined = sys.modules["numpy"].full(shape, pad_value, parts[0].dtype)
+    else:
+        joined = parts[0].new_full(shape, pad_value)
+    first = 0
+    for part in parts:
+        joined[(slice(first, first + len(part)), *map(slice, part.shape[1:]))] = part
+        first += len(part)
+    return joined
 
-    def __init__(self, device: Device = None) -> None:
+
+class Outputs:
+    """The rules are the same for one slice as for many, so a mistake does not wait for a fault.
+
+    Args:
+        counts_rows: False where the number of samples is a guess. One slice then joins as it is.
+    """
+
+    def __init__(
+        self, device: Device = None, pad_value: float | None = None, counts_rows: bool = True
+    ) -> None:
         self._device = device
+        self._pad_value = pad_value
+        self._counts_rows = counts_rows
         self._parts: list[Any] = []
         self.counts: list[int] = []
 
@@ -73,7 +95,7 @@ class Outputs:
             return self._concatenate([part.items for part in parts], path)
         if _has_rows(first) or _lists_samples(first):
             for part, count in zip(parts, self.counts, strict=True):
-                if len(part) != count:
+                if len(part) != count and (self._counts_rows or len(parts) > 1):
                     raise self._refuse(path, f"has {len(part)} rows for {count} samples")
             return self._concatenate(parts, path)
         if entries_of(first) is None:
@@ -90,7 +112,12 @@ class Outputs:
         if len(parts) == 1:
             return parts[0]
         if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
-            raise self._refuse(path, "differs in shape between slices, beyond the first dimension")
+            if self._pad_value is None or len({part.ndim for part in parts}) > 1:
+                raise Unjoinable(
+                    f"cannot join {spell('outputs', path)}: it differs in shape between slices, "
+                    "beyond the first dimension; pass pad_value= to fill the shorter ones"
+                )
+            return _join_padded(parts, self._pad_value)
         return sys.modules["numpy"].concatenate(parts) if is_array(parts[0]) else torch.cat(parts)
 
     def _join_scalars(self, parts: list[Any], path: Path) -> Any:
@@ -113,8 +140,8 @@ class Outputs:
         raise self._refuse(path, f"is a {type(first).__name__} with no row for each sample")
 
     @staticmethod
-    def _refuse(path: Path, reason: str) -> BatchError:
-        return BatchError(
+    def _refuse(path: Path, reason: str) -> Unjoinable:
+        return Unjoinable(
             f"cannot join {spell('outputs', path)}: it {reason}; return one row for each sample "
             "and reduce them afterwards, or wrap it in batchfit.PerSample to concatenate it, "
             "or in batchfit.Whole if every slice gives the same"

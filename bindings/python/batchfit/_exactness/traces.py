@@ -7,7 +7,6 @@ import logging
 import operator
 import random
 import sys
-import sysconfig
 import types
 import zlib
 from collections import deque
@@ -20,6 +19,7 @@ import torch
 
 from .._data.nest import as_list, is_array, is_scalar
 from .._rollback.randomness import is_generator
+from .places import LIBRARY_FOLDERS
 
 Named = Iterable[tuple[str, Any]]
 
@@ -28,7 +28,6 @@ MAX_ITEMS = 1000
 # Larger tensors are mostly data sets, and are judged by their version alone.
 MAX_HASHED_BYTES = 256 << 20
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _COMPUTED = "computed"
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -74,7 +73,7 @@ def _is_users(kind: Any) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
     path = getattr(module, "__file__", None)
-    return path is not None and not path.startswith(_LIBRARY_FOLDERS)
+    return path is not None and not path.startswith(LIBRARY_FOLDERS)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -129,20 +128,23 @@ def _children(path: str, value: Any) -> Named:
     return [] if is_closed or is_scalar(value) else _attributes_of(path, value)
 
 
-def take_fingerprints(roots: Named) -> dict[str, object]:
+def walk(roots: Named, most: int = MAX_VALUES) -> Iterator[tuple[str, Any]]:
     """Breadth first, so that each value gets its shortest name."""
-    found: dict[str, object] = {}
     seen: dict[int, Any] = {}
     queue = deque(roots)
-    while queue and len(seen) < MAX_VALUES:
+    while queue and len(seen) < most:
         path, value = queue.popleft()
-        if id(value) in seen and not is_scalar(value):
-            continue
-        seen[id(value)] = value
-        found[path] = (
-            hash((found[path], _fingerprint(value))) if path in found else _fingerprint(value)
-        )
-        queue.extend(_children(path, value))
+        if id(value) not in seen or is_scalar(value):
+            seen[id(value)] = value
+            yield path, value
+            queue.extend(_children(path, value))
+
+
+def take_fingerprints(roots: Named) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for path, value in walk(roots):
+        own = _fingerprint(value)
+        found[path] = hash((found[path], own)) if path in found else own
     return found
 
 

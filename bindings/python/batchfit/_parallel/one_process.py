@@ -44,7 +44,7 @@ class Alone:
         """For a loss that compares samples: its two arguments, their samples, and its share."""
         return embeddings, for_loss(batch.whole()), batch.samples, 1
 
-    def prepare(self, terms: Mapping[str, torch.Tensor]) -> None:
+    def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         """After the last slice."""
 
     def vote(self, vote: Vote, reason: bytes) -> tuple[list[Vote], bool]:

@@ -22,6 +22,8 @@ from .sync_points import SyncPoint, Vote
 
 # What one rank's update needs, all ranks do.
 _SNAPSHOT, _SYNC_BEFORE_STEP = 1, 2
+# And what holds for one rank's slices, holds for the sum.
+_EXACTNESS = {False: 4, None: 8, True: 0}
 
 
 class Sharing(Alone):
@@ -84,7 +86,7 @@ class Sharing(Alone):
         joined = join(map_tensors(embeddings, count_fully), all_embeddings, rank)
         return joined, join(data, all_data, rank), sum(counts), 1 / ranks
 
-    def prepare(self, terms: Mapping[str, torch.Tensor]) -> None:
+    def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         """Takes the memory that the collectives need, while a fault is still this rank's own."""
         self._terms = terms
         self._place_losses(sorted(terms))
@@ -92,10 +94,11 @@ class Sharing(Alone):
         if self._sums_gradients:
             self._buffers = self._replicas.shared_buffers(self._inventory)
             self._has_gradient = bytes(map(self._lay_out, self._inventory.parameters))
+        self._wishes = _EXACTNESS[exact]
         if self._updates:
-            self._wishes = _SYNC_BEFORE_STEP * self._updater.prepares_gradients
+            self._wishes |= _SYNC_BEFORE_STEP * self._updater.prepares_gradients
             if self._updater.wants_snapshot(self._inventory):
-                self._wishes = _SNAPSHOT | _SYNC_BEFORE_STEP
+                self._wishes |= _SNAPSHOT | _SYNC_BEFORE_STEP
         shapes = [(tuple(buffer.shape), buffer.element_size()) for buffer in self._buffers]
         self._description = (self._names, self._has_gradient, shapes)
         self._layout = zlib.crc32(repr(self._description).encode())
@@ -166,6 +169,7 @@ class Sharing(Alone):
         with self._updater.held_interruptions:
             self._replicas.buckets.sum([*gradients, self._losses])
             self._replicas.buckets.broadcast(self._buffers)
+        result.exact = next((e for e, flag in _EXACTNESS.items() if self._wishes & flag), True)
         if self._names:
             *terms, result.loss = self._losses.unbind()
             if UNNAMED not in self._names:

@@ -17,6 +17,9 @@ from .._replace import replacing
 def running_eagerly() -> Iterator[None]:
     """Operators that take functions, such as torch.cond and flex_attention, still use the compiler.
     Even in an eager program they need it, to find the tensors that those functions name."""
+    if not hasattr(torch.compiler, "set_stance"):
+        yield
+        return
     prepare = getattr(operators, "_set_compilation_env", nullcontext)
 
     @contextmanager

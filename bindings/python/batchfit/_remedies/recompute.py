@@ -29,7 +29,7 @@ _MAX_SPREAD = 2
 _Key = tuple[int, range | None]
 
 
-class _Forward(partial[Any]):
+class Forward(partial[Any]):
     """A model that is copied or pickled during a slice gets the forward that this stands in for."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ def _can_checkpoint() -> bool:
     return hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
 
 
-class _SliceRecompute:
+class SliceRecompute:
     def __init__(
         self, count: int, devices: Sequence[torch.device], has_edited: dict[_Key, bool]
     ) -> None:
@@ -145,20 +145,18 @@ class Recompute:
         self._has_edited: dict[_Key, bool] = {}
         self.levels = min(len(blocks), _MAX_LEVELS)
 
-    def _make_forwards(
-        self, run: _SliceRecompute
-    ) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    def _make_forwards(self, run: SliceRecompute) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
         segments: dict[Any, list[range]] = {}
         for module, layers in self._blocks:
             if layers is None:
-                forward = _Forward(run.call, (id(module), None), [module], module.forward)
+                forward = Forward(run.call, (id(module), None), [module], module.forward)
                 # Some models choose a block's arguments by its signature.
                 yield module, update_wrapper(forward, module.forward, updated=())
             else:
                 segments.setdefault(module, []).append(layers)
         for sequential, ranges in segments.items():
             if is_plain_sequential(sequential):
-                forward = _Forward(run.run_sequential, sequential, ranges)
+                forward = Forward(run.run_sequential, sequential, ranges)
                 yield sequential, update_wrapper(forward, sequential.forward, updated=())
 
     @contextmanager
@@ -166,7 +164,7 @@ class Recompute:
         if are_hooks_disabled():
             raise RemedyFailed(NAME, "the program has disabled saved-tensor hooks")
         count = math.ceil(level * len(self._blocks) / max(self.levels, 1))
-        run = _SliceRecompute(count, self._devices, self._has_edited)
+        run = SliceRecompute(count, self._devices, self._has_edited)
         with ExitStack() as stack:
             for module, forward in self._make_forwards(run):
                 stack.enter_context(replacing(module, forward=forward))

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from .._classify import classify
 from .._devices.generators import cuda_generators
-from .._errors import logger
 
 Restore = Callable[[], object]
 
@@ -35,16 +33,12 @@ def is_generator(value: Any) -> bool:
     numpy_random = sys.modules.get("numpy.random")
     if numpy_random and isinstance(value, (numpy_random.Generator, numpy_random.RandomState)):
         return True
-    return isinstance(value, (torch.Generator, random.Random))
+    is_stateful = not isinstance(value, random.SystemRandom)
+    return is_stateful and isinstance(value, (torch.Generator, random.Random))
 
 
 def _restore_from_clone(generator: torch.Generator, clone: torch.Generator) -> None:
-    try:
-        generator.set_state(clone.get_state())
-    except RuntimeError as error:
-        if classify(error) != "out_of_memory":
-            raise
-        logger.warning("no memory to restore PyTorch's random state, so a retry draws anew")
+    generator.set_state(clone.get_state())
 
 
 def _save_torch(generator: torch.Generator) -> Restore:
@@ -52,10 +46,10 @@ def _save_torch(generator: torch.Generator) -> Restore:
     return partial(_restore_from_clone, generator, generator.clone_state())
 
 
-def _save_generator(generator: Any) -> Restore:
+def save_generator(generator: Any) -> Restore:
     if isinstance(generator, torch.Generator):
         return _save_torch(generator)
-    if isinstance(generator, random.Random):
+    if hasattr(generator, "getstate"):
         return partial(generator.setstate, generator.getstate())
     if hasattr(generator, "get_state"):
         return partial(generator.set_state, generator.get_state(legacy=False))
@@ -96,13 +90,10 @@ class Randomness:
 
     def save(self, accelerators: Sequence[torch.device], tracked: Sequence[Any]) -> list[Restore]:
         """Gives the calls that restore it all."""
-        restores = [
-            _save_torch(torch.default_generator),
-            self._save_python(),
-        ]
+        restores = [self._save_python()]
         if numpy_random := sys.modules.get("numpy.random"):
             restores.append(self._save_numpy(numpy_random))
-        for generator in cuda_generators():
+        for generator in (torch.default_generator, *cuda_generators()):
             restores.append(_save_torch(generator))
         for device in accelerators:
             if device.type == "cuda":
@@ -111,5 +102,5 @@ class Randomness:
             if hasattr(module, "get_rng_state"):
                 restores.append(partial(module.set_rng_state, module.get_rng_state(device), device))
         for generator in tracked:
-            restores.append(_save_generator(generator))
+            restores.append(save_generator(generator))
         return restores

@@ -30,7 +30,7 @@ def _distinct_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided(sides, tensor.stride())
 
 
-def _allocate_like(tensor: torch.Tensor) -> torch.Tensor:
+def allocate_like(tensor: torch.Tensor) -> torch.Tensor:
     """Outside PyTorch's allocator of device or CPU memory, which is the one that runs short."""
     if tensor.is_cuda:
         # With other strides, each copy would need a temporary on the device.
@@ -91,7 +91,7 @@ class TensorSnapshot:
     def _replace_storage(self) -> None:
         self._layout, self._copies = [], []
         self._check_room(sum(source.nbytes for source in self._sources))
-        self._copies = [_allocate_like(source) for source in self._sources]
+        self._copies = [allocate_like(source) for source in self._sources]
         self._layout = list(map(_layout_of, self._sources))
         # Only CUDA's copies go to pinned memory, and are sure to keep their order.
         self._is_async = all(source.is_cuda for source in self._sources)
@@ -114,6 +114,20 @@ class TensorSnapshot:
         if self._sources:
             with torch.inference_mode():
                 torch._foreach_copy_(self._sources, self._copies)
+
+    def find_changes(self) -> list[torch.Tensor]:
+        """The devices have been synchronised since `save`."""
+        pairs = zip(self._sources, self._copies, strict=False)
+        edited = {
+            source.data_ptr()
+            for source, saved in pairs
+            if not torch.equal(source.cpu(), saved) and not saved.isnan().any()
+        }
+        return [
+            tensor
+            for tensor, alias in zip(self._tensors, self._aliases, strict=True)
+            if alias.data_ptr() in edited or not tensor.is_set_to(alias)
+        ]
 
     def release(self) -> None:
         """Lets go of the live tensors, and keeps the storage."""
@@ -139,8 +153,8 @@ class Snapshot:
         self._contents: dict[int, tuple[Any, Any]] = {}
 
     def save(self, values: Iterable[Any], shallow: Iterable[Any] = ()) -> None:
-        """Of the lists in `shallow`, only the identity of each item is saved."""
-        self._contents = {id(items): (items, list(items)) for items in shallow}
+        """Of the lists and dicts in `shallow`, only the identity of each item is saved."""
+        self._contents = {id(c): (c, dict(c) if isinstance(c, dict) else list(c)) for c in shallow}
         tensors: dict[int, torch.Tensor] = {}
         try:
             for value in values:

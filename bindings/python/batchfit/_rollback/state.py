@@ -1,4 +1,4 @@
-"""What slices change besides gradients: buffers, random state and whatever the caller tracks."""
+"""What slices change besides gradients: the modules, random state and whatever the caller tracks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from .._data.nest import as_list, is_array
 from .._errors import OneWarning, OptionError
 from .._inventory import Inventory
+from .attributes import Cell, SavedAttributes
 from .randomness import Randomness, Restore, is_generator
 from .snapshot import NoRoom, Snapshot, TensorSnapshot
 
@@ -24,56 +25,52 @@ def check_tracked(given: Any) -> list[Any]:
     return tracked
 
 
-class _Bindings:
-    """Which tensors a module's buffers are."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self.buffers = dict(module._buffers.items())
-        self._attributes = vars(module).copy()
-
-    def restore(self) -> None:
-        table = self._module._buffers
-        now = dict(table.items())
-        if now.keys() == self.buffers.keys() and all(now[k] is v for k, v in self.buffers.items()):
-            return
-        # A module that rebuilds a cached table notes its length in a plain attribute.
-        vars(self._module).update(self._attributes)
-        for added in now.keys() - self.buffers.keys():
-            del table[added]
-        for name, value in self.buffers.items():
-            table[name] = value
+def leaves_in(tracked: Sequence[Any]) -> list[torch.Tensor]:
+    """Whose gradients are restored."""
+    inner = [p for v in tracked if isinstance(v, torch.nn.Module) for p in v.parameters()]
+    tensors = [value for value in (*tracked, *inner) if isinstance(value, torch.Tensor)]
+    return [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
 
 
 class StepState:
-    """Lives as long as its tuner, so that the snapshots' storage is reused."""
+    """Lives as long as its tuner, so that the snapshots' storage is reused.
 
-    def __init__(self, tracked: Sequence[Any]) -> None:
+    Args:
+        adopted: Cells that forward is known to change. The list may grow.
+    """
+
+    def __init__(self, tracked: Sequence[Any], adopted: Sequence[Cell]) -> None:
+        self._adopted = adopted
         self._generators = [value for value in tracked if is_generator(value)]
         self._others = [value for value in tracked if not is_generator(value)]
-        self.leaves = [
-            v for v in tracked if isinstance(v, torch.Tensor) and v.requires_grad and v.is_leaf
-        ]
+        self._modules = [v for v in tracked if isinstance(v, torch.nn.Module)]
+        self._dicts = [value for value in tracked if isinstance(value, dict)]
         self._randomness = Randomness()
         self._random_state: list[Restore] = []
-        self._buffers = TensorSnapshot()
-        self._bindings: list[_Bindings] = []
+        self.attributes = SavedAttributes()
+        self._tensors = TensorSnapshot()
         self._tracked = Snapshot()
         self._state_dicts: list[tuple[Any, Any]] = []
         self._warn_of_no_room = OneWarning(
             "no host memory to save buffers (%s); a retry leaves traces in them"
         )
 
+    @property
+    def generators(self) -> list[Any]:
+        return self._generators + self.attributes.generators
+
     def save_random(self, accelerators: Sequence[torch.device]) -> list[Restore]:
-        return self._randomness.save(accelerators, self._generators)
+        return self._randomness.save(accelerators, self.generators)
 
     def save(self, inventory: Inventory, accelerators: Sequence[torch.device]) -> None:
-        self._random_state = self._randomness.save(accelerators, self._generators)
+        modules = inventory.modules
+        if self._modules:
+            modules = [*modules, *(inner for each in self._modules for inner in each.modules())]
+        self.attributes.save(modules, self._dicts, self._adopted)
+        self._random_state = self.save_random(accelerators)
         try:
-            if inventory.buffered:
-                self._bindings = list(map(_Bindings, inventory.buffered))
-                buffers = [value for each in self._bindings for value in each.buffers.values()]
-                self._buffers.save([value for value in buffers if value is not None])
+            if self.attributes.tensors:
+                self._tensors.save(self.attributes.tensors)
             if self._others:
                 self._save_tracked()
         except NoRoom as error:
@@ -86,24 +83,29 @@ class StepState:
         self._tracked.save([*in_place, *(state for _, state in state_dicts)])
         self._state_dicts = state_dicts
 
-    def restore_all_but_random(self) -> None:
-        for bindings in self._bindings:
-            bindings.restore()
-        self._buffers.restore()
+    def find_changes(self) -> list[Cell]:
+        """The devices have been synchronised since `save`."""
+        edited = self.attributes.find_cells(self._tensors.find_changes())
+        return self.attributes.find_changes() + edited
+
+    def restore_all_but_random(self) -> list[Cell]:
+        """Gives the cells that have changed and stay so."""
+        lost = self.attributes.restore()
+        self._tensors.restore()
         self._tracked.restore()
         for value, state in self._state_dicts:
             value.load_state_dict(state)
+        return lost
 
-    def restore(self) -> None:
-        self.restore_all_but_random()
+    def restore_random(self) -> None:
         for restore in self._random_state:
             restore()
 
     def release(self) -> None:
         self._random_state = []
-        if self._bindings:
-            self._bindings = []
-            self._buffers.release()
+        if self.attributes.tensors:
+            self._tensors.release()
+        self.attributes.release()
         if self._others:
             self._state_dicts = []
             self._tracked.release()

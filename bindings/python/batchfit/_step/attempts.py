@@ -5,11 +5,14 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
+import torch
+
+from .._data.loss import terms_of
 from .._errors import Error
 from .._results import Result
 from .._rollback.graphs import next_node_number, release_graphs
 from .driver import Driver
-from .jobs import FunctionJob
+from .jobs import Job
 
 _ENDED = (
     "this step has been rolled back: its loop was left, it raised an error, or the tuner has been "
@@ -27,15 +30,19 @@ class Part:
         count: Its number of samples.
         index: Its place among the slices, from 0.
         slices: How many slices the batch takes, if nothing more fails.
-        share: The factor on the slice's loss that makes the slices add up to the batch's.
+        micro_batch: Which of several `MicroBatches` it is from, or 0.
+        is_trial: Whether it only serves batchfit's checks. What it changes is undone.
+        is_weighed: Whether its loss must go through `backward` or `weigh`.
     """
 
-    def __init__(self, driver: Driver, job: FunctionJob) -> None:
-        self.first, self.count = job.first, job.count
-        self.index, self.slices = job.index, job.slices
-        self.share = job.share()
+    def __init__(self, driver: Driver, job: Job) -> None:
+        self._pass = current = driver.current
+        self.first, self.count = current.first, current.count
+        self.index, self.slices = current.index, current.slices
+        self.micro_batch = current.micro_batch
+        self.is_trial, self.is_weighed = current.is_trial, current.is_weighed
         self._driver, self._job = driver, job
-        self._data = job.take_data()
+        self._data = current.take_data()
         self._stack = ExitStack()
         self._has_begun = self._has_ended = self._has_loss = False
         # What fails this part, even if the block does not raise it.
@@ -50,16 +57,43 @@ class Part:
             raise self._error
         return self._data
 
-    def backward(self, loss: Any) -> None:
-        """Weighs, scales and differentiates what `step`'s function would return."""
-        self._take(self._job.accept, loss)
+    def backward(self, loss: Any, before: Callable[[], object] | None = None) -> None:
+        """Weighs, scales and differentiates what `step`'s function would return.
+
+        `before` runs just ahead of backward. It is no part of the program that batchfit checks."""
+        self._take(self._differentiate, loss, before)
+
+    def weigh(self, loss: Any) -> torch.Tensor | None:
+        """In place of `backward`: gives what you are to differentiate, or None for nothing."""
+        objective: torch.Tensor | None = self._take(self._weigh, loss)
+        return objective
 
     def report(self, loss: Any = None, outputs: Any = None) -> None:
-        """In place of `backward`, if you have differentiated `loss * part.share` yourself, or
-        only evaluate. The slice's own loss and outputs go into the result."""
-        self._take(self._job.report, loss, outputs)
+        """In place of `backward`, in an evaluation or for a slice without a loss. A part that is not
+        weighed may also have run its own backward. The loss and outputs go into the result."""
+        self._take(self._report, loss, outputs)
 
-    def _take(self, take: Callable[..., None], *given: Any) -> None:
+    def _weigh(self, returned: Any) -> torch.Tensor | None:
+        if self._job.evaluates:
+            raise Error("mode='map' computes no gradients; give outputs or a loss to part.report")
+        return self._pass.take(*self._job.unpack(returned))
+
+    def _differentiate(self, returned: Any, before: Callable[[], object] | None) -> None:
+        objective = self._weigh(returned)
+        del returned
+        if before is not None:
+            before()
+        self._job.backward(objective, self._pass)
+
+    def _report(self, loss: Any, outputs: Any) -> None:
+        if not self.is_trial:
+            self._job.excuse_loss(loss is not None)
+        terms = {} if loss is None else terms_of(loss)
+        self._pass.take(
+            {k: v.detach() if torch.is_tensor(v) else v for k, v in terms.items()}, outputs
+        )
+
+    def _take(self, take: Callable[..., Any], *given: Any) -> Any:
         if not self._has_begun or self._has_ended:
             raise Error("call part.backward and part.report inside `with part:`")
         if self._error is not None:
@@ -67,11 +101,12 @@ class Part:
         try:
             if self._has_loss:
                 raise Error("a part takes one backward or report; give several terms in a dict")
-            take(*given)
+            taken = take(*given)
         except BaseException as error:
             self._error = error
             raise
         self._has_loss = True
+        return taken
 
     def __enter__(self) -> "Part":
         if not self._driver.is_running(self._job):
@@ -84,7 +119,7 @@ class Part:
         self._first_node_number = next_node_number()
         self._driver.__enter__()
         try:
-            self._stack.enter_context(self._driver.around_slice())
+            self._stack.enter_context(self._driver.around_pass())
         except BaseException as error:
             # The block cannot be skipped. It meets this as soon as it asks the part for anything.
             self._error = error
@@ -95,7 +130,7 @@ class Part:
     ) -> bool:
         with ExitStack() as stack:
             stack.push(self._driver)
-            if not self._driver.end_slice(self._leave(raised)):
+            if not self._driver.end_pass(self._leave(raised)):
                 self._driver.advance()
                 self._driver.conclude()
             elif traceback is not None:
@@ -110,20 +145,24 @@ class Part:
             error = Error("`with part:` ended without part.backward or part.report")
         try:
             if error is None:
+                if not self._has_loss:
+                    self._report(None, None)
                 self._stack.close()
             else:
                 self._stack.__exit__(type(error), error, error.__traceback__)
         except BaseException as later:
             return later
+        finally:
+            del self._pass
         return error
 
 
 class Attempts:
     """Gives a `Part` for each slice of each attempt, until one attempt commits."""
 
-    def __init__(self, driver: Driver, job: FunctionJob) -> None:
+    def __init__(self, driver: Driver, job: Job) -> None:
         self._driver = driver
-        self._job: FunctionJob | None = job
+        self._job: Job | None = job
         self._result: Result | None = None
 
     @property

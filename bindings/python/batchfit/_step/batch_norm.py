@@ -5,31 +5,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .._errors import OneWarning
+from .._remedies.eager import running_eagerly
 
 # A slice of one has no variance, and PyTorch refuses it.
 MIN_SLICE = 2
 
-_WARNING = (
-    "BatchNorm now normalises over slices of the batch, not over all of it, so training differs "
-    "from a run with enough memory; raise min_slice, or freeze BatchNorm, to limit that"
-)
 
-
-class Aging:
-    """One for each tuner, which warns once."""
-
-    def __init__(self) -> None:
-        self._warn = OneWarning(_WARNING)
-
-    def by_slice(
-        self, layers: Sequence[_BatchNorm], index: int, slices: int
-    ) -> AbstractContextManager[None]:
-        """Goes around backward too, where checkpointing runs the forward pass again."""
-        if slices == 1 or not layers:
-            return nullcontext()
-        self._warn()
-        return _aging_by_slice(layers, index, slices)
+def aging_by_slice(
+    layers: Sequence[_BatchNorm], index: int, slices: int
+) -> AbstractContextManager[None]:
+    """Goes around backward too, where checkpointing runs the forward pass again."""
+    return _aging_by_slice(layers, index, slices) if slices > 1 and layers else nullcontext()
 
 
 @contextmanager
@@ -47,7 +33,9 @@ def _aging_by_slice(layers: Sequence[_BatchNorm], index: int, slices: int) -> It
             layer.momentum = 1 - (1 - rate) ** (1 / slices)
             if index > 0:
                 layer.num_batches_tracked = counter.clone()
-        yield
+        # A compiled model would be compiled again for each momentum.
+        with running_eagerly():
+            yield
     finally:
         for layer, momentum, counter in counted:
             layer.momentum = momentum

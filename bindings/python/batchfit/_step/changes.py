@@ -1,5 +1,7 @@
 """Noticing that the model or its optimizers are no longer those of the last call."""
 
+from collections.abc import Callable, Sequence
+
 from .. import _core
 from .._devices.memory import Devices
 from .._inventory import Inventory, Signature
@@ -18,12 +20,14 @@ class Changes:
         updater: Updater,
         parallelism: OneProcess,
         levels: Levels,
+        forgetters: Sequence[Callable[[], None]],
     ) -> None:
         self._machine = machine
         self._devices = devices
         self._updater = updater
         self._parallelism = parallelism
         self._levels = levels
+        self._forgetters = forgetters
         self._has_new_optimizers = False
         self._signature: Signature | None = None
 
@@ -38,6 +42,8 @@ class Changes:
         if self._signature is not None:
             self._machine.forget()
         self._signature = inventory.sign()
+        for forget in self._forgetters:
+            forget()
         self._updater.forget()
         self._devices.use(inventory.accelerators())
         self._machine.identify(inventory.fingerprint(), self._devices.capacity_bytes())

@@ -1,10 +1,10 @@
 """Carries out the state machine's actions. It decides nothing.
 
-The life of a call. `begin` starts it. `advance` carries actions out until a slice is due, and stops
-there. Whoever drives the call runs that slice's forward and backward inside `around_slice`, and
-tells `end_slice` how it went. When `advance` finds no more slices, `conclude` gives the result or
-raises. `run` is that loop for a job that has its own function, and attempts.py hands the same loop
-to the caller.
+The life of a call. `begin` starts it. `advance` carries actions out until the user's function is
+due, for a slice or for a trial of the check, and stops there. Whoever drives the call runs that
+pass's forward and backward inside `around_pass`, and tells `end_pass` how it went. When `advance`
+finds no more passes, `conclude` gives the result or raises. `run` is that loop for a job that has its
+own function, and attempts.py hands the same loop to the caller.
 
 All of it but `begin` happens inside `with driver`, and an exception that leaves that block abandons
 the call. Between two such blocks the call is paused, and its owner may never come back. So a paused
@@ -21,9 +21,12 @@ import torch
 
 from .. import _core
 from .._classify import classify
-from .._data.batch import Batches
+from .._data.layouts import Batches
 from .._devices.memory import Devices
 from .._errors import Error, OptionError, TornUpdate, logger, summarise
+from .._exactness.check import without_variables
+from .._exactness.finding import Doubt
+from .._exactness.passes import Pass, Work
 from .._remedies.remedies import Remedies
 from .._results import Result
 from .._update.updater import Updater
@@ -34,8 +37,9 @@ from .offers import Levels
 from .reclaim import Reclaimer
 
 _NAP_SECONDS = 0.05
-# In place of an action: the slice is open, and its outcome is still to be reported.
-_IN_SLICE = -1
+# In place of an action: a pass is open, and the action's outcome is still to be reported.
+_IN_PASS = -1
+_EXACT = {_core.EXACT: True, _core.INEXACT: False, _core.UNCHECKED: None}
 _LEFT_EARLY = "the loop over tuner.attempts was left before its end, so the step was rolled back"
 
 
@@ -47,6 +51,7 @@ class Driver:
     """
 
     _job: Job
+    current: Pass
 
     def __init__(
         self,
@@ -76,6 +81,9 @@ class Driver:
         self._watches_peak = machine.settings()["watches_peak"]
         self._has_job = self._is_busy = self._is_dirty = self._is_retry = False
         self._action = _core.FINISH
+        self._work: Work[None] | None = None
+        self._is_checking = False
+        self._counted = 0
         self.is_interrupted = False
 
     def is_running(self, job: Job) -> bool:
@@ -95,31 +103,37 @@ class Driver:
             self._action = self._machine.begin(
                 name,
                 batch.samples,
-                batch.size,
+                batch.size if len(job.batches) == 1 else max(b.size for b in job.batches),
                 job.min_slice,
                 job.evaluates,
                 across_ranks,
                 self._levels.of(job),
-                (_core.SLICING_UNCHECKED, 0),
-                False,
+                job.verdict(),
+                job.slicing is not None,
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
+        if job.slicing is not None and (job.slicing.finding or job.inventory.batch_norms):
+            self._tell_cause(job)
         self._reclaimer.begin()
         self._is_dirty = self._is_retry = False
         self._job, self._has_job = job, True
+
+    def _tell_cause(self, job: Job) -> None:
+        if job.slicing is not None and (cause := job.slicing.cause):
+            self._machine.set_cause(cause.encode(errors="replace"))
 
     def run(self) -> Result:
         job = self._job
         with self:
             while self.advance():
                 try:
-                    with self.around_slice():
-                        job.run_slice()
+                    with self.around_pass():
+                        job.run_pass(self.current)
                 except BaseException as error:
-                    self.end_slice(error)
+                    self.end_pass(error)
                 else:
-                    self.end_slice(None)
+                    self.end_pass(None)
             return self.conclude()
 
     def __enter__(self) -> None:
@@ -136,29 +150,56 @@ class Driver:
             self._bypass.__exit__(None, None, None)
 
     def advance(self) -> bool:
-        """Tells whether it has stopped at a slice, and not at the end."""
+        """Tells whether it has stopped at a pass, and not at the end."""
         action, messages = self._action, self._messages
         while True:
             if messages:
                 # A wait must be seen even where logging has not been set up.
                 log_messages(messages, logging.WARNING if action == _core.WAIT else logging.DEBUG)
-            if action == _IN_SLICE or action == _core.FINISH:
-                return action == _IN_SLICE
+            if action == _IN_PASS or action == _core.FINISH:
+                return action == _IN_PASS
             self._action = action = _ACTIONS[action](self)
 
-    def around_slice(self) -> AbstractContextManager[object]:
-        """Goes around every slice's forward and backward, in every kind of call."""
-        return self._with_remedies() if self._in_force else self._job.around_slice()
+    def around_pass(self) -> AbstractContextManager[object]:
+        """Goes around every pass's forward and backward, in every kind of call."""
+        return self._with_remedies() if self._in_force else self.current.around
 
     @contextmanager
     def _with_remedies(self) -> Iterator[None]:
-        with self._job.around_slice(), self._remedies.around_slice():
+        with self.current.around, self._remedies.around_slice():
             yield
 
-    def end_slice(self, error: BaseException | None) -> bool:
+    def end_pass(self, error: BaseException | None) -> bool:
         """Tells whether the call may still commit."""
-        self._action = action = self._close_slice() if error is None else self._fail(error)
+        del self.current
+        self._action = action = self._resume(error)
         return action != _core.ROLL_BACK or self._failures.latest is None or self._failures.may_pass
+
+    def _resume(self, error: BaseException | None) -> int:
+        """Goes on with the job's work, up to its next pass or the end of the machine's action."""
+        job, work = self._job, self._work
+        assert work is not None
+        if isinstance(error, StopIteration):
+            # A generator would turn it into another error.
+            return self._fail(error)
+        try:
+            found = next(work, None) if error is None else work.throw(error)
+        except StopIteration:
+            found = None
+        except Doubt as doubt:
+            assert job.slicing is not None
+            job.slicing.doubt(without_variables(doubt).with_traceback(None))
+            return self._machine.redo()
+        except BaseException as raised:
+            return self._fail(raised)
+        finally:
+            del error
+        if found is None:
+            return self._end_check() if self._is_checking else self._end_slice()
+        if self.is_interrupted:
+            return self._take_interruption()
+        self.current = found
+        return _IN_PASS
 
     def conclude(self) -> Result:
         job = self._job
@@ -203,12 +244,14 @@ class Driver:
     def _clean_up(self) -> None:
         job, self._has_job = self._job, False
         del self._job
+        self._work = None
         self._failures.forget()
         job.rollback.release()
         self._updater.release()
         self._updater.undoable = True
         torch.clear_autocast_cache()
-        self._batches.notice_edits(job.batch)
+        for batch in job.batches:
+            self._batches.notice_edits(batch)
         self._updater.held_interruptions.deliver()
 
     def _fail(self, error: BaseException) -> int:
@@ -227,36 +270,48 @@ class Driver:
         self._job.prepare()
         return self._machine.succeed()
 
-    def _open_slice(self) -> int:
+    def _start(self, is_check: bool) -> int:
         job = self._job
         job.first, job.count, job.index, job.slices = self._machine.slice()
-        self._is_dirty = True
+        self._is_dirty, self._is_checking = True, is_check
         if self.is_interrupted:
             return self._take_interruption()
         try:
             if job.index == 0 or self._is_retry:
                 self._begin_attempt()
-            job.open_slice()
+            self._work = job.check() if is_check else job.work()
         except BaseException as error:
             return self._fail(error)
-        return _IN_SLICE if job.has_samples else self._close_slice()
+        return self._resume(None)
+
+    def _check(self) -> int:
+        self._counted = self._job.batch.samples
+        return self._start(is_check=True)
+
+    def _run_slice(self) -> int:
+        return self._start(is_check=False)
 
     def _begin_attempt(self) -> None:
         is_retry, self._is_retry = self._is_retry, False
-        self._in_force, guard, _ = self._machine.attempt()
+        self._in_force, guard, exactness = self._machine.attempt()
+        self._job.is_exact = _EXACT[exactness]
         self._updater.begin_attempt(self._in_force, guard)
         if is_retry:
-            self._job.batch.refuse_edited()
+            for batch in self._job.batches:
+                batch.refuse_edited()
         self._remedies.begin_attempt(self._in_force, self._job.updates)
         if self._watches_peak:
             self._devices.watch_peak()
 
-    def _close_slice(self) -> int:
+    def _end_check(self) -> int:
         job = self._job
-        try:
-            job.close_slice()
-        except BaseException as error:
-            return self._fail(error)
+        self._tell_cause(job)
+        samples, size = job.batch.samples, max(batch.size for batch in job.batches)
+        recount = () if samples == self._counted else (samples, size)
+        return self._machine.report_verdict(job.verdict(), *recount)
+
+    def _end_slice(self) -> int:
+        job = self._job
         self._is_dirty = not job.evaluates
         return self._machine.succeed(job.index == job.slices - 1 and self._devices.have_flushed())
 
@@ -278,6 +333,10 @@ class Driver:
 
     def _restore(self) -> None:
         rollback = self._job.rollback
+        work, self._work = self._work, None
+        if work is not None:
+            work.close()
+        vars(self).pop("current", None)
         self._job.drop_attempt()
         self._remedies.drop_attempt()
         rollback.settle()
@@ -322,7 +381,8 @@ _ACTIONS = {
     _core.SURVEY: Driver._measure,
     _core.MEASURE: Driver._measure,
     _core.PREPARE: Driver._prepare,
-    _core.RUN_SLICE: Driver._open_slice,
+    _core.CHECK: Driver._check,
+    _core.RUN_SLICE: Driver._run_slice,
     _core.AGREE: Driver._agree,
     _core.UPDATE: Driver._update,
     _core.ROLL_BACK: Driver._roll_back,

@@ -1,84 +1,180 @@
 """Calls without gradients. A slice that has run is kept, and a fault repeats only its own."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from .. import _core
 from .._data.batch import Batch
-from .._data.loss import UNNAMED, BatchLoss, terms_of
+from .._data.layouts import MAX_FIELDS
+from .._data.loss import WHOLLY, BatchLoss, Hints, Shares, Terms, weigh
 from .._data.outputs import Device, Outputs
-from .._errors import Error
+from .._exactness.check import is_of_cutting, without_variables
+from .._exactness.figures import measure
+from .._exactness.finding import Doubt, Finding, Program
+from .._exactness.passes import Pass, Work
+from .._exactness.stage import Outcome, Span, entering
+from .._exactness.two_passes import Totals, TwoPasses
+from .._exactness.vigil import are_alike
+from .._exactness.watch import Substitute, Watch
+from .._exactness.weights import FOUND, SUMMED
 from .._inventory import Inventory
+from .._remedies.eager import running_eagerly
 from .._rollback.rollback import Rollback
-from .batch_norm import Aging
-from .jobs import FunctionJob
+from .batch_norm import aging_by_slice
+from .jobs import Job
+from .slicing import Slicing
 
 
-class MapJob(FunctionJob):
+class _Kept(NamedTuple):
+    span: Span
+    terms: Terms
+    shares: Shares
+    outcome: Outcome | None
+
+
+def _is_time_major(module: nn.Module) -> bool:
+    return isinstance(module, (nn.RNNBase, nn.MultiheadAttention)) and not module.batch_first
+
+
+class MapJob(Job):
+    """It is checked if it may report a loss, or if its batch may be laid out another way."""
+
     evaluates = True
     runs_backward = False
+    slicing: Slicing
 
     def __init__(
         self,
         inventory: Inventory,
         batch: Batch,
         rollback: Rollback,
-        aging: Aging,
-        loss: BatchLoss,
+        slicing: Slicing,
+        hints: Hints | None,
         device: Device,
+        pad_value: float | None,
     ) -> None:
         super().__init__(inventory, batch, rollback)
-        self._aging = aging
-        self._loss = loss
-        self._outputs = Outputs(device)
-        self._shares: dict[str, float] = {}
-        # By slice: its terms, their shares and its share of the samples.
-        self._losses: dict[int, tuple[Mapping[str, Any], dict[str, float], float]] = {}
+        self.slicing = slicing
+        self._loss = BatchLoss(hints or Hints())
+        self._pad_value = pad_value
+        self._outputs = Outputs(device, pad_value, batch.is_plain)
+        self._kept: list[_Kept] = []
+        self._may_check = slicing.wants_check
+        is_in_doubt = not batch.is_plain or batch.longest_list > MAX_FIELDS
+        self._has_reason = hints is not None or is_in_doubt or slicing.finding is not None
+        slicing.wants_check &= self._has_reason
 
-    def open_slice(self) -> None:
-        self._outputs.drop_from(self.index)
-        self._losses.pop(self.index, None)
-        self.batch.refuse_edited(shared_only=True)
+    def unpack(self, returned: Any) -> tuple[Terms, Any]:
+        return {}, returned
+
+    def _describe(self) -> Program:
+        function = getattr(self, "function", None)
+        hints = self._loss.hints
+        return Program(
+            self.inventory, self.rollback, hints, (), True, False, self._pad_value, function
+        )
+
+    def check(self) -> Work[None]:
+        if self._has_reason or any(map(_is_time_major, self.inventory.modules)):
+            self.slicing.wants_check = True
+            yield from self.slicing.run_check(self.batches, self.min_slice, self._describe)
+
+    def _make_pass(self, span: Span, take: Any, watch: Watch | None, is_trial: bool) -> Pass:
+        contexts: list[Any] = [torch.no_grad()]
+        if self.slices > 1 and not is_trial:
+            contexts.append(aging_by_slice(self.inventory.batch_norms, self.index, self.slices))
+        if watch is not None:
+            assert self.slicing.finding is not None
+            contexts += [running_eagerly()] * self.slicing.finding.runs_eagerly + [watch]
         # A slice of a tensor that has a graph, or what `split` makes of it, must get none.
-        with torch.set_grad_enabled(False):
-            self._data = self.batch.cut(self.first, self.count)
-        whole = None if self.slices == 1 else self.batch.whole
-        self._shares = self._loss.shares_of(self._data, whole)
+        with torch.no_grad():
+            data = (self.batch.copying() if watch else self.batch).cut(*span)
+        around = contexts[0] if len(contexts) == 1 else entering(contexts)
+        return Pass(data, *span, self.index, self.slices, take, around, is_trial=is_trial)
 
-    def around_slice(self) -> AbstractContextManager[object]:
-        return torch.no_grad() if self.slices == 1 else self._aging_without_gradients()
+    def _find_shares(self, finding: Finding | None) -> Shares:
+        batch, share = self.batch, self.count / self.batch.samples
+        if (
+            finding is not None
+            and finding.is_exact
+            and finding.method in (FOUND, SUMMED, TwoPasses())
+        ):
+            return WHOLLY if finding.method == SUMMED else Shares({}, share)
+        if finding is not None and finding.is_nearer_a_sum and not self._loss.has_hints:
+            return WHOLLY
+        data = batch.cut(self.first, self.count) if self._loss.has_hints else None
+        return self._loss.shares_of(data, None if self.slices == 1 else batch.whole, share)
 
-    @contextmanager
-    def _aging_without_gradients(self) -> Iterator[None]:
-        layers = self.inventory.batch_norms
-        with torch.no_grad(), self._aging.by_slice(layers, self.index, self.slices):
-            yield
+    def _watch(self, finding: Finding, substitute: Substitute | None) -> Watch:
+        return Watch(finding.sites, finding.paths, substitute, is_trial=False)
 
-    def run_slice(self) -> None:
-        self.report(None, self.function(self.take_data()))
+    def work(self) -> Work[None]:
+        self._outputs.drop_from(self.index)
+        del self._kept[self.index :]
+        self.batch.refuse_edited(shared_only=True)
+        finding = self.slicing.finding if self.slices > 1 else None
+        has_totals = finding is not None and finding.is_exact and finding.method == TwoPasses()
+        watch = self._watch(finding, None) if finding and has_totals else None
+        span, shares = (self.first, self.count), self._find_shares(finding)
 
-    def share(self) -> float:
-        return self._loss.share_of(UNNAMED, self._shares, self.count / self.batch.samples)
+        def take(terms: Terms, outputs: Any) -> None:
+            outcome = None
+            if watch is not None:
+                watch.stop()
+                outcome = Outcome(watch, measure(watch.readings, self.count, None), {})
+            self._kept.append(_Kept(span, terms, shares, outcome))
+            self._outputs.put(self.index, self.count, outputs, self.slices == 1)
 
-    def accept(self, returned: Any) -> None:
-        raise Error("mode='map' computes no gradients; give outputs or a loss to part.report")
+        try:
+            yield self._make_pass(span, take, watch, is_trial=False)
+        except Exception as error:
+            is_unchecked = self._may_check and self.slicing.check is None
+            if not (is_unchecked and self.first == 0 and self.slices > 1 and is_of_cutting(error)):
+                raise
+            self._has_reason = True
+            raise Doubt("a slice has failed", [span], error=without_variables(error)) from None
+        if self.index == self.slices - 1:
+            yield from self._finish(finding if has_totals else None)
 
-    def report(self, loss: Any, outputs: Any) -> None:
-        if loss is not None:
-            self._losses[self.index] = terms_of(loss), self._shares, self.count / self.batch.samples
-        self._outputs.put(self.index, self.count, outputs, self.slices == 1)
-
-    def close_slice(self) -> None:
-        if len(self._outputs.counts) == self.index:
-            self.report(None, None)
-        if self.index < self.slices - 1:
-            return
+    def _finish(self, finding: Finding | None) -> Work[None]:
         self.result.outputs = self._outputs.join()
         self.result.slices = tuple(self._outputs.counts)
-        if self._losses:
-            self._loss.restart()
-            for each in self._losses.values():
-                self._loss.add(*each)
-            self.result.loss, self.result.losses = self._loss.total()
+        if not self.is_exact:
+            self.result.exact = self.slicing.settle(self.is_exact, self.rollback, False)
+        self._loss.restart()
+        outcomes = [kept.outcome for kept in self._kept if kept.outcome is not None]
+        if finding is not None and len(outcomes) == len(self._kept):
+            if (yield from self._take_whole_loss(finding, outcomes)):
+                self._kept = []
+        for kept in self._kept:
+            if kept.terms:
+                self._loss.add(kept.terms, kept.shares, self.slices > 1)
+        self.result.loss, self.result.losses = self._loss.total()
+
+    def _take_whole_loss(self, finding: Finding, outcomes: list[Outcome]) -> Work[bool]:
+        """One slice runs again with the whole batch's totals, unless a mean over samples will do."""
+        paths = {path for each in outcomes for path, is_in in each.watch.paths.items() if not is_in}
+        if not paths <= finding.paths:
+            finding.paths |= paths
+            finding.slicing, finding.due_step = _core.SLICING_UNKNOWN, 0
+        spans = [kept.span for kept in self._kept]
+        if finding.is_plain_mean and are_alike([each.figures for each in outcomes], spans):
+            return False
+        index = max(range(len(outcomes)), key=lambda at: (len(outcomes[at].figures), at))
+
+        def take(terms: Terms, _outputs: Any) -> None:
+            watch.stop()
+            self._loss.add(weigh(terms, WHOLLY, True), WHOLLY, True)
+
+        try:
+            totals = Totals(finding.sites, outcomes, None)
+            watch = self._watch(finding, partial(totals.substitute, index, 1.0))
+            with self.rollback.aside(self.inventory):
+                yield self._make_pass(spans[index], take, watch, is_trial=True)
+        except Doubt:
+            self.result.exact = False
+            return False
+        return True

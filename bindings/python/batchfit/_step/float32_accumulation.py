@@ -44,6 +44,10 @@ class Float32Accumulation:
         self._chunk = 0
         self._reached: set[int] = set()
 
+    @property
+    def sums(self) -> list[torch.Tensor]:
+        return [total for _, total in self._sums]
+
     def begin(self, parameters: Sequence[torch.Tensor], slices: int) -> None:
         """Without the remedy offload_accumulation, no room for the sums is a fault."""
         if slices <= MAX_NARROW_SLICES:

@@ -1,53 +1,86 @@
-"""What each kind of call does in a slice, an update and a rollback."""
+"""What each kind of call does in a check, a slice, an update and a rollback."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
+import torch
+
+from .. import _core
 from .._data.batch import Batch
+from .._data.loss import Terms, unpack
+from .._exactness.passes import Pass, Work
 from .._inventory import Inventory
 from .._parallel.one_process import ALONE, Alone
 from .._results import Result
 from .._rollback.rollback import Rollback
 from .._update.updater import Updater
 from . import batch_norm
+from .slicing import Slicing
 
 UNCHANGED = nullcontext()
 
 
 class Job:
-    """One call's work. The driver sets `first`, `count`, `index` and `slices` for each slice, and
-    calls `open_slice`, then `run_slice` inside `around_slice`, then `close_slice`."""
+    """One call's work. For each slice the driver sets `first`, `count`, `index` and `slices`, and
+    makes the passes that `work` yields.
+
+    Attributes:
+        is_exact: Whether the machine holds the running attempt for exact. None if it is unchecked.
+    """
 
     evaluates = False
     updates = False
     runs_backward = True
     has_samples = True
-    """Without any, there is no forward or backward between opening a slice and closing it."""
     sharing: Alone = ALONE
+    slicing: Slicing | None = None
+    function: Callable[..., Any]
 
     def __init__(self, inventory: Inventory, batch: Batch, rollback: Rollback) -> None:
         self.inventory = inventory
-        self.batch = batch
+        self.batches = [batch]
         self.rollback = rollback
         self.result = Result()
         self.first = self.count = self.index = self.slices = 0
+        self.is_exact: bool | None = True
         self.min_slice = batch_norm.MIN_SLICE if inventory.batch_norms else 1
+
+    @property
+    def batch(self) -> Batch:
+        """Of several, the machine plans for the one with the most samples."""
+        batches = self.batches
+        return batches[0] if len(batches) == 1 else max(batches, key=lambda batch: batch.samples)
 
     def prepare(self) -> None:
         self.rollback.save(self.inventory)
 
-    def open_slice(self) -> None:
-        pass
+    def verdict(self) -> tuple[int, int]:
+        return (_core.SLICING_UNCHECKED, 0) if self.slicing is None else self.slicing.verdict()
 
-    def around_slice(self) -> AbstractContextManager[object]:
-        return UNCHANGED
+    def check(self) -> Work[None]:
+        yield from ()
 
-    def run_slice(self) -> None:
-        pass
+    def work(self) -> Work[None]:
+        yield from ()
 
-    def close_slice(self) -> None:
-        pass
+    def run_pass(self, current: Pass) -> None:
+        # In two statements, so that backward runs with the slice and the raw outputs let go of.
+        objective = current.take(*self.unpack(self.function(current.take_data())))
+        self.backward(objective, current)
+
+    def unpack(self, returned: Any) -> tuple[Terms, Any]:
+        return unpack(returned)
+
+    def scale(self, objective: torch.Tensor) -> torch.Tensor:
+        return objective
+
+    def backward(self, objective: torch.Tensor | None, current: Pass) -> None:
+        if objective is not None:
+            self.scale(objective).backward(retain_graph=current.retains_graph)
+
+    def excuse_loss(self, has_loss: bool) -> None:
+        """The caller has differentiated this pass itself, or has no loss for it."""
 
     def update(self) -> None:
         pass
@@ -60,34 +93,6 @@ class Job:
 
     def skip(self) -> None:
         """In place of `commit`, if the policy skips the batch."""
-
-
-class FunctionJob(Job):
-    """Gives each slice to a function. A caller who drives the call from outside takes the place of
-    `run_slice`, with `take_data` and then `accept` or `report`."""
-
-    function: Callable[..., Any]
-    _data: Any = None
-
-    def take_data(self) -> Any:
-        """The job lets go of the slice, so that a copy is freed as soon as it has been used."""
-        data, self._data = self._data, None
-        return data
-
-    def share(self) -> float:
-        """The factor on this slice's loss."""
-        raise NotImplementedError
-
-    def accept(self, returned: Any) -> None:
-        """Takes what the function returned."""
-        raise NotImplementedError
-
-    def report(self, loss: Any, outputs: Any) -> None:
-        """Takes a loss, or None, that needs no backward."""
-        raise NotImplementedError
-
-    def drop_attempt(self) -> None:
-        self._data = None
 
 
 class UpdateJob(Job):
@@ -103,10 +108,12 @@ class UpdateJob(Job):
         self._updater = updater
         self.sharing = sharing
 
-    def close_slice(self) -> None:
-        self.sharing.prepare({})
+    def work(self) -> Work[None]:
+        self.sharing.prepare({}, self._updater.is_pending_exact)
+        yield from ()
 
     def update(self) -> None:
+        self.result.exact = self._updater.is_pending_exact
         self.sharing.sum_pending(self.result)
         self._updater.guard_update(self.inventory, self.sharing.needs_snapshot)
         if self._updater.edits_gradients:
@@ -120,4 +127,4 @@ class UpdateJob(Job):
 
     def skip(self) -> None:
         self.inventory.clear_gradients()
-        self._updater.has_pending = False
+        self._updater.note_pending(None)

@@ -10,8 +10,9 @@ from .. import _core
 from .._errors import Error, OneWarning, logger
 from .._inventory import Inventory, parameters_of
 from .._remedies.remedies import Remedies
-from .._results import Result
+from .._results import Result, worst_of
 from .._rollback.gradients import clip_gradients
+from .._rollback.optimizers import OptimizerParts
 from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
 from .need import Needs, can_reserve, estimate_need
@@ -47,6 +48,7 @@ class Updater:
         self.overflows = 0
         self.has_pending = False
         """Whether `tuner.backward` has left gradients for a later update."""
+        self.is_pending_exact: bool | None = True
         self.is_stepping = False
         self.held_interruptions = HeldInterruptions()
         self._snapshot: Snapshot | None = None
@@ -70,6 +72,16 @@ class Updater:
         if levels != self._levels:
             self._levels, self._needs = levels, None
 
+    def refuse_accumulating(self, inventory: Inventory) -> None:
+        """accelerate's optimizer passes over updates there, and the step would lose its gradient."""
+        for optimizer in inventory.optimizers:
+            state = vars(optimizer).get("gradient_state")
+            if state is not None and not state.sync_gradients:
+                raise Error(
+                    "this step is inside accelerator.accumulate, which holds its update back; "
+                    "remove that and gradient_accumulation_steps, and pass the whole batch"
+                )
+
     def refuse_pending(self, inventory: Inventory) -> None:
         if self.has_pending and any(
             p.grad is not None and p.grad.any() for p in inventory.parameters
@@ -78,7 +90,12 @@ class Updater:
                 "gradients from tuner.backward are pending, and a step would discard them; apply "
                 "them with tuner.update(), or drop them with model.zero_grad()"
             )
-        self.has_pending = False
+        self.note_pending(None)
+
+    def note_pending(self, result: Result | None) -> None:
+        """With the result of a backward, or None once its gradients are gone."""
+        self.has_pending = result is not None
+        self.is_pending_exact = result is None or worst_of([self.is_pending_exact, result.exact])
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
@@ -116,8 +133,7 @@ class Updater:
             self._take_snapshot(inventory)
 
     def _take_snapshot(self, inventory: Inventory) -> None:
-        groups = [group for optimizer in inventory.optimizers for group in optimizer.param_groups]
-        states = [optimizer.state for optimizer in inventory.optimizers]
+        parts = OptimizerParts(inventory.optimizers)
         if self.before_update is None:
             changed = [p for p in inventory.optimized if p.grad is not None]
         else:  # The callback can give any parameter a gradient.
@@ -125,9 +141,7 @@ class Updater:
         scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
         snapshot = self._spare or Snapshot()
         try:
-            snapshot.save(
-                [*changed, *states, *groups, *scales], shallow=[group["params"] for group in groups]
-            )
+            snapshot.save([*changed, *parts.contents, *scales], shallow=parts.containers)
             self._snapshot = snapshot
         except NoRoom as error:
             self._warn_of_no_room(error)

@@ -22,8 +22,8 @@ class BatchFit(Callback):
     """Makes a trainer's steps survive running out of memory, at the same batch size.
 
     Args:
-        weight: What the loss is a mean over, if not samples: a function that counts it in a slice.
-        reduction: "sum" if the loss is a sum over samples.
+        weight: A hint: a function that counts what the loss is a mean over in a slice.
+        reduction: A hint too: "sum" if the loss is a sum over samples.
         split: `split(batch, first, count)` cuts a batch that the usual rule cannot.
         samples: Counts a batch's samples, if the batch does not show them.
         size: Gives a number that grows with the memory that a batch's samples need.

@@ -17,10 +17,12 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
             returned = steps.run(step, part.batch, *arguments)
             if step != "predict_step" and (loss := loss_in(returned)) is not None:
                 current.set_loss(loss)
-        part.report(outputs={step: returned})
+        part.report(current.loss, {step: returned})
 
     with steps.call(keeps_slices=True):
         cutting = steps.settings.cutting(batch)
+        if step != "predict_step":
+            cutting.update(weight=steps.settings.weight, reduction=steps.settings.reduction)
         attempts = steps.tuner.attempts(batch, mode="map", output_device=None, name=step, **cutting)
         for part in attempts:
             with part:
@@ -28,6 +30,7 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
         result = attempts.result
         if result.skipped:
             steps.undo()
+        steps.take_loss(result.loss)
     if result.skipped and steps.trainer.world_size > 1:
         raise GaveUp(
             f"{step} fits in no slice, and one rank cannot skip it: the others would wait for "

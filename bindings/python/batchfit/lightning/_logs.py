@@ -92,7 +92,12 @@ class Merger:
         if all(size is not None for size in sizes) and not self._is_fixed(sizes, slices):
             options["batch_size"] = sum(sizes)
             weights = [float(size) for size in sizes]
-        return replace(first, value=self._value(slices, entries, weights), options=options)
+        pairs = zip(slices, entries, strict=True)
+        is_loss = any(e.is_loss for e in entries) and all(
+            e.is_loss or not s.weight for s, e in pairs
+        )
+        value = merge_losses(slices, self._is_sum) if is_loss else self._value(entries, weights)
+        return replace(first, value=value, options=options, is_loss=is_loss)
 
     def _is_fixed(self, sizes: list[Any], slices: Sequence[Slice]) -> bool:
         """Whether batch_size= is a setting, and not something counted in the slice."""
@@ -101,17 +106,12 @@ class Merger:
             return False
         return len(counts) > 1 or sizes[0] in (1, self._largest_batch)
 
-    def _value(
-        self, slices: Sequence[Slice], entries: Sequence[Entry], weights: Sequence[float]
-    ) -> Any:
+    def _value(self, entries: Sequence[Entry], weights: Sequence[float]) -> Any:
         first, values = entries[0], [entry.value for entry in entries]
         if first.source is not None and all(entry.source == first.source for entry in entries):
             return self._metrics.value_of(first.source)
         if first.metric is not None and not all(isinstance(v, torch.Tensor) for v in values):
             return values[-1]
-        pairs = zip(slices, entries, strict=True)
-        if any(e.is_loss for e in entries) and all(e.is_loss or not s.weight for s, e in pairs):
-            return merge_losses(slices, self._is_sum)
         reduce_fx = first.options.get("reduce_fx", "mean")
         reduction = getattr(reduce_fx, "__name__", str(reduce_fx)).lower()
         if reduction == "sum":

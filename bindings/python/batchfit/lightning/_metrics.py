@@ -7,6 +7,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -34,6 +35,13 @@ def _is_plain(metric: Metric) -> bool:
     """Wrappers have a forward of their own, or state in other metrics."""
     wraps = any(isinstance(part, Metric) and part is not metric for part in metric.modules())
     return type(metric).forward is Metric.forward and not wraps
+
+
+def find_metrics(module: torch.nn.Module) -> list[Metric]:
+    """Also those that it keeps in a plain dict."""
+    tables = [value for value in vars(module).values() if type(value) is dict]
+    parts = [*module.modules(), *(each for table in tables for each in islice(table.values(), 256))]
+    return list({id(part): part for part in parts if isinstance(part, Metric)}.values())
 
 
 class BatchMetrics:

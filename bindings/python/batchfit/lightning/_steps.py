@@ -10,10 +10,9 @@ import torch
 from torchmetrics import Metric
 
 from .. import Part, Tuner
-from ..integration import replacing
-from ._attributes import SavedAttributes
+from ..integration import SavedModules, replacing
 from ._logs import Entry, Merger, Slice, merge_losses
-from ._metrics import BatchMetrics
+from ._metrics import BatchMetrics, find_metrics
 from ._refusals import refuse, refusing
 
 Split = Callable[[Any, int, int], Any]
@@ -62,10 +61,11 @@ class Steps:
         self.settings = settings
         self._log_options = list(inspect.signature(module.log).parameters)[2:]
         self._hold = torch.compiler.disable(self._hold_log)
-        self._before_call = SavedAttributes()
-        self._before_slice = SavedAttributes()
+        self._before_call = SavedModules()
+        self._before_slice = SavedModules()
         self._largest_batches: dict[str, int] = {}
         self._keeps_slices = False
+        self._watched: list[Metric] = []
         self._forget()
 
     def _forget(self) -> None:
@@ -82,7 +82,9 @@ class Steps:
         """Goes around one call of the tuner, and logs what it committed."""
         self._forget()
         self._keeps_slices = keeps_slices
-        self._before_call.save(self.module)
+        self._watched = find_metrics(self.module)
+        if keeps_slices:
+            self._before_call.save([self.module])
         try:
             yield
         except BaseException:
@@ -112,7 +114,7 @@ class Steps:
                 stack.enter_context(replacing(owner, log=self._hold))
             if self.trainer.world_size > 1:
                 stack.enter_context(replacing(self.trainer.strategy, **_COLLECTIVES))
-                for metric in self._before_call.metrics.values():
+                for metric in self._watched:
                     if metric.dist_sync_on_step:
                         refuse("dist_sync_on_step", "a retry on one rank would hang the others")
                     stack.enter_context(replacing(metric, dist_sync_fn=_METRIC_SYNC))
@@ -121,12 +123,16 @@ class Steps:
     @contextmanager
     def slice(self, step: str, part: Part) -> Iterator[Slice]:
         first, count, slices = part.first, part.count, part.slices
+        if part.is_trial:
+            with self.held([]):
+                yield Slice(first, count, count)
+            return
         if self._keeps_slices:
             self._mark_slice(first)
         weigh = self.settings.weight if slices > 1 and step != "predict_step" else None
         current = Slice(first, count, count if weigh is None else float(weigh(part.batch)))
         self.slices.append(current)
-        watched = self._before_call.metrics.values() if slices > 1 else ()
+        watched = self._watched if slices > 1 else ()
         with self.held(current.entries), self._metrics.watching_slice(watched):
             yield current
         if part.index == slices - 1:
@@ -135,14 +141,14 @@ class Steps:
     def _mark_slice(self, first: int) -> None:
         is_retry = bool(self.slices) and self.slices[-1].first == first
         if is_retry and first == 0:
-            self.undo()
+            self._forget()
         elif is_retry:
             self.slices.pop()
             self._before_slice.restore()
             self._metrics.twins = self._twins_before_slice.copy()
         elif first > 0:
             self._twins_before_slice = self._metrics.twins.copy()
-            self._before_slice.save(self.module, self._metrics.twins.values())
+            self._before_slice.save(self._metrics.twins.values())
 
     def _merge(self, step: str, samples: int) -> None:
         largest = self._largest_batches[step] = max(samples, self._largest_batches.get(step, 0))
@@ -153,6 +159,13 @@ class Steps:
             return
         with self._inside(step):
             self._entries = Merger(is_sum, self._metrics, largest).merge(self.slices)
+
+    def take_loss(self, loss: torch.Tensor | None) -> None:
+        """The tuner knows the slices' weights, and so the whole batch's loss."""
+        if loss is not None and self.loss is not None and len(self.slices) > 1:
+            self.loss = loss
+            for entry in self._entries:
+                entry.value = loss if entry.is_loss else entry.value
 
     @contextmanager
     def _inside(self, hook: str) -> Iterator[None]:

@@ -44,7 +44,7 @@ class Training:
         self._kept_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._loss: torch.Tensor | None = None
         self._outputs: dict[str, Any] | None = None
-        self._has_run_after_backward = False
+        self._has_run_after_backward = self._has_tried = False
 
     def run(self, optimizer: Any, batch_idx: int, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Stands in for the loop's method, and gives the outputs of on_train_batch_end."""
@@ -99,9 +99,15 @@ class Training:
         with self._steps.call():
             attempts = self._steps.tuner.attempts(batch, mode=mode, **self._arguments_for(batch))
             for part in attempts:
+                self._has_tried = False
                 with part:
                     self._run_slice(part)
-        result = attempts.result
+                    self._has_tried = part.is_trial
+            result = attempts.result
+            if result.own_losses and (loss := result.own_losses[0]) is not None:
+                self._steps.take_loss(loss * self._count_divisor())
+        if self._steps.loss is not None:
+            self._loss = self._steps.loss / self._trainer.accumulate_grad_batches
         if result.skipped or self._loss is None:
             self._loss, self._outputs = None, {}
         else:
@@ -115,26 +121,32 @@ class Training:
 
     @torch.enable_grad()
     def _run_slice(self, part: Part) -> None:
-        steps, trainer = self._steps, self._trainer
-        window = trainer.accumulate_grad_batches
+        steps, window = self._steps, self._trainer.accumulate_grad_batches
         with steps.slice(_STEP, part) as current:
             loss, others = _unpack(steps.run(_STEP, part.batch, *self._arguments))
-            if loss is not None:
+            if loss is None:
+                part.report(outputs={_STEP: {}})
+                self._before_backward(part, None)
+            else:
                 current.set_loss(loss)
-                loss = loss / window
-            self._check_missing_losses()
-            if self._opens_window and current.first == 0:
-                self._zero_gradients()
-            if loss is not None:
-                trainer.precision_plugin.pre_backward(loss, steps.module)
+                loss, ranks = loss / window, self._count_divisor() // window
+                before = partial(self._before_backward, part, loss)
+                part.backward((loss / ranks if ranks > 1 else loss, {_STEP: others}), before)
         self._loss = None if steps.loss is None else steps.loss / window
-        if loss is None:
-            part.report(outputs={_STEP: {}})
+
+    def _count_divisor(self) -> int:
+        """Of the module's loss. The tuner adds up the ranks' sums, where Lightning takes the mean."""
+        ranks = self._trainer.world_size if self._steps.settings.reduction == "sum" else 1
+        return int(self._trainer.accumulate_grad_batches * ranks)
+
+    def _before_backward(self, part: Part, loss: torch.Tensor | None) -> None:
+        if part.is_trial:
             return
-        if steps.settings.reduction == "sum" and trainer.world_size > 1:
-            # The tuner adds up the ranks' sums, of which Lightning takes the mean.
-            loss = loss / trainer.world_size
-        part.backward((loss, {_STEP: others}))
+        self._check_missing_losses()
+        if self._opens_window and part.first == 0:
+            self._zero_gradients()
+        if loss is not None:
+            self._trainer.precision_plugin.pre_backward(loss, self._steps.module)
 
     def _check_missing_losses(self) -> None:
         slices = self._steps.slices
@@ -204,7 +216,10 @@ class Training:
         self._keep_gradients()
 
     def roll_back(self) -> None:
-        self._kept_gradients, self._has_run_after_backward = [], False
+        """The old gradients make room after a fault, but not after a trial that went well."""
+        self._has_run_after_backward = False
+        if not self._has_tried:
+            self._kept_gradients = []
 
     def _verify(self, batch: Any) -> None:
         steps = self._steps

@@ -25,30 +25,22 @@ def _mark_lists(inputs: Any) -> Any:
     return marked
 
 
-def _count_bytes(value: Any, levels: int = 4) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)) and levels > 0:
-        return sum(_count_bytes(child, levels - 1) for child in value)
-    return value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
-
-
 class MicroBatch:
-    """One that cannot be cut counts as one sample, and `obstacle` says why."""
+    """One that the tuner cannot read counts as one sample, and `obstacle` says why.
+
+    Attributes:
+        marked: What to give the tuner.
+    """
 
     def __init__(self, inputs: Any) -> None:
-        self.inputs = inputs
+        self.marked = _mark_lists(inputs)
         self.obstacle: str | None = None
         try:
-            self._cutter = Cutter(_mark_lists(inputs))
-            self.samples, self.size = self._cutter.samples, self._cutter.size
+            Cutter(self.marked)
         except BatchError as error:
             self.obstacle = str(error).partition(";")[0]
-            self.samples, self.size = 1, _count_bytes(inputs)
+            self.marked = PerSample([inputs])
 
-    def cut(self, first: int, count: int) -> Any:
-        """The tuner gives what a `split` returns new containers, so `inputs` is never popped."""
-        return self._cutter.cut(first, count) if self.obstacle is None else self.inputs
-
-    def copy(self, first: int, count: int) -> Any:
-        return self._cutter.cut(first, count, copy=True)
+    def unmark(self, data: Any) -> Any:
+        """Gives the inputs in a slice of it."""
+        return data if self.obstacle is None else data[0]

@@ -13,15 +13,13 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import BatchError, Interrupted, Tuner
+from .. import BatchError, Interrupted, Result, Tuner
 from ..integration import replacing
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
 from ._events import Events
 from ._micro_batch import MicroBatch
-from ._prediction import Prediction
-from ._probe import LossFn
-from ._weights import Losses, Weights
+from ._prediction import predict_in_slices
 from ._window import Window
 
 if TYPE_CHECKING:
@@ -61,7 +59,6 @@ class TrainerMixin(_Base):
         self.__gradients: list[tuple[nn.Parameter, torch.Tensor]] = []
         self.__grad_norm: Any = None
         self.__is_stepping = False
-        self.__losses = Losses()
         self.__last_step = LastStep()
         self.__has_met_obstacle = False
         self.__on_roll_back = options.pop("on_roll_back", None)
@@ -79,7 +76,7 @@ class TrainerMixin(_Base):
 
     def slice_share(self, inputs: Any, whole: Any) -> float | None:
         """The factor on the loss of `inputs`, a slice of the micro-batch `whole`, such that the
-        slices add up to its loss. An override is trusted. None has it measured."""
+        slices add up to its loss. batchfit checks an override, and needs none."""
         return None
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -93,7 +90,7 @@ class TrainerMixin(_Base):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         if folder:
             load_tuner(self.tuner, folder, self.args)
-        self.__losses, self.__last_step = Losses(), LastStep()
+        self.__last_step = LastStep()
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def get_batch_samples(
@@ -115,13 +112,11 @@ class TrainerMixin(_Base):
         # Dropout and BatchNorm must be in this mode when the tuner looks at them.
         model.train()
         train = partial(self.__train, model, num_items_in_batch)
-        is_stock = super().training_step.__func__ is transformers.Trainer.training_step  # type: ignore[attr-defined]
-        loss_fn = partial(self.__compute_loss, model) if is_stock else None
-        weights = [self.__weigh("train", i, model, loss_fn, num_items_in_batch) for i in waiting]
-        window = Window(weights, train, self.accelerator)
-        if not self.__step(window):
+        window = Window(list(map(self.__read, waiting)), train, self.accelerator)
+        result = self.__step(window, self.__hints(num_items_in_batch))
+        if result.skipped:
             return self.__add_up([torch.tensor(math.nan, device=self.args.device)] * len(waiting))
-        return self.__add_up([window.losses[index] for index in range(len(waiting))])
+        return self.__add_up(list(result.own_losses))
 
     def prediction_step(
         self,
@@ -140,13 +135,10 @@ class TrainerMixin(_Base):
                 return stock(model, part, prediction_loss_only, ignore_keys, **keywords)
 
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
-            loss_fn = partial(self.__compute_loss_beside_generation, model)
-            weights = self.__weigh("generate", inputs, model, loss_fn, None)
-            pad = getattr(self, "_pad_tensors_to_max_len", None)
-            return Prediction(weights, "labels" in inputs, predict, pad).run(self.tuner)
-        loss_fn = partial(self.__compute_loss, model)
-        weights = self.__weigh("eval", inputs, model, loss_fn, items)
-        return Prediction(weights, self.__has_loss(inputs), predict, None).run(self.tuner)
+            arguments = {**self.__hints(None), "name": "generate", "pad_value": self.__find_pad()}
+        else:
+            arguments = self.__hints(items)
+        return predict_in_slices(self.tuner, self.__read(inputs), predict, **arguments)
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         return self.__grad_norm
@@ -177,44 +169,39 @@ class TrainerMixin(_Base):
         refusals = dict.fromkeys(_COLLECTIVES, _refusals.refuse_collective)
         return replacing(self.accelerator, **refusals)
 
-    def __weigh(
-        self, job: str, inputs: Any, model: nn.Module, loss_fn: LossFn | None, items: Any
-    ) -> Weights:
+    def __read(self, inputs: Any) -> MicroBatch:
         batch = MicroBatch(inputs)
         if batch.obstacle is not None and not self.__has_met_obstacle:
             self.__has_met_obstacle = True
             logger.warning("a micro-batch cannot be cut if it does not fit: %s", batch.obstacle)
-        rules = self.__losses.rules_for(job, inputs, items)
-        return Weights(batch, model, loss_fn, items, rules, self.slice_share)
+        return batch
+
+    def __hints(self, items: Any) -> dict[str, Any]:
+        """They serve where no check fits. Many models take `num_items_in_batch` and ignore it."""
+        takes_items = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        is_overridden = getattr(self.slice_share, "__func__", None) is not TrainerMixin.slice_share
+        return {
+            "reduction": "sum" if items is not None and takes_items else "mean",
+            "share": self.slice_share if is_overridden else None,
+        }
+
+    def __find_pad(self) -> float | None:
+        """Each slice stops generating when its own samples have ended."""
+        trainer: Any = self
+        try:
+            return int(trainer._pad_tensors_to_max_len(torch.zeros(1, 0, dtype=torch.long), 1))
+        except (AttributeError, ValueError):
+            return None
 
     def __train(self, model: nn.Module, items: Any, inputs: Any) -> torch.Tensor:
         with self.__alone():
             return super().training_step(model, inputs, items)
 
-    def __compute_loss(self, model: nn.Module, inputs: Any, items: Any) -> Any:
-        with self.__alone(), self.compute_loss_context_manager():
-            return self.compute_loss(model, self._prepare_inputs(inputs), num_items_in_batch=items)
-
-    def __compute_loss_beside_generation(self, model: nn.Module, inputs: Any, _items: Any) -> Any:
-        """Seq2SeqTrainer does not go through compute_loss for it."""
-        inputs = self._prepare_inputs(inputs)
-        with self.compute_loss_context_manager():
-            outputs = model(**inputs)
-        if self.label_smoother is not None:
-            return self.label_smoother(outputs, inputs["labels"])
-        return outputs["loss"] if isinstance(outputs, dict) else outputs[0]
-
-    def __has_loss(self, inputs: Any) -> bool:
-        if self.label_names:
-            return all(inputs.get(name) is not None for name in self.label_names)
-        asked = inputs.get("return_loss")
-        return bool(self.can_return_loss if asked is None else asked)
-
-    def __step(self, window: Window) -> bool:
-        """Leaves things as the Trainer's loop expects after its update. False after a skip."""
+    def __step(self, window: Window, hints: dict[str, Any]) -> Result:
+        """Leaves things as the Trainer's loop expects after its update."""
         self.__is_stepping, self.__grad_norm = True, None
         try:
-            result = window.step(self.tuner)
+            result = window.step(self.tuner, **hints)
         except (BatchError, Interrupted):
             # Other ranks get another error, and would not take part in the checkpoint.
             if self.args.world_size == 1:
@@ -229,7 +216,7 @@ class TrainerMixin(_Base):
         is_fused = getattr(self.tuner.optimizer, "_step_supports_amp_scaling", False)
         holds_schedule = result.skipped or not (result.updated or is_fused)
         self.optimizer._is_overflow = holds_schedule  # type: ignore[union-attr]
-        return not result.skipped
+        return result
 
     def __before_update(self) -> None:
         model = self.model_wrapped
@@ -251,13 +238,14 @@ class TrainerMixin(_Base):
         if self.__on_roll_back is not None:
             self.__on_roll_back()
 
-    def __add_up(self, losses: list[torch.Tensor]) -> torch.Tensor:
+    def __add_up(self, losses: list[Any]) -> torch.Tensor:
         """Logs all but the last loss as the loop would have, had they been known then."""
         for loss in losses[:-1]:
             if self.args.logging_nan_inf_filter and not torch.isfinite(loss):
                 loss = self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
             self._tr_loss += loss
-        return losses[-1]
+        last: torch.Tensor = losses[-1]
+        return last
 
     def __save_last_step(self) -> None:
         if self.__is_stepping:

@@ -1,82 +1,48 @@
-"""The micro-batches of one update, as one batch of the tuner's.
-
-A slice is the same rows of every micro-batch, one micro-batch after the other. So a slice size is
-the number of samples in a forward pass, and the only slice is the stock Trainer's own loop.
-"""
+"""The micro-batches of one update, as one step of the tuner's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .. import Result, Tuner
+from .. import MicroBatches, Part, Result, Tuner
 from ..integration import replacing
-from ._weights import Weights
-
-# The micro-batch's index, the first row, the number of rows, and their inputs.
-Piece = tuple[int, int, int, Any]
+from ._micro_batch import MicroBatch
 
 
 class Window:
-    """`train` runs forward and backward on inputs, and gives the loss.
-
-    Attributes:
-        losses: By micro-batch, after a step that was not skipped.
-    """
+    """`train` runs forward and backward on inputs, and gives the loss."""
 
     def __init__(
-        self, weights: Sequence[Weights], train: Callable[[Any], torch.Tensor], accelerator: Any
+        self, batches: Sequence[MicroBatch], train: Callable[[Any], torch.Tensor], accelerator: Any
     ) -> None:
-        self._weights = weights
+        self._batches = batches
         self._train = train
         self._accelerator = accelerator
-        self._batches = [each.batch for each in weights]
-        self._rows = max(batch.samples for batch in self._batches)
-        self.losses: dict[int, torch.Tensor] = {}
 
-    def step(self, tuner: Tuner) -> Result:
-        attempts = tuner.attempts(
-            [batch.inputs for batch in self._batches],
-            reduction="sum",
-            split=self._split,
-            samples=self._rows,
-            size=max(batch.size for batch in self._batches),
-        )
+    def step(self, tuner: Tuner, **hints: Any) -> Result:
+        attempts = tuner.attempts(MicroBatches([each.marked for each in self._batches]), **hints)
         for part in attempts:
             with part:
-                self._run_slice(part.batch)
-                part.report()
+                inputs = self._batches[part.micro_batch].unmark(part.batch)
+                if part.is_weighed:
+                    self._train_weighed(part, inputs)
+                else:
+                    part.report(self._train(inputs))
+                del inputs
         return attempts.result
 
-    def _split(self, _inputs: object, first: int, count: int) -> list[Piece]:
-        pieces = []
-        for index, batch in enumerate(self._batches):
-            start, end = (row * batch.samples // self._rows for row in (first, first + count))
-            if end > start:
-                pieces.append((index, start, end - start, batch.cut(start, end - start)))
-        return pieces
+    def _train_weighed(self, part: Part, inputs: Any) -> None:
+        backward, calls = self._accelerator.backward, []
 
-    def _run_slice(self, pieces: list[Piece]) -> None:
-        for index, first, count, inputs in pieces:
-            if count == self._batches[index].samples:
-                loss = self._train(inputs)
-            else:
-                with self._weights[index].weighing(first, count) as share:
-                    loss = self._train_at(share, inputs)
-            self.losses[index] = loss if first == 0 else self.losses[index] + loss
+        def weighed_backward(loss: torch.Tensor, **keywords: Any) -> None:
+            if calls:
+                raise RuntimeError("training_step runs backward more than once")
+            calls.append(True)
+            if (objective := part.weigh(loss)) is not None:
+                backward(objective, **keywords)
 
-    def _train_at(self, share: float, inputs: Any) -> torch.Tensor:
-        backward = self._accelerator.backward
-
-        def weighted_backward(loss: torch.Tensor, **keywords: Any) -> None:
-            # Without a share, its mean is 0 / 0, which a factor of 0 would not cancel.
-            if share > 0:
-                backward(weigh(loss, share), **keywords)
-
-        with replacing(self._accelerator, backward=weighted_backward):
-            return weigh(self._train(inputs), share)
-
-
-def weigh(loss: torch.Tensor, share: float) -> torch.Tensor:
-    wide = loss.float() if loss.element_size() < 4 else loss
-    return wide * share if share > 0 else torch.zeros_like(wide)
+        with replacing(self._accelerator, backward=weighed_backward):
+            loss = self._train(inputs)
+        if not calls:
+            part.report(loss)

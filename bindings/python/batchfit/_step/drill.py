@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from .._data.batch import Batch
-from .._data.loss import BatchLoss, Weight, unpack
+from .._data.loss import BatchLoss, Hints
+from .._exactness.distance import Sketch, distance, sketch
+from .._exactness.passes import Pass, Work
+from .._exactness.traces import find_changes, take_fingerprints
 from .._inventory import Inventory
 from .._results import DrillReport
 from .._rollback.gradients import gradients_set_aside
 from .._rollback.rollback import Rollback
-from .._step.jobs import Job
-from .distance import Gradient, distance, widen
-from .traces import find_changes, take_fingerprints
+from .jobs import UNCHANGED, Job
 
 _TOLERANCE = 1e-6
 # A GPU adds in an order that varies, and may do so in 16 bits.
@@ -29,42 +30,47 @@ class DrillJob(Job):
         batch: Batch,
         rollback: Rollback,
         loss_fn: Callable[[Any], Any],
-        weight: Weight,
-        reduction: str,
+        hints: Hints,
         model: Any,
     ) -> None:
         super().__init__(inventory, batch, rollback)
-        self._loss_fn = loss_fn
-        self._loss = BatchLoss(weight, reduction)
+        self.function = loss_fn
+        self._loss = BatchLoss(hints)
         self._roots = [("model", model), ("loss_fn", loss_fn)]
         self._leaves = [p for p in inventory.parameters if p.requires_grad]
         self.report: DrillReport | None = None
 
-    def _run_and_roll_back(self, count: int) -> Gradient:
+    def _run_and_roll_back(self, count: int) -> Work[list[Sketch]]:
         with gradients_set_aside(self._leaves):
             self._loss.restart()
             data = self.batch.cut(0, count)
-            shares = self._loss.shares_of(data, None)
-            objective = self._loss.add(unpack(self._loss_fn(data))[0], shares, 1)
-            if objective is not None:
-                objective.backward()
-            computed = [widen(leaf) for leaf in self._leaves]
+            shares = self._loss.shares_of(data, None, 1)
+            yield Pass(
+                data,
+                0,
+                count,
+                0,
+                1,
+                lambda terms, _: self._loss.add(terms, shares, False),
+                UNCHANGED,
+            )
+            computed = sketch(leaf.grad for leaf in self._leaves)
         self.rollback.settle()
         self.rollback.restore()
         self.rollback.announce()
         return computed
 
-    def run_slice(self) -> None:
+    def work(self) -> Work[None]:
         if self.index > 0:
             return
         start = take_fingerprints(self._roots)
-        clean = self._run_and_roll_back(self.count)
+        clean = yield from self._run_and_roll_back(self.count)
         between = take_fingerprints(self._roots)
-        retried = self._run_and_roll_back(self.count)
+        retried = yield from self._run_and_roll_back(self.count)
         # What is only filled in on first use, such as a cache, shows in neither comparison.
         traces = find_changes(start, between, True) + find_changes(
             between, take_fingerprints(self._roots), False
         )
         tolerance = _GPU_TOLERANCE if self.inventory.accelerators() else _TOLERANCE
-        same_gradient = distance(clean, [retried], [1]) <= tolerance
+        same_gradient = distance(clean, retried) <= tolerance
         self.report = DrillReport(tuple(dict.fromkeys(traces)), same_gradient)

@@ -1,0 +1,135 @@
+"""Noticing in real slices what no trial has covered.
+
+A trial has seen a few samples, once. What keeps its answer true is that every slice is watched for
+a line that has not run before, a line that no longer runs, a term that has come to life, and a count
+that differs between slices more than it has in a trial.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from .figures import MEANS, Figures
+from .finding import Doubt, Finding
+from .places import Path, spell_path
+from .stage import Outcome, Span
+from .totals import Kind
+from .watch import Key, Role
+
+# A trial on counts that differ this much would have shown a wrong weight.
+_AMPLE_SPREAD = 0.1
+_SPREAD_GROWTH = 4
+_NO_SPREAD = 1e-6
+
+Levels = dict[tuple[Key, str], float]
+
+
+def _find_levels(figures: Figures, samples: int) -> Iterator[tuple[tuple[Key, str], float]]:
+    """The numbers that would be equal in all slices, if all samples were alike."""
+    for key, figure in figures.items():
+        if figure.kind in MEANS:
+            yield (key, "count"), figure.count / samples
+        if figure.has_graph:
+            continue
+        if figure.role is Role.INVERSE_COUNT:
+            yield (key, "value"), figure.total * samples
+        elif figure.kind in (Kind.SUM, Kind.MEAN) or figure.role is Role.COUNT:
+            yield (key, "value"), figure.total / samples
+        else:
+            yield (key, "value"), figure.total
+
+
+def find_signs_of_life(figures: Figures) -> set[tuple[Key, str]]:
+    """All turns of a loop count as one."""
+    return {
+        ((key[0], key[1], 0), name)
+        for key, figure in figures.items()
+        for name, value in (("total", figure.total), ("slope", figure.slope))
+        if figure.has_graph and value
+    }
+
+
+def _find_series(
+    figures: Sequence[Figures], spans: Sequence[Span]
+) -> dict[tuple[Key, str], list[float]]:
+    levels = [
+        dict(_find_levels(each, count)) for each, (_, count) in zip(figures, spans, strict=False)
+    ]
+    return {name: [each.get(name, 0.0) for each in levels] for some in levels for name in some}
+
+
+def _spread_of(values: Sequence[float]) -> float:
+    spread = (max(values) - min(values)) / (max(map(abs, values)) or 1)
+    return spread if math.isfinite(spread) else 0.0
+
+
+def note_spreads(finding: Finding, figures: Sequence[Figures], spans: Sequence[Span]) -> None:
+    for ((path, kind, _), what), values in _find_series(figures, spans).items():
+        name = (path, kind, 0), what
+        finding.spreads[name] = max(finding.spreads.get(name, 0.0), _spread_of(values))
+
+
+def are_alike(figures: Sequence[Figures], spans: Sequence[Span]) -> bool:
+    """Whether all totals are means, over as many values for every sample."""
+    series = _find_series(figures, spans)
+    are_means = all(
+        f.kind is Kind.MEAN or f.role is Role.CONSTANT for s in figures for f in s.values()
+    )
+    return are_means and all(
+        _spread_of(v) <= _NO_SPREAD for (_, w), v in series.items() if w == "count"
+    )
+
+
+class Vigil:
+    """Over the slices of one batch. Its methods raise Doubt."""
+
+    def __init__(self, finding: Finding, spans: Sequence[Span]) -> None:
+        self._finding = finding
+        self._spans = spans
+        self._paths: set[Path] = set()
+        self._is_telling = False
+        self.figures: list[Figures] = []
+
+    def see(self, index: int, outcome: Outcome) -> None:
+        finding, span = self._finding, self._spans[index]
+        self.figures.append(outcome.figures)
+        self._paths.update(outcome.watch.paths)
+        new = [path for path in outcome.watch.paths if path not in finding.paths]
+        signs = find_signs_of_life(outcome.figures) - finding.signs_of_life
+        # No trial could tell anything from these samples.
+        if (new or signs) and not all(term.isfinite() for term in outcome.terms.values()):
+            return
+        self._is_telling = True
+        for path in new:
+            if not outcome.watch.paths[path]:
+                raise Doubt(f"no trial has come to {spell_path(path)}", [span])
+            finding.paths.add(path)
+        for (path, _, _), _ in signs:
+            reason = f"{spell_path(path)} has been 0 in every trial"
+            raise Doubt(reason, [span], accept=partial(finding.signs_of_life.update, signs))
+
+    def _doubt_spread(self, path: Path, values: list[float]) -> Doubt:
+        spans, middle = self._spans, sorted(values)[len(values) // 2]
+        odd = max(range(len(values)), key=lambda index: abs(values[index] - middle))
+        edge = max(range(1, len(values)), key=lambda index: abs(values[index] - values[index - 1]))
+        return Doubt(
+            f"{spell_path(path)} differs between slices",
+            [spans[odd], (spans[edge][0], 0)],
+            accept=partial(note_spreads, self._finding, self.figures, spans),
+        )
+
+    def close(self) -> None:
+        finding = self._finding
+        for ((path, kind, _), what), values in _find_series(self.figures, self._spans).items():
+            tried = finding.spreads.get(((path, kind, 0), what), 0.0)
+            if tried < _AMPLE_SPREAD and _spread_of(values) > _SPREAD_GROWTH * tried + _NO_SPREAD:
+                raise self._doubt_spread(path, values)
+        if self._is_telling and finding.constant_paths:
+            for path in finding.constant_paths - self._paths:
+                raise Doubt(
+                    f"{spell_path(path)} no longer runs",
+                    self._spans[:1],
+                    accept=lambda: (finding.constant_paths or set()).intersection_update(
+                        self._paths
+                    ),
+                )

@@ -1,0 +1,164 @@
+"""One call's part in the exactness check: what it tells the machine, and the user."""
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from .. import _core
+from .._data.batch import Batch, Layout
+from .._data.loss import Hints
+from .._errors import logger
+from .._exactness.check import Check
+from .._exactness.finding import Doubt, Finding, Program
+from .._exactness.passes import Work
+from .._exactness.windows import Room
+from .._inventory import Inventory
+from .._rollback.attributes import name_cell
+from .._rollback.rollback import Rollback
+
+_MAX_FINDINGS = 64
+_training_of = attrgetter("training")
+
+_BATCH_NORM = "BatchNorm normalises over the slice"
+_INEXACT = (
+    "the batch now runs in slices that are not exact, so the result differs from that of a run with "
+    "enough memory: %s. result.exact is False for such steps, and exact='require' forbids them"
+)
+_UNCHECKED = (
+    "the batch now runs in slices that could not be checked, since two of them do not fit "
+    "together%s. result.exact is None for such steps, and exact='require' forbids them"
+)
+_WRONG_HINT = "the weights that were given are wrong, and batchfit uses its own: %s"
+_UNCUT = "only remedies can help this batch after a fault, since %s"
+_LOST = (
+    "a failed attempt has changed %s, and that was not rolled back. Make it a buffer, pass it in "
+    "track=, or change it outside the function"
+)
+
+
+def _place_of(function: Any) -> Hashable:
+    """A lambda is a new object in each step."""
+    function = getattr(function, "func", function)
+    code = getattr(function, "__code__", None)
+    return type(function) if code is None else (code.co_filename, code.co_firstlineno)
+
+
+class Findings:
+    """One for each tuner. Programs are told apart by name, function, hints and modules' modes."""
+
+    def __init__(self, machine: _core.Machine) -> None:
+        self.machine = machine
+        self.checks = machine.settings()["checks"]
+        self.by_program: dict[Hashable, Finding] = {}
+        self._warnings: set[tuple[str, str]] = set()
+
+    def add(self, key: Hashable) -> Finding:
+        if len(self.by_program) == _MAX_FINDINGS:
+            del self.by_program[next(iter(self.by_program))]
+        return self.by_program.setdefault(key, Finding())
+
+    def warn(self, message: str, cause: str) -> None:
+        if (message, cause) not in self._warnings:
+            self._warnings.add((message, cause))
+            logger.warning(message, cause)
+
+
+class Slicing:
+    """It costs next to nothing until some program has been checked.
+
+    Attributes:
+        wants_check: An evaluation is checked only where there is a reason to.
+    """
+
+    def __init__(
+        self, findings: Findings, inventory: Inventory, name: str, function: Any, hints: Hints
+    ) -> None:
+        self._findings = findings
+        self._inventory = inventory
+        self._program = name, function, hints
+        self.machine = findings.machine
+        self.wants_check = findings.checks
+        self.check: Check | None = None
+        self._doubt: Doubt | None = None
+        self.finding = findings.by_program.get(self._key()) if findings.by_program else None
+        if self.finding is not None:
+            self.finding.steps += 1
+
+    def _key(self) -> Hashable:
+        name, function, (weight, reduction, share) = self._program
+        modes = bytes(map(bool, map(_training_of, self._inventory.modules)))
+        return name, _place_of(function), weight is None, reduction, share is None, modes
+
+    @property
+    def layout(self) -> Layout | None:
+        return None if self.finding is None else self.finding.layout
+
+    def verdict(self) -> tuple[int, int]:
+        finding = self.finding
+        if finding is None:
+            if self.wants_check:
+                return _core.SLICING_UNKNOWN, 0
+            has_norms = bool(self._inventory.batch_norms)
+            return _core.SLICING_INEXACT if has_norms else _core.SLICING_UNCHECKED, 0
+        if self.check is not None and self.check.obstacle is not None:
+            return _core.SLICING_INEXACT, finding.multiple
+        is_outdated = finding.is_due and not finding.is_exact
+        return _core.SLICING_UNKNOWN if is_outdated else finding.slicing, finding.multiple
+
+    @property
+    def cause(self) -> str | None:
+        obstacle = self.check and self.check.obstacle
+        if cause := obstacle or (self.finding and self.finding.cause):
+            return cause
+        return _BATCH_NORM if self._inventory.batch_norms else None
+
+    def warn_of_uncut(self, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            if batch.layout.is_one:
+                self._findings.warn(_UNCUT, "it is not clear where its samples are; pass split=")
+
+    def doubt(self, doubt: Doubt) -> None:
+        self._doubt = doubt
+
+    def run_check(
+        self, batches: list[Batch], min_slice: int, describe: Callable[[], Program]
+    ) -> Work[None]:
+        """It may lay the batches out another way."""
+        if self.finding is None:
+            self.finding = self._findings.add(self._key())
+        finding = self.finding
+        self.check = check = self.check or Check(describe(), finding)
+        if self._doubt is not None:
+            check.note(self._doubt)
+            self._doubt = None
+        largest = max(batches, key=lambda batch: batch.samples)
+        batch = largest if check.doubt is None else batches[check.doubt.micro_batch]
+        yield from check.run(batch, self.room_for(batch, min_slice))
+        if finding.layout is not None and finding.layout != batch.layout:
+            batches[:] = [each.laid_out(finding.layout) for each in batches]
+        if finding.hints_miss is not None:
+            self._findings.warn(_WRONG_HINT, finding.hints_miss)
+        if finding.slicing == _core.SLICING_IMPOSSIBLE and finding.cause is not None:
+            self._findings.warn(_UNCUT, finding.cause)
+
+    def room_for(self, batch: Batch, min_slice: int) -> Room:
+        counts: Sequence[int] = self.machine.counts(batch.samples)
+        least, multiple = self.machine.rules()
+        multiple = max(multiple, self.finding.multiple if self.finding else 0)
+        return Room(batch.samples, min(counts), max(counts), max(least, min_slice), multiple)
+
+    def settle(self, is_exact: bool | None, rollback: Rollback, has_failed: bool) -> bool | None:
+        """For the attempt that has run through. Gives its result's `exact`, and warns."""
+        if is_exact is None and self.finding and self.finding.slicing == _core.SLICING_INEXACT:
+            is_exact = False
+        if is_exact is False:
+            self._findings.warn(_INEXACT, self.cause or "its checks did not come to an end")
+        elif is_exact is None and self.wants_check:
+            self._findings.warn(_UNCHECKED, "")
+        if not has_failed:
+            return is_exact
+        lost = rollback.lost + (self.check.unsaved if self.check else [])
+        for cell in lost:
+            self._findings.warn(_LOST, name_cell(cell, self._inventory.models))
+        rollback.adopt(lost)
+        return False if any(not isinstance(table[key], list) for table, key in lost) else is_exact
