@@ -289,6 +289,7 @@ static void heed_verdict(bf_machine *machine, bool is_recounted) {
     bool asks_again = machine->adviser.plan && step->verdict.slicing == BF_SLICING_INEXACT &&
                       step->ladder.ceiling < step->request.samples;
     if (asks_again) step->ladder.ceiling = step->request.samples;
+    if (asks_again && step->advised) step->batch.remedies = BF_NO_REMEDIES;
     step->advised = false;
     int64_t multiple = step->rules.multiple;
     int64_t heavy_slice = step->batch.largest_heavy_slice;

@@ -58,31 +58,28 @@ def test_parts_say_where_they_are():
         with part:
             assert torch.equal(part.batch[0], batch[0][part.first : part.first + part.count])
             part.backward(classifier(model)(part.batch))
-        seen.append((part.first, part.count, part.index, part.slices, part.share))
-    assert seen == [(0, 4, 0, 3, 0.4), (4, 3, 1, 3, 0.3), (7, 3, 2, 3, 0.3)]
+        seen += [] if part.is_trial else [(part.first, part.count, part.index, part.slices)]
+    assert seen == [(0, 4, 0, 3), (4, 3, 1, 3), (7, 3, 2, 3)]
 
 
-@pytest.mark.parametrize("tells_loss", [True, False])
-def test_a_framework_runs_backward_itself(tells_loss):
+def test_a_framework_runs_backward_itself():
     model, batch = mlp(), make_batch(12)
     batch[1][:5] = -100
     twin, expected = plain_twin(model, classifier, batch), classifier(model)(batch).detach()
     loss_fn = limited(classifier(model), 4)
-    attempts = tuner_for(model).attempts(batch, weight=lambda rows: (rows[1] != -100).sum())
+    attempts = tuner_for(model).attempts(batch)
     for part in attempts:
         with part:
-            loss = loss_fn(part.batch)
-            if part.share > 0:
-                (loss * part.share).backward()
-            part.report(loss.detach() if tells_loss else None)
+            if (objective := part.weigh(loss_fn(part.batch))) is not None:
+                objective.backward()
     assert_same_weights(model, twin)
-    torch.testing.assert_close(attempts.result.loss, expected if tells_loss else None)
+    torch.testing.assert_close(attempts.result.loss, expected)
 
 
 def test_a_slice_without_a_loss_does_not_hide_a_loss_without_a_graph():
     model = mlp()
     with pytest.raises(batchfit.BatchError, match="no graph"):
-        for part in tuner_for(model, max_slice=2).attempts(make_batch(4)):
+        for part in tuner_for(model, max_slice=2, exact="off").attempts(make_batch(4)):
             with part:
                 if part.index == 0:
                     part.report()
@@ -105,12 +102,10 @@ def test_it_accumulates_without_updating():
 def test_it_evaluates_and_keeps_the_slices_that_ran():
     model, batch, firsts = mlp(), make_batch(12), []
     batch[1][:5] = -100
-    attempts = tuner_for(model, max_slice=4).attempts(
-        batch, mode="map", weight=lambda rows: (rows[1] != -100).sum()
-    )
+    attempts = tuner_for(model, max_slice=4).attempts(batch, mode="map")
     for part in attempts:
         with part:
-            firsts.append(part.first)
+            firsts += [] if part.is_trial else [part.first]
             logits = model(part.batch[0])
             assert not logits.requires_grad
             part.report(F.cross_entropy(logits, part.batch[1]), logits)

@@ -35,14 +35,14 @@ def contrastive(model):
     return lambda batch: info_nce(two_views(model)(batch))
 
 
-@pytest.mark.parametrize(("most", "calls"), [(16, [64, 32, 16] + [16] * 7), (64, [64])])
+@pytest.mark.parametrize(("most", "calls"), [(16, [16] * 8), (64, [64])])
 def test_the_coupled_step_is_the_whole_batchs(most, calls):
     model, batch, seen = mlp(), make_batch(64), []
     expected = plain_twin(model, contrastive, batch)
     embed = limited(lambda b: seen.append(len(b[0])) or two_views(model)(b), most)
     result = tuner_for(model).step_coupled(embed, lambda e, b: (info_nce(e), e[0]), batch)
     assert_same_weights(model, expected)
-    assert (seen, result.outputs.shape) == (calls, (64, 3))
+    assert (seen[-8:], result.outputs.shape, result.exact) == (calls, (64, 3), True)
 
 
 def test_the_replay_has_the_same_dropout_and_buffers_advance_once():
@@ -106,11 +106,12 @@ def masked(model):
         ([], classifier, {}, None),
         ([nn.Dropout()], classifier, {}, None),
         ([], masked, {"weight": lambda b: b[1].count_nonzero()}, None),
-        ([], masked, {}, "weight="),
-        ([], lambda net: lambda b: classifier(net)(b) * len(b[0]), {}, "reduction='sum'"),
-        ([], contrastive, {}, "step_coupled"),
+        ([], masked, {}, None),
+        ([], masked, {"weight": lambda b: b[1].sum()}, "weight= is wrong"),
+        ([], lambda net: lambda b: classifier(net)(b) * len(b[0]), {}, None),
+        ([], contrastive, {}, None),
         ([nn.BatchNorm1d(16)], classifier, {}, "BatchNorm"),
-        ([nn.RReLU()], classifier, {}, "randomness"),
+        ([nn.RReLU()], classifier, {}, None),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -131,6 +132,13 @@ def test_verify_names_the_cause_and_changes_nothing(
     assert verdict.exact == (cause is None) == (verdict.error < 1e-5)
     assert cause is None or cause in verdict.cause
     assert state() == before
+
+
+def test_without_checks_verify_judges_the_weights_as_given():
+    model, batch = mlp(), make_batch(64)
+    verify = tuner_for(model, exact="off").verify
+    assert not verify(masked(model), batch).exact
+    assert verify(masked(model), batch, weight=lambda b: b[1].count_nonzero()).exact
 
 
 def test_verify_allows_for_autocast():

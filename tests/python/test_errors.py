@@ -9,6 +9,7 @@ from support import (
     limited,
     make_batch,
     mlp,
+    out_of_memory,
     tuner_for,
 )
 

@@ -286,7 +286,7 @@ def beside_the_tuner(rank, memory):
 
     model.zero_grad()
     critic = DDP(nn.Linear(3, 1).double())
-    with pytest.raises(batchfit.OptionError, match="list it among"):
+    with pytest.raises(batchfit.OptionError if rank else batchfit.Error, match="list it among"):
         tuner.step(lambda b: critic(model(b[0])).mean(), batch)
     critic(model.module(batch[0])).mean().backward()
     return as_bits([model, critic.module.weight.grad])

@@ -147,13 +147,17 @@ def test_sparse_gradients_and_tied_weights_give_the_dense_result():
     assert tuner.step(limited(classifier(model), 4), batch).updated
 
 
+def failing_late(loss_fn, labels):
+    """The second of two slices fails, when the first has left its gradient."""
+    labels[:4], labels[4:] = 0, 1
+    return limited(loss_fn, 3, count=lambda batch: batch[1].sum())
+
+
 def test_an_input_that_needs_its_gradient_gets_it_once():
     model, (inputs, labels) = mlp(), make_batch(8)
+    loss_fn = failing_late(classifier(model), labels)
     expected = torch.autograd.grad(classifier(model)((inputs.requires_grad_(), labels)), inputs)[0]
-    calls = iter([4, 0, 2, 2, 2, 2])
-    tuner_for(model, max_slice=4).step(
-        lambda b: limited(classifier(model), next(calls))(b), (inputs, labels)
-    )
+    assert tuner_for(model, max_slice=4).step(loss_fn, (inputs, labels)).attempts > 1
     torch.testing.assert_close(inputs.grad, expected)
 
 
@@ -294,9 +298,10 @@ def test_a_function_may_ask_for_its_inputs_gradient():
 
 def test_a_tracked_leafs_gradient_is_rolled_back():
     model, temperature = mlp(), torch.ones((), requires_grad=True)
-    batch, most = make_batch(8), iter([4, 0, 2, 2, 2, 2])
-    tuner = tuner_for(model, track=[temperature], max_slice=4)
-    tuner.step(lambda b: limited(classifier(model), next(most))(b) + temperature, batch)
+    batch, tuner = make_batch(8), tuner_for(model, track=[temperature], max_slice=4)
+    loss_fn = failing_late(lambda b: classifier(model)(b) + temperature, batch[1])
+    result = tuner.step(loss_fn, batch)
+    assert result.exact and result.attempts > 1
     assert temperature.grad == 1
 
 

@@ -228,6 +228,7 @@ def test_ten_thousand_heavy_tailed_steps_lose_no_sample_and_memory_stays_flat(
                 reduction="sum",
             )
             assert length > 30 or result.slices == (16,)
+            del result
             if step % 1000 == 999:
                 live.append(memory.live_bytes)
     assert count.item() == 160_000

@@ -151,6 +151,11 @@ class Batch:
         """Whether there is no doubt about the number of its samples."""
         return self.layout is USUAL
 
+    @property
+    def cuts(self) -> object:
+        """Equal for two layouts that cut this data in the same way."""
+        return self.samples, self.layout.dim, self.layout.kept, self._lists
+
     @staticmethod
     def of_nothing() -> "Batch":
         """For a call without samples. The machine still needs one slice."""

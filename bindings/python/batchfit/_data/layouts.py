@@ -75,7 +75,7 @@ def find_others(batch: Batch) -> Iterator[Batch]:
     cutting = batch.arguments
     if cutting[1] is not None or batch.layout.is_one:
         return
-    seen = {(batch.samples, batch.layout.dim, batch.layout.kept)}
+    seen = {batch.cuts}
     usual = _fit(cutting, True, USUAL)
     others = [usual, *_by_lists(cutting, True), _fit(cutting, True, Layout(dim=1))]
     if usual is None:
@@ -85,8 +85,8 @@ def find_others(batch: Batch) -> Iterator[Batch]:
         tensors = sorted((t for t in usual.tensors if not t[3]), key=lambda each: each[0].numel())
         others += [_fit(cutting, True, Layout(kept=each[2])) for each in tensors[:-1][:_MAX_KEPT]]
     for other in filter(None, others):
-        if (key := (other.samples, other.layout.dim, other.layout.kept)) not in seen:
-            seen.add(key)
+        if other.cuts not in seen:
+            seen.add(other.cuts)
             other.problem = batch.problem
             yield other
 

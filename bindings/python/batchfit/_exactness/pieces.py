@@ -40,10 +40,10 @@ def find_candidates(modules: Iterable[nn.Module]) -> list[nn.Module]:
         is_layer = not module._modules and type(module).__module__.startswith("torch.")
         if is_layer or next(module.parameters(), None) is None:
             continue
-        is_callable = type(module).forward is not nn.Module.forward
-        if is_callable and not (
-            _normalises_batch(module) or isinstance(module, torch.jit.ScriptModule)
-        ):
+        can_stand_in = not isinstance(module, torch.jit.ScriptModule) and (
+            type(module).forward is not nn.Module.forward
+        )
+        if can_stand_in and not _normalises_batch(module):
             found[module] = None
         else:
             found.update(dict.fromkeys(find_candidates(module.children())))

@@ -275,6 +275,8 @@ class Trial:
         self._note_precision(self.traces[0].survey.narrowest_bytes)
 
     def _note_precision(self, narrowest_bytes: int) -> None:
+        if any(leaf.dtype is torch.float32 for leaf in self.leaves):
+            narrowest_bytes = min(narrowest_bytes, 4)
         self.tolerance = tolerance_for(narrowest_bytes, bool(self.program.inventory.accelerators()))
         self.finding.tolerance = max(self.finding.tolerance, self.tolerance)
 

@@ -102,8 +102,9 @@ class Room:
         if doubt is not None and doubt.spans:
             return [*(self._cover(*span) for span in doubt.spans), self._small(step)]
         windows = [self._small(step - 1)]
-        if is_first and self.largest > sum(self._parts):
-            windows.append(self._cover(0, min(self.largest, self.samples)))
+        most = min(self.largest, self.samples) // self.multiple * self.multiple
+        if is_first and most > sum(self._parts):
+            windows.append(self._cover(0, most))
         return windows
 
     def spare_windows(self, step: int) -> Iterator[Window]:

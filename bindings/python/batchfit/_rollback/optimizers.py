@@ -46,7 +46,12 @@ class OptimizerParts:
         elif _is_optimizer(value):
             self.contents += [value.state, *value.param_groups]
             self.containers += [vars(value), *(group["params"] for group in value.param_groups)]
-            children = [child for name, child in vars(value).items() if name not in _SAVED_WHOLE]
+            # A hook that has removed itself stays removed.
+            children = [
+                child
+                for name, child in vars(value).items()
+                if name not in _SAVED_WHOLE and not name.endswith("_hooks")
+            ]
             depth = 0
         for child in children:
             self._search(child, depth + 1)
