@@ -184,7 +184,7 @@ def test_a_loss_that_is_no_mean_over_samples_is_right_whether_told_or_not(kind, 
     ours = fit(kind(), batches, batch_fit(max_slice=5, verify=True, **options))
     assert_close(ours, fit(kind(), batches))
     assert_close(fit(kind(), batches, batch_fit(max_slice=5)), fit(kind(), batches))
-    with pytest.raises(batchfit.BatchError, match="slicing changes.*weight= is wrong"):
+    with pytest.raises(batchfit.BatchError, match=r"slicing changes.*weight= is wrong"):
         fit(
             kind(),
             batches,

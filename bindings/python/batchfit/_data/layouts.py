@@ -1,6 +1,6 @@
 """The ways in which a batch may hold its samples, likeliest first.
 
-A guess is all that is needed here. No layout is cut along until the check has run the program on it.
+A guess is enough here. No layout is cut along until the check has run the program on it.
 """
 
 from collections import Counter

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch import nn
 from .._remedies.saved_tensors import CAN_STACK_HOOKS
 from .._rollback.attributes import Cell, name_cell, read
 from .._rollback.gradients import gradients_set_aside
+from .comparison import Miss
 from .figures import differ
 from .finding import Finding, Program
 from .graph import Formula
@@ -20,7 +21,7 @@ from .sandbox import address_of
 from .state import CellId, Rule, id_of
 from .survey import NO_FORMULA, find_first_difference, find_pairs, find_sites
 from .totals import Kind
-from .trial import Miss, Trial
+from .trial import Trial
 from .two_passes import TwoPasses
 from .vigil import find_signs_of_life, note_spreads
 from .watch import Key
@@ -91,7 +92,7 @@ class Examination:
     def _find_cell(self, address: int, tensor: torch.Tensor) -> Cell:
         for module in self.program.inventory.modules:
             for table in (module._parameters, module._buffers, vars(module)):
-                for key, value in table.items():
+                for key, value in cast("dict[str, Any]", table).items():
                     is_plain = type(value) in (torch.Tensor, nn.Parameter) and not value.is_sparse
                     if value is tensor or (is_plain and address_of(value) == address):
                         return table, key
@@ -271,6 +272,6 @@ class Examination:
             reason = f"each slice sees what the last has left in {name_cell(flowing[0], models)}"
         if terms := [name for name in self._find_odd_term(trial) if name]:
             reason += f" (the term {terms[0]!r})"
-        if trial.has_foreign_randomness:
+        if trial.foreign.are_used:
             reason += ", or Python's or NumPy's random numbers hide that they do not"
         return reason

@@ -19,7 +19,7 @@ class Figure(NamedTuple):
     role: Role | None
     total: float
     """Before a mean's division. Of several values, a weighted sum. Of an operand, its value."""
-    count: float
+    divisor: float
     magnitude: float
     has_graph: bool
     tolerance: float
@@ -32,7 +32,7 @@ class Figure(NamedTuple):
     def is_empty(self) -> bool:
         """Whether it is a mean over nothing."""
         is_infinite = self.slope is not None and not math.isfinite(self.slope)
-        return self.count == 0 or (self.total == 0 and is_infinite)
+        return self.divisor == 0 or (self.total == 0 and is_infinite)
 
 
 Figures = dict[Key, Figure]
@@ -75,7 +75,7 @@ def _describe(reading: Reading, samples: int, objective: torch.Tensor | None) ->
 def measure(
     readings: Mapping[Key, Reading], samples: int, objective: torch.Tensor | None
 ) -> Figures:
-    """Without an objective there are no slopes. Only the formula over the totals is gone through."""
+    """Without an objective there are no slopes. Backward stops at the totals."""
     figures = {
         key: _describe(reading, samples, objective)
         for key, reading in readings.items()
@@ -89,6 +89,6 @@ def measure(
     )
     for key, slope in zip(edges, slopes, strict=True):
         if slope is not None:
-            (tilt, size), count = _sum_up(slope), figures[key].count or 1
+            (tilt, size), count = _sum_up(slope), figures[key].divisor or 1
             figures[key] = figures[key]._replace(slope=size / count, tilt=tilt / (size or 1))
     return figures

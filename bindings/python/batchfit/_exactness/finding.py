@@ -1,7 +1,8 @@
 """What is known about slicing one program, and what may put that in doubt."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +96,16 @@ class Finding:
     def postpone(self) -> None:
         if self.is_due:
             self.due_step = min(self.steps * _GROWTH, self.steps + MAX_INTERVAL)
+
+    def draft(self, layout: Layout, multiple: int) -> "Finding":
+        """A copy that trials may change."""
+        copies: dict[str, Any] = {
+            name: copy.copy(value)
+            for name, value in vars(self).items()
+            if isinstance(value, (set, dict, list))
+        }
+        sites = Sites({path: dict(roles) for path, roles in self.sites.roles.items()})
+        return replace(self, **copies, sites=sites, layout=layout, multiple=multiple)
 
     def merged_cells(self) -> list[Cell]:
         return [

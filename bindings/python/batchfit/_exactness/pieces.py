@@ -64,7 +64,7 @@ class Pieces:
         self.modules = modules
         self.called: set[nn.Module] = set()
         self.refused: nn.Module | None = None
-        # Which of a call's arguments are cut, as the trial found. Later, others may match by chance.
+        # Which arguments of a call the trial has cut. Later, others may match by chance.
         self._cut: dict[tuple[nn.Module, str], list[bool]] = {}
         self._has_edited: dict[Any, bool] = {}
         self._is_inside = False

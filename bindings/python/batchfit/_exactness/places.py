@@ -1,6 +1,5 @@
 """Where in the user's program an operation was called."""
 
-import dis
 import functools
 import os
 import sysconfig
@@ -19,16 +18,6 @@ _OWN = str(FilePath(__file__).parents[1]) + os.sep
 _CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 _OVERRIDES = _TORCH + "overrides.py"
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-# What a program raises when it meets a shape that it did not expect.
-_SHAPE_ERRORS = (
-    RuntimeError,
-    LookupError,
-    ValueError,
-    AssertionError,
-    ZeroDivisionError,
-    torch.jit.Error,
-)
 
 
 @functools.cache
@@ -73,13 +62,5 @@ def spell_path(path: Path) -> str:
     return f"{name} at {os.path.basename(file)}:{line}"
 
 
-def may_come_from_cutting(error: BaseException) -> bool:
-    """Not what the user's own code has raised on purpose, unless it is an assertion."""
-    if not isinstance(error, _SHAPE_ERRORS) or (last := error.__traceback__) is None:
-        return False
-    while last.tb_next is not None:
-        last = last.tb_next
-    code = last.tb_frame.f_code
-    is_raised = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_users = not code.co_filename.startswith((*LIBRARY_FOLDERS, _TORCH, _OWN))
-    return isinstance(error, AssertionError) or not (is_raised and is_users)
+def is_users(file: str) -> bool:
+    return not file.startswith((*LIBRARY_FOLDERS, _TORCH, _OWN))

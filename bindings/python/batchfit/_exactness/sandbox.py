@@ -64,7 +64,7 @@ def refuse_stray_indices(indexed: Tensor, given: dict[str, Any]) -> None:
             highest = max(int(index.max()), -1 - int(index.min()))
             if highest >= indexed.shape[dim]:
                 raise IndexError(f"index {highest} is out of bounds for size {indexed.shape[dim]}")
-        dim += index.ndim if is_mask else 1
+        dim += index.ndim if index is not None and is_mask else 1
 
 
 class Sandbox(TorchDispatchMode):
@@ -78,7 +78,7 @@ class Sandbox(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, draws: Draws, weights: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._draws = draws
         self._new: set[int] = set()
         self._copies: list[tuple[Tensor, Tensor]] = []

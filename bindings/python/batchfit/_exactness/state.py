@@ -175,7 +175,7 @@ class Merger:
         return rules
 
     def merge(self, rules: dict[CellId, Rule], tolerance: float) -> Cell | None:
-        """After the last slice. Gives a cell whose rule does not fit these slices, if one does not."""
+        """After the last slice. Gives any cell whose rule does not fit these slices."""
         for place, (cell, start) in enumerate(zip(self._cells, self._starts, strict=True)):
             rule, ends = rules[id_of(cell)], [each[place] for each in self._ends]
             if not self._fits(rule, place, tolerance):

@@ -89,7 +89,7 @@ def _find_role(key: Key, whole: Survey, parts: Sequence[Survey], tolerance: floa
     if key[1] is Kind.OPERAND:
         return _find_operands_role(key, whole, parts)
     if key[1] is Kind.QUOTIENT:
-        differs = any(each.reduction.count != expected.reduction.count for each in found)
+        differs = any(each.reduction.divisor != expected.reduction.divisor for each in found)
         return Role.TOTAL if differs else None
     grows = any(each.reduction.source != expected.reduction.source for each in found)
     if key[1] is Kind.MEETING:
@@ -126,7 +126,7 @@ def _find_roles(whole: Survey, parts: Sequence[Survey], tolerance: float) -> dic
 
 
 def find_sites(sites: Sites, whole: Survey, parts: Sequence[Survey], tolerance: float) -> set[Key]:
-    """Adds them to `sites`, where they replace what was known of the same lines. Gives their keys."""
+    """They replace what `sites` knew of the same lines. Gives their keys."""
     roles = _find_roles(whole, parts, tolerance)
     by_place: dict[tuple[Path, Kind], dict[int, Role | None]] = {}
     for (path, kind, turn), role in roles.items():
@@ -142,7 +142,7 @@ def find_sites(sites: Sites, whole: Survey, parts: Sequence[Survey], tolerance: 
 
 
 def find_pairs(whole: Survey, parts: Sequence[Survey]) -> Path | None:
-    """An operation with a result for every two samples. They may meet there even if these did not."""
+    """An operation with a result for every two samples. Others may meet there, if these did not."""
     for path, (shape, _, _) in whole.sights.items():
         shapes = [part.sights[path][0] if path in part.sights else () for part in parts]
         sides = [whole.samples, *(part.samples for part in parts)]

@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
     kind: Kind
     source: tuple[Any, ...]
     """The shapes that went in. For a total, they grow with the slice while its own stays."""
-    count: float | Tensor = 1.0
+    divisor: float | Tensor = 1.0
     """What a mean was divided by, up to a factor that is the same for every slice."""
 
 

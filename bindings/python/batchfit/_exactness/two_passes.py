@@ -62,7 +62,7 @@ class Totals:
         self.keys = self._values.keys()
 
     def _add(self, key: Key, reading: Reading) -> None:
-        kind, count, value = key[1], float(reading.reduction.count), reading.value
+        kind, count, value = key[1], float(reading.reduction.divisor), reading.value
         if reading.role is Role.INVERSE_COUNT:
             count = 1 / count if count else 0.0
         self._counts[key] = self._counts.get(key, 0) + count
@@ -80,12 +80,12 @@ class Totals:
     def _is_derived(self, index: int, key: Key, reading: Reading) -> bool:
         """Whether a divisor has changed, now that the totals before it are the whole batch's."""
         own = self._own[index].get(key)
-        if own is not None and own.reduction.count != reading.reduction.count:
+        if own is not None and own.reduction.divisor != reading.reduction.divisor:
             self._sites.derived.add(key)
         return key in self._sites.derived
 
     def substitute(self, index: int, share: float, key: Key, reading: Reading, out: Any) -> Any:
-        kind, count = key[1], float(reading.reduction.count)
+        kind, count = key[1], float(reading.reduction.divisor)
         if kind is Kind.OPERAND:
             is_right = reading.role is Role.CONSTANT or self._is_derived(index, key, reading)
             if is_right or not self._counts.get(key):
@@ -118,7 +118,7 @@ def gather(stage: Stage, rounds: int) -> Work[tuple[Totals, list[Outcome]]]:
         slices = []
         with stage.program.rollback.aside(stage.program.inventory) as undo:
             for index, share in enumerate(stage.shares):
-                substitute = totals and partial(totals.substitute, index, share)
+                substitute = None if totals is None else partial(totals.substitute, index, share)
                 slices.append((yield from stage.gather(index, substitute)))
                 undo()
         totals = Totals(stage.finding.sites, slices, totals)

@@ -1,8 +1,8 @@
 """Noticing in real slices what no trial has covered.
 
 A trial has seen a few samples, once. What keeps its answer true is that every slice is watched for
-a line that has not run before, a line that no longer runs, a term that has come to life, and a count
-that differs between slices more than it has in a trial.
+a line that has not run before, a line that no longer runs, a term that has come to life, and a
+count that differs between slices more than it has in a trial.
 """
 
 import math
@@ -28,7 +28,7 @@ def _find_levels(figures: Figures, samples: int) -> Iterator[tuple[tuple[Key, st
     """The numbers that would be equal in all slices, if all samples were alike."""
     for key, figure in figures.items():
         if figure.kind in MEANS:
-            yield (key, "count"), figure.count / samples
+            yield (key, "count"), figure.divisor / samples
         if figure.has_graph:
             continue
         if figure.role is Role.INVERSE_COUNT:

@@ -164,7 +164,7 @@ class Watch(TorchFunctionMode):
             edge = get_gradient_edge(out) if out.requires_grad else None
             if self._keeps_value(out):
                 value = out.detach().clone()
-                reduction = reduction._replace(count=float(reduction.count))
+                reduction = reduction._replace(divisor=float(reduction.divisor))
                 if self._is_trial and terms is not None and terms.is_floating_point():
                     magnitude = torch.linalg.vector_norm(terms.detach(), 1)
                     magnitude /= max(terms.numel(), 1) if reduction.kind is Kind.MEAN else 1

@@ -53,11 +53,11 @@ class _Balance:
 def _count_in(figure: Figure | None) -> float:
     if figure is None:
         return 0.0
-    return figure.count if figure.kind in MEANS else figure.total
+    return figure.divisor if figure.kind in MEANS else figure.total
 
 
 class _Scales(_Balance):
-    """Finds the weights. They are in units in which the first is its slice's share of the samples."""
+    """Finds the weights, in units in which the first is its slice's share of the samples."""
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)

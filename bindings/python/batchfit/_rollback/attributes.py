@@ -1,4 +1,4 @@
-"""What modules keep besides their trained weights: modes, attributes, buffers and what they hold."""
+"""What modules keep besides their trained weights: modes, attributes and buffers."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What slices change besides gradients: the modules, random state and whatever the caller tracks."""
+"""What slices change besides gradients: the modules, random state and what the caller tracks."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -69,8 +69,8 @@ class Part:
         return objective
 
     def report(self, loss: Any = None, outputs: Any = None) -> None:
-        """In place of `backward`, in an evaluation or for a slice without a loss. A part that is not
-        weighed may also have run its own backward. The loss and outputs go into the result."""
+        """In place of `backward`, in an evaluation or for a slice without a loss. A part that is
+        not weighed may also have run its own backward. The loss and outputs go into the result."""
         self._take(self._report, loss, outputs)
 
     def _weigh(self, returned: Any) -> torch.Tensor | None:

@@ -3,8 +3,8 @@
 The life of a call. `begin` starts it. `advance` carries actions out until the user's function is
 due, for a slice or for a trial of the check, and stops there. Whoever drives the call runs that
 pass's forward and backward inside `around_pass`, and tells `end_pass` how it went. When `advance`
-finds no more passes, `conclude` gives the result or raises. `run` is that loop for a job that has its
-own function, and attempts.py hands the same loop to the caller.
+finds no more passes, `conclude` gives the result or raises. `run` is that loop for a job that has
+its own function, and attempts.py hands the same loop to the caller.
 
 All of it but `begin` happens inside `with driver`, and an exception that leaves that block abandons
 the call. Between two such blocks the call is paused, and its owner may never come back. So a paused
@@ -24,7 +24,7 @@ from .._classify import classify
 from .._data.layouts import Batches
 from .._devices.memory import Devices
 from .._errors import Error, OptionError, TornUpdate, logger, summarise
-from .._exactness.check import without_variables
+from .._exactness.errors import without_variables
 from .._exactness.finding import Doubt
 from .._exactness.passes import Pass, Work
 from .._remedies.remedies import Remedies

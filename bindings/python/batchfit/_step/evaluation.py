@@ -11,7 +11,7 @@ from .._data.batch import Batch
 from .._data.layouts import MAX_FIELDS
 from .._data.loss import WHOLLY, BatchLoss, Hints, Shares, Terms, weigh
 from .._data.outputs import Device, Outputs
-from .._exactness.check import is_of_cutting, without_variables
+from .._exactness.errors import is_of_cutting, without_variables
 from .._exactness.figures import measure
 from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Pass, Work
@@ -146,16 +146,16 @@ class MapJob(Job):
             self.result.exact = self.slicing.settle(self.is_exact, self.rollback, False)
         self._loss.restart()
         outcomes = [kept.outcome for kept in self._kept if kept.outcome is not None]
-        if finding is not None and len(outcomes) == len(self._kept):
-            if (yield from self._take_whole_loss(finding, outcomes)):
-                self._kept = []
+        is_watched = len(outcomes) == len(self._kept)
+        if finding and is_watched and (yield from self._take_whole_loss(finding, outcomes)):
+            self._kept = []
         for kept in self._kept:
             if kept.terms:
                 self._loss.add(kept.terms, kept.shares, self.slices > 1)
         self.result.loss, self.result.losses = self._loss.total()
 
     def _take_whole_loss(self, finding: Finding, outcomes: list[Outcome]) -> Work[bool]:
-        """One slice runs again with the whole batch's totals, unless a mean over samples will do."""
+        """One slice runs again with the whole batch's totals, unless a plain mean will do."""
         paths = {path for each in outcomes for path, is_in in each.watch.paths.items() if not is_in}
         if not paths <= finding.paths:
             finding.paths |= paths

@@ -9,7 +9,7 @@ import torch
 
 from .._data.batch import Batch
 from .._data.loss import BatchLoss, Terms
-from .._exactness.check import is_of_cutting, without_variables
+from .._exactness.errors import is_of_cutting, without_variables
 from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Pass, Work
 from .._exactness.stage import ActivationsNeeded, Outcome, Span, Stage, entering

@@ -21,8 +21,8 @@ _training_of = attrgetter("training")
 
 _BATCH_NORM = "BatchNorm normalises over the slice"
 _INEXACT = (
-    "the batch now runs in slices that are not exact, so the result differs from that of a run with "
-    "enough memory: %s. result.exact is False for such steps, and exact='require' forbids them"
+    "the batch now runs in slices that are not exact, so the result differs from that of a run "
+    "with enough memory: %s. result.exact is False for such steps, and exact='require' forbids them"
 )
 _UNCHECKED = (
     "the batch now runs in slices that could not be checked, since two of them do not fit "
@@ -36,7 +36,7 @@ _LOST = (
 )
 
 
-def _place_of(function: Any) -> Hashable:
+def _place_of(function: Any) -> object:
     """A lambda is a new object in each step."""
     function = getattr(function, "func", function)
     code = getattr(function, "__code__", None)

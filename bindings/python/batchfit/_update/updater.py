@@ -73,7 +73,7 @@ class Updater:
             self._levels, self._needs = levels, None
 
     def refuse_accumulating(self, inventory: Inventory) -> None:
-        """accelerate's optimizer passes over updates there, and the step would lose its gradient."""
+        """accelerate's optimizer passes over updates there, so the gradient would be lost."""
         for optimizer in inventory.optimizers:
             state = vars(optimizer).get("gradient_state")
             if state is not None and not state.sync_gradients:

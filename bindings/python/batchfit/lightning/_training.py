@@ -135,7 +135,7 @@ class Training:
         self._loss = None if steps.loss is None else steps.loss / window
 
     def _count_divisor(self) -> int:
-        """Of the module's loss. The tuner adds up the ranks' sums, where Lightning takes the mean."""
+        """Of the module's loss. The tuner adds up the ranks' sums, and Lightning averages them."""
         ranks = self._trainer.world_size if self._steps.settings.reduction == "sum" else 1
         return int(self._trainer.accumulate_grad_batches * ranks)
 

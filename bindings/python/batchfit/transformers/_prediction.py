@@ -27,4 +27,4 @@ def predict_in_slices(
     result = attempts.result
     if result.skipped:
         raise GaveUp("the policy skipped a batch, but an evaluation needs every sample")
-    return whole or (result.loss, *result.outputs)
+    return whole or (result.loss, result.outputs[0], result.outputs[1])

@@ -33,7 +33,8 @@ class Window:
         return attempts.result
 
     def _train_weighed(self, part: Part, inputs: Any) -> None:
-        backward, calls = self._accelerator.backward, []
+        backward = self._accelerator.backward
+        calls: list[bool] = []
 
         def weighed_backward(loss: torch.Tensor, **keywords: Any) -> None:
             if calls:
