@@ -86,10 +86,10 @@ def main() -> int:
 
         print("\n| target | measured | |\n|---|---|---|")
         met = []
-        if (ratio := found.get("cap")) is not None:
-            met.append(
-                report("a fixed cap: at most 1.03 times by hand", f"{ratio:.3f}", ratio <= 1.03)
-            )
+        if "cap" in found:
+            for ratio, other in zip(found["cap"], ("by hand", "without checks"), strict=True):
+                target = f"a fixed cap: at most 1.03 times {other}"
+                met.append(report(target, f"{ratio:.3f}", ratio <= 1.03))
         if (steps := found.get("squeeze")) is not None:
             readings = "with" if device == "cuda" else "without"
             met.append(

@@ -89,13 +89,13 @@ def with_batchfit(task: Task) -> None:
         tuner.map(lambda b: task.loss_of(model, b), task.collate(range(task.evaluation)))
 
 
-def in_turns(task: Task, choices: list[int]) -> float:
-    """batchfit's time over the best of the hand-chosen numbers of slices. Each batch is run in
-    every way in turn, so that a machine whose speed drifts slows all alike."""
+def in_turns(task: Task, choices: list[int]) -> tuple[float, float]:
+    """batchfit's time over that of the best hand-chosen number of slices, and over its own without
+    checks. Each batch is run in every way in turn, so that a drifting machine slows all alike."""
     gc.unfreeze()  # batchfit pays for its collections in full, as in a program with many imports.
     model, optimizer, loader = _set_up(task)
-    tuner = batchfit.Tuner(model, optimizer)
-    ways: list[Any] = [partial(tuner.step, lambda b: task.loss_of(model, b))]
+    tuners = [batchfit.Tuner(model, optimizer, exact=exact) for exact in ("prefer", "off")]
+    ways: list[Any] = [partial(each.step, lambda b: task.loss_of(model, b)) for each in tuners]
     ways += [partial(_step, task, model, optimizer, slices=slices) for slices in choices]
     seconds = [0.0] * len(ways)
     for index, batch in enumerate(loader):
@@ -105,4 +105,4 @@ def in_turns(task: Task, choices: list[int]) -> float:
             if task.device.type == "cuda":
                 torch.cuda.synchronize()
             seconds[turn % len(ways)] += time.perf_counter() - began
-    return seconds[0] / min(seconds[1:])
+    return seconds[0] / min(seconds[2:]), seconds[0] / seconds[1]

@@ -88,9 +88,8 @@ class Runner:
     def _make_task(self, scenario: Scenario) -> Task:
         batch, steps = self.shape.batch, scenario.steps
         long_sample = steps * batch * 2 // 5 + 1 if scenario.has_long_sample else None
-        return Task(
-            self.shape, steps, scenario.ranks, long_sample, scenario.evaluation_batches * batch
-        )
+        evaluation = scenario.evaluation_batches * batch
+        return Task(self.shape, steps, scenario.ranks, long_sample, evaluation, scenario.program)
 
     def _measure(
         self, tool: Callable[[Task], Any], scenario: Scenario, folder: str, rank: int

@@ -25,6 +25,7 @@ class Scenario:
     evaluation_batches: int = 0
     ranks: int = 1
     stops_after: int | None = None
+    program: str = "plain"
 
 
 SCENARIOS = {
@@ -34,6 +35,9 @@ SCENARIOS = {
     "optimizer": Scenario("a fault in the optimizer", starves_an_update=True),
     "evaluation": Scenario("a fault in evaluation", room=1.5, evaluation_batches=8),
     "rank": Scenario("a fault on one rank", room=0.4, ranks=2),
+    "norm": Scenario("BatchNorm", room=0.4, program="batch norm"),
+    "tokens": Scenario("a token mean", room=0.4, program="token mean"),
+    "contrast": Scenario("a contrastive loss", room=0.4, program="contrastive"),
 }
 
 

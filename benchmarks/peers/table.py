@@ -70,8 +70,8 @@ def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
     return f"yes | {batch} | {lost} / {repeated} | {distance:.0e} | {ratio:.2f} |"
 
 
-def compare(runner: Runner, scenario: Scenario, repeats: int) -> float | None:
-    """Prints the rows. Gives the figure that the scenario has a target for."""
+def compare(runner: Runner, scenario: Scenario, repeats: int) -> Any:
+    """Prints the rows. Gives the figures that the scenario has targets for."""
     runner, reference = _calibrate(runner, scenario)
     # No number of slices helps an update, so the hand-chosen run is spared that fault.
     spared = dataclasses.replace(scenario, starves_an_update=False)
@@ -100,5 +100,5 @@ def compare(runner: Runner, scenario: Scenario, repeats: int) -> float | None:
     if scenario.squeezed_room is not None:
         return runs["batchfit"][-1].late_steps
     if scenario is SCENARIOS["cap"]:
-        return float(runner.run(partial(loops.in_turns, choices=choices), scenario).returned)
+        return runner.run(partial(loops.in_turns, choices=choices), scenario).returned
     return None

@@ -25,30 +25,52 @@ class Shape:
     device: str
 
 
+class Normalised(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear, self.norm = nn.Linear(width, width, bias=False), nn.BatchNorm1d(width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + F.gelu(self.norm(self.linear(x).flatten(0, 1))).view_as(x)
+
+
 class Net(nn.Module):
-    """Classifies a sequence. It has no dropout or BatchNorm, so slices change only rounding."""
+    """Classifies a sequence. As the "plain" program, slices change only its rounding."""
 
     def __init__(
-        self, width: int, samples: int, watch: Callable[[Batch, Any], None] | None
+        self, program: str, width: int, samples: int, watch: Callable[[Batch, Any], None] | None
     ) -> None:
         super().__init__()
         torch.manual_seed(0)
+        self.program = program
         self.words = nn.Embedding(WORDS, width)
         self.body = nn.Sequential(
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        if program == "batch norm":
+            self.body = nn.Sequential(*(Normalised(width) for _ in range(8)))
         self.head = nn.Linear(width, CLASSES)
         # Adds nothing to the loss, but its gradient shows which samples an update holds.
         self.tally = nn.Parameter(torch.zeros(samples))
         self.watch = watch
 
+    def _loss(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        hidden, mask = self.body(self.words(tokens)).tanh(), (tokens > 0).unsqueeze(2)
+        if self.program == "token mean":
+            # A sequence's first word decides how many of its words have a label.
+            has_label = torch.arange(tokens.shape[1], device=tokens.device) <= tokens[:, :1] % 32
+            targets = (tokens % CLASSES).where(has_label, -100)
+            return F.cross_entropy(self.head(hidden).flatten(0, 1), targets.flatten())
+        if self.program == "contrastive":
+            left, right = (F.normalize(self.head(half.mean(1))) for half in hidden.chunk(2, 1))
+            return F.cross_entropy(5 * left @ right.T, torch.arange(len(left), device=left.device))
+        return F.cross_entropy(self.head((hidden * mask).sum(1) / mask.sum(1)), labels)
+
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> Batch:
         if self.watch is not None:
             self.watch({"ids": ids}, None)
-        mask = (tokens > 0).unsqueeze(2)
-        pooled = (self.body(self.words(tokens)).tanh() * mask).sum(1) / mask.sum(1)
         marks = self.tally[ids].mean()
-        loss = F.cross_entropy(self.head(pooled), labels) + (marks - marks.detach())
+        loss = self._loss(tokens, labels) + (marks - marks.detach())
         if self.watch is not None:
             self.watch({}, loss)
         return {"loss": loss}
@@ -68,6 +90,7 @@ class Task:
     ranks: int = 1
     long_sample: int | None = None
     evaluation: int = 0
+    program: str = "plain"
     watch: Callable[[Batch, Any], None] | None = None
 
     def __post_init__(self) -> None:
@@ -79,7 +102,7 @@ class Task:
         )
 
     def make_model(self) -> Net:
-        self.model = Net(self.shape.width, self.samples, self.watch).to(self.device)
+        self.model = Net(self.program, self.shape.width, self.samples, self.watch).to(self.device)
         return self.model
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

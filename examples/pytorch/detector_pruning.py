@@ -1,7 +1,7 @@
 """Trains a detector of garments with sparse BatchNorm scales, and masks the weakest halfway.
 
-The boxes of a batch are one table, so `split` cuts it and `weight` counts its rows. The sparsity
-term is added to the gradients once a step, in `before_update`.
+The boxes of a batch are one table, so `split` cuts it. The sparsity term is added to the
+gradients once a step, in `before_update`.
 """
 
 import batchfit
@@ -72,18 +72,16 @@ model.append(nn.Conv2d(64, 3 + common.CLASSES, 1)).to(args.device)
 scales = [norm.weight for norm in norms]
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-# BatchNorm takes its statistics from the slice, so the slice must not get too small.
+# With BatchNorm, batchfit keeps the batch whole if it can. Any slices must not get too small.
 tuner = batchfit.Tuner(model, optimizer, before_update=add_sparsity, min_slice=4)
 common.cap_memory(args)
 
-# Two terms are means over boxes. A slice without boxes has weight 0, so its NaN adds nothing.
-weight = {term: lambda scenes: len(scenes[1]) for term in ("box", "class")}
 for step in range(args.steps):
     if step == args.steps // 2:
         for norm in norms:
             prune.l1_unstructured(norm, "weight", amount=0.25)
     scenes = draw_scenes(*train, args.batch)
-    if tuner.step(losses, scenes, split=split, samples=args.batch, weight=weight).updated:
+    if tuner.step(losses, scenes, split=split, samples=args.batch).updated:
         decay.step()
 
 model.eval()

@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained language model on texts of uneven length.
 
-The loss is a mean over tokens, so `weight` counts them. `size` tells how long a batch's longest
-text is, so that short batches get larger slices than long ones.
+The loss is a mean over tokens, which batchfit finds out by itself. `size` tells how long a batch's
+longest text is, so that short batches get larger slices than long ones.
 """
 
 import math
@@ -82,7 +82,7 @@ model.train()
 for step in range(args.steps):
     # Longest first: slices need little padding, and one that is too large fails early.
     batch = sorted(random.sample(train, args.batch), key=len, reverse=True)
-    result = tuner.step(loss, batchfit.PerSample(batch), weight=count_tokens, size=len(batch[0]))
+    result = tuner.step(loss, batchfit.PerSample(batch), size=len(batch[0]))
     print(f"step {step}: loss {result.loss:.3f}, longest {len(batch[0])}, slices {result.slices}")
 
 common.report(tuner, f"test perplexity from {before:.4f} to", perplexity())

@@ -42,11 +42,6 @@ class PlainLoop:
         result.updated = True
         return result
 
-    def step_coupled(
-        self, embed_fn: Callable[[Any], Any], loss_fn: Callable[[Any, Any], Any], batch: Any
-    ) -> batchfit.Result:
-        return self.step(lambda whole: loss_fn(embed_fn(whole), whole), batch)
-
     def map(self, fn: Callable[[Any], Any], batch: Any, **_: Any) -> Any:
         with torch.no_grad():
             return fn(_unwrap(batch)).cpu()

@@ -60,8 +60,9 @@ def test_the_readmes_two_loops_give_the_same_bits():
 
 def test_the_manuals_examples_run():
     names = names_for(mlp(), [make_batch(8)])
-    for code in examples("docs/pytorch.md") + examples("docs/diagnosis.md"):
-        exec(code, names)
+    for page in ("pytorch", "exactness", "diagnosis"):
+        for code in examples(f"docs/{page}.md"):
+            exec(code, names)
     assert names["logits"].shape == (8, 3)
 
 
