@@ -22,8 +22,8 @@ from capped import install_allocator
 _HANG_SECONDS = 180
 
 # Importing PyTorch once, and forking that, saves seconds in each test.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "batchfit._tuner"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "batchfit._tuner"])
 
 
 def _run(library, folder, rank, count, timeout, program, arguments):
@@ -43,7 +43,7 @@ def _run(library, folder, rank, count, timeout, program, arguments):
 def launch(library, folder, count, program, *arguments, timeout=60):
     """`timeout` is the group's."""
     processes = [
-        _CONTEXT.Process(
+        CONTEXT.Process(
             target=_run, args=(library, folder, rank, count, timeout, program, arguments)
         )
         for rank in range(count)

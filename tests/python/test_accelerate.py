@@ -1,9 +1,11 @@
-"""The manual's accelerate loop, against a plain loop on the joined batches."""
+"""The manual's accelerate loop, against a plain loop."""
 
 import os
 
+import batchfit
 import pytest
 import torch
+from accelerate import Accelerator
 from support import examples
 from transformers_support import assert_same, forward_sizes, llama, texts
 
@@ -21,7 +23,9 @@ def make_run(batch_size):
 
 def plain_loop(model, optimizer, scheduler, loader):
     for batch in loader:
-        loss = model(**batch).loss
+        columns = (column.split(RANK_BATCH) for column in batch.values())
+        ranks = [dict(zip(batch, own, strict=True)) for own in zip(*columns, strict=True)]
+        loss = sum(model(**own).loss for own in ranks) / len(ranks)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -48,8 +52,17 @@ def test_the_recipe_survives_a_cap_that_kills_the_plain_loop(memory, monkeypatch
     assert_same(recipe(0, memory)[0], plain_loop(**make_run(RANK_BATCH)))
 
 
-def test_the_recipe_on_two_ranks_is_one_process_on_the_joined_batch(run_ranks):
+def test_the_recipe_on_two_ranks_takes_the_mean_of_their_losses(run_ranks):
     (first, smallest), (second, whole) = run_ranks(2, recipe)
     assert_same(first, second, tolerance=0)
     assert_same(first, plain_loop(**make_run(2 * RANK_BATCH)))
     assert smallest < whole == RANK_BATCH
+
+
+def test_a_leftover_accumulate_is_refused_in_the_first_step():
+    run, accelerator = make_run(RANK_BATCH), Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(run["model"], run["optimizer"])
+    with accelerator.accumulate(model), pytest.raises(batchfit.Error, match="accumulate"):
+        batchfit.Tuner(model, optimizer).step(lambda b: model(**b).loss, next(iter(run["loader"])))
+    accelerator.state._reset_state(reset_partial_state=True)
+    accelerator.gradient_state._reset_state()

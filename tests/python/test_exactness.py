@@ -87,6 +87,73 @@ def test_a_term_that_starts_late_is_checked():
     run_beside_plain(mlp(), loss, [{"x": inputs, "epoch": step // 7} for step in range(9)])
 
 
+def flagged(step=9, start=0):
+    flags = torch.zeros(16, dtype=torch.bool)
+    flags[[5, 13]] = step >= start
+    return {"x": torch.randn(16, 6).double(), "flags": flags}
+
+
+def over_positives(model, batch):
+    return model(batch["x"]).square().sum() / max(1, batch["flags"].sum().item()) / 9
+
+
+def over_at_least_ten(model, batch):
+    return model(batch["x"]).square().sum() / (~batch["flags"]).sum().clamp(min=10)
+
+
+def two_means_on_one_line(model, batch):
+    z, flags = model(batch["x"]).square(), batch["flags"]
+    return z.mean() + (z[flags].mean() if flags.any() else 0)
+
+
+def adversarial(model, batch):
+    inputs = batch["x"].clone().requires_grad_()
+    square(model, inputs).backward()
+    model.zero_grad()
+    return square(model, batch["x"] + 0.1 * inputs.grad.sign())
+
+
+def in_pairs(model, batch):
+    return model(batch["x"]).view(-1, 2, 3).var(1).mean()
+
+
+@pytest.mark.parametrize(
+    "loss", [over_positives, over_at_least_ten, two_means_on_one_line, adversarial, in_pairs]
+)
+def test_a_loss_that_few_samples_say_little_about_is_sliced_exactly(loss):
+    assert_sliced_exactly(mlp(), loss, flagged())
+
+
+def weighed_in_numpy(model, batch):
+    weights = 1 + 5 * batch["flags"].numpy()
+    return (model(batch["x"])[:, 0] * torch.from_numpy(weights / weights.mean())).mean()
+
+
+def mixed_if_flagged(model, batch):
+    inputs = batch["x"]
+    return square(model, torch.where(batch["flags"][:, None], inputs.roll(1, 0), inputs))
+
+
+def padded_within(model, batch):
+    rows = [x.expand(1 + int(flag), 6) for x, flag in zip(*batch.values(), strict=True)]
+    return square(model, nn.utils.rnn.pad_sequence(rows, batch_first=True))
+
+
+@pytest.mark.parametrize("loss", [weighed_in_numpy, mixed_if_flagged, padded_within])
+def test_samples_that_start_to_meet_late_are_reported(loss):
+    model = mlp()
+    tuner, function = tuner_for(model), limited(lambda b: loss(model, b), 5, lambda b: len(b["x"]))
+    assert not [tuner.step(function, flagged(step, 6)).exact for step in range(7)][-1]
+
+
+def test_a_weight_of_zero_does_not_drop_a_loss():
+    def loss(model, batch):
+        return square(model, batch["x"])
+
+    batches = [{**flagged(), "flags": torch.arange(16) >= step // 3 * 4} for step in range(5)]
+    run_beside_plain(mlp(), loss, batches, step={"weight": lambda b: b["flags"].sum()})
+
+
 def test_a_wrong_weight_is_noticed_and_put_right(caplog):
     def shifted(model, batch):
         return token_loss(model, (batch[0][:, :-1], batch[1][:, 1:]))

@@ -77,7 +77,7 @@ def dice():
     return deep(4, 5), loss, sequences
 
 
-def router():
+def router(experts="grouped_mm", shortest=4):
     config = transformers.MixtralConfig(
         vocab_size=64,
         hidden_size=16,
@@ -88,16 +88,20 @@ def router():
         num_local_experts=4,
         output_router_logits=True,
         router_aux_loss_coef=0.5,
-        experts_implementation="eager",
+        experts_implementation=experts,
     )
 
     def make_batch():
         ids = torch.randint(64, (16, 32))
-        mask = (torch.arange(32) < torch.randint(4, 33, (16, 1))).long()
+        mask = (torch.arange(32) < torch.randint(shortest, 33, (16, 1))).long()
         return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, -100)}
 
     model = transformers.MixtralForCausalLM(config).train()
     return model, lambda model, batch: model(**batch).loss, make_batch
+
+
+def unpadded_router():
+    return router("eager", shortest=32)
 
 
 def train_under_cap(memory, program, share):
@@ -118,7 +122,9 @@ def train_under_cap(memory, program, share):
     return results
 
 
-@pytest.mark.parametrize("program", [class_weights, summed, token_mean, contrastive, dice, router])
+@pytest.mark.parametrize(
+    "program", [class_weights, summed, token_mean, contrastive, dice, router, unpadded_router]
+)
 def test_a_program_is_sliced_exactly_in_two_fifths_of_its_peak(memory, program):
     results = train_under_cap(memory, program, 0.4)
     assert len(results[-1].slices) > 1
@@ -132,6 +138,26 @@ def test_batch_norm_stays_whole_in_two_fifths_of_its_peak(memory):
 @pytest.mark.parametrize("program", [token_mean, dice, contrastive])
 def test_slices_reach_far_lower(memory, program):
     train_under_cap(memory, program, 0.08 if program is token_mean else 0.15)
+
+
+def first_twenty(model, batch):
+    return token_loss(model, batch) + model(batch[0][:20, 0]).square().mean()
+
+
+def within_capacity(model, batch):
+    picks = F.one_hot(batch[1][:, 0], 5)
+    is_kept = (picks.cumsum(0) * picks).sum(1) <= 8
+    return (model(batch[0]).square().mean((1, 2)) * is_kept).mean()
+
+
+def only_for_many(model, batch):
+    logits = model(batch[0])
+    return logits.square().mean() + (logits.var(0).mean() if len(logits) > 20 else 0)
+
+
+@pytest.mark.parametrize("loss", [first_twenty, within_capacity, only_for_many])
+def test_what_takes_more_samples_than_a_slice_has_is_seen(memory, loss):
+    train_under_cap(memory, lambda: (deep(4, 5), loss, lambda: sequences(48)), 0.4)
 
 
 class Noise(nn.Module):

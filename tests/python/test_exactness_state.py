@@ -67,6 +67,33 @@ def test_a_queue_is_named(caplog):
     assert logged(caplog, "model.1.queue")
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool])
+def test_a_running_maximum_is_right_or_reported(dtype):
+    def loss(model, inputs):
+        model.peak.copy_(torch.maximum(model.peak, inputs.amax(0).sub(1).relu().to(dtype)))
+        return square(model, inputs)
+
+    model = mlp()
+    model.register_buffer("peak", torch.zeros(6, dtype=dtype))
+    tuner, results = tuner_for(model), []
+    for step in range(12):
+        plain, inputs = copy.deepcopy(model), torch.randn(16, 6).double() * (1 + step) / 4
+        results.append(tuner.step(limited(lambda x: loss(model, x), 5, len), inputs).exact)
+        loss(plain, inputs)
+        assert not results[-1] or torch.equal(model.peak, plain.peak)
+    assert results.count(True) > 3
+
+
+def test_an_attribute_that_slices_leave_otherwise_is_named(caplog):
+    def loss(inputs):
+        model.latest = model(inputs).detach()
+        return square(model, inputs)
+
+    model = mlp()
+    assert tuner_for(model).step(limited(loss, 5, len), torch.randn(16, 6).double()).exact
+    assert logged(caplog, "another value in model.latest")
+
+
 def failing_once(function):
     faults = [out_of_memory()]
 

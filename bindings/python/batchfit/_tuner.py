@@ -1,5 +1,6 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -39,11 +40,20 @@ from ._update.updater import Updater
 Models = nn.Module | Sequence[nn.Module]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 Gradients = TypeVar("Gradients", bound=GradientJob)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Version 2 adds remedies. State without any is still written as 1, which earlier releases can read.
 STATE_VERSION = 2
 
 _NAMES = {"step": "train", "backward": "backward", "map": "eval"}
+
+
+def _takes_turn(method: Method) -> Method:
+    @wraps(method)
+    def call(tuner: "Tuner", /, *arguments: Any, **keywords: Any) -> Any:
+        return tuner._driver.take_turn(method, tuner, *arguments, **keywords)
+
+    return cast("Method", call)
 
 
 class Tuner:
@@ -168,7 +178,6 @@ class Tuner:
         cutting: Cutting,
         hints: Hints,
     ) -> Gradients:
-        self._driver.make_idle()
         with self._parallelism.attending():
             inventory = self._take_inventory()
             slicing = Slicing(self._findings, inventory, name, function, hints)
@@ -202,7 +211,6 @@ class Tuner:
         output_device: Device,
         pad_value: float | None,
     ) -> MapJob:
-        self._driver.make_idle()
         inventory = self._take_inventory()
         slicing = Slicing(self._findings, inventory, f"map {name}", function, hints or NO_HINTS)
         batch = self._batches.open(cutting, slicing.layout)
@@ -211,6 +219,7 @@ class Tuner:
         self._driver.begin(job, name)
         return job
 
+    @_takes_turn
     def step(
         self,
         loss_fn: Callable[[Any], Any],
@@ -241,11 +250,11 @@ class Tuner:
         """
         cutting = batch, split, samples, size
         hints = NO_HINTS if weight is None and reduction == "mean" else Hints(weight, reduction)
-        self._begin_gradients(
-            GradientJob, "step", name, loss_fn, cutting, hints
-        ).pad_value = pad_value
+        job = self._begin_gradients(GradientJob, "step", name, loss_fn, cutting, hints)
+        job.pad_value = pad_value
         return self._driver.run()
 
+    @_takes_turn
     def backward(
         self,
         loss_fn: Callable[[Any], Any],
@@ -262,14 +271,13 @@ class Tuner:
         """As `step`, but adds to the gradients that are there, and does not update."""
         cutting = batch, split, samples, size
         hints = Hints(weight, reduction)
-        self._begin_gradients(
-            GradientJob, "backward", name, loss_fn, cutting, hints
-        ).pad_value = pad_value
+        job = self._begin_gradients(GradientJob, "backward", name, loss_fn, cutting, hints)
+        job.pad_value = pad_value
         return self._driver.run()
 
+    @_takes_turn
     def update(self) -> Result:
         """Applies the pending gradients, and clears them. After GaveUp they are still pending."""
-        self._driver.make_idle()
         with self._parallelism.attending():
             inventory = self._take_inventory()
             sharing = self._parallelism.share("update", inventory)
@@ -277,6 +285,7 @@ class Tuner:
             self._driver.begin(job, "update")
         return self._driver.run()
 
+    @_takes_turn
     def attempts(
         self,
         batch: Any,
@@ -316,6 +325,7 @@ class Tuner:
         job.pad_value = pad_value
         return Attempts(self._driver, job)
 
+    @_takes_turn
     def step_coupled(
         self,
         embed_fn: Callable[[Any], Any],
@@ -336,6 +346,7 @@ class Tuner:
         job.use(embed_fn, loss_fn, for_loss)
         return self._driver.run()
 
+    @_takes_turn
     def map(
         self,
         fn: Callable[[Any], Any],
@@ -357,6 +368,7 @@ class Tuner:
         self._begin_map(name, fn, cutting, None, output_device, pad_value)
         return self._driver.run().outputs
 
+    @_takes_turn
     def verify(
         self,
         loss_fn: Callable[[Any], Any],
@@ -371,7 +383,6 @@ class Tuner:
     ) -> Verdict:
         """Tells whether slicing changes the gradient of `step` with these arguments. It changes
         nothing itself."""
-        self._driver.make_idle()
         inventory = self._take_inventory()
         checked = self._batches.open((batch, split, samples, size)).copying()
         job = VerifyJob(
@@ -382,6 +393,7 @@ class Tuner:
             raise Error("no memory to verify even the smallest slices")
         return max(job.verdicts, key=lambda verdict: verdict.error)
 
+    @_takes_turn
     def drill(
         self,
         loss_fn: Callable[[Any], Any],
@@ -396,7 +408,6 @@ class Tuner:
     ) -> DrillReport:
         """Runs forward and backward without a fault, and again after a rollback, and names the
         state that was not rolled back. Only that state is changed."""
-        self._driver.make_idle()
         inventory = self._take_inventory()
         checked = self._batches.open((batch, split, samples, size)).copying()
         job = DrillJob(
@@ -423,9 +434,9 @@ class Tuner:
             "copies_slices": self._batches.copies_slices,
         }
 
+    @_takes_turn
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Sizes are hints, and are learned again if memory differs. Bad state changes nothing."""
-        self._driver.make_idle()
         version = state.get("version") if isinstance(state, Mapping) else None
         if version not in range(1, STATE_VERSION + 1):
             raise OptionError(

@@ -326,7 +326,7 @@ static PyObject *set_cause(PyObject *self, PyObject *text) {
 }
 
 static PyObject *abandon(PyObject *self, PyObject *unused) {
-    if (!has_begun(self)) return NULL;
+    if (!machine_of(self)->step.job || machine_of(self)->action == BF_FINISH) Py_RETURN_FALSE;
     bool owes_vote = bf_machine_owes_vote(machine_of(self));
     bf_host_abandon(host_of(self));
     return PyBool_FromLong(owes_vote);

@@ -117,6 +117,7 @@ class Batch:
         self._bytes = 0
         self._lengths: dict[int, Path] = {}
         self._anchored = 0
+        self.lists_samples = False
         self._lists: tuple[int, ...] = ()
         self._kept: torch.Tensor | None = None
         # Each with its version, its path, and whether every slice sees all of it.
@@ -212,6 +213,7 @@ class Batch:
 
     def _survey_items(self, marked: PerSample, path: Path) -> None:
         """The items may hold anything, of any length. Only their tensors matter."""
+        self.lists_samples = True
         before = self._lengths, self._split, self.layout, self.longest_list
         self._lengths, self._split, self.layout = {}, lambda *_: None, USUAL
         self._survey(list(marked.items), path)

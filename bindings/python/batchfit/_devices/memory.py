@@ -1,15 +1,13 @@
 """Reading and freeing the memory that PyTorch holds."""
 
 import re
+import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from .._core import UNKNOWN
-
-Reading = tuple[int, int, int, int]
-"""Free, total, peak and held bytes."""
+from .gauges import Gauge, Reading
 
 NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
 
@@ -36,8 +34,10 @@ def read_refusal(error: BaseException | None) -> tuple[int, int]:
     return refused, stranded
 
 
-def _stats_of(device: torch.device) -> dict[str, Any]:
-    return torch.cuda.memory_stats_as_nested_dict(device)
+def release_pinned_memory() -> None:
+    """PyTorch would keep what is no longer used for good."""
+    if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()
 
 
 class Devices:
@@ -49,41 +49,30 @@ class Devices:
     def use(self, accelerators: Sequence[torch.device]) -> None:
         self.accelerators = accelerators
         self._cuda = [device for device in accelerators if device.type == "cuda"]
+        self._gauges = list(map(Gauge, accelerators))
         self._flushes = self._count_flushes()
-        self._baselines: dict[torch.device, int] = {}
 
     def _count_flushes(self) -> int:
-        return sum([_stats_of(device)["num_alloc_retries"] for device in self._cuda])
+        return sum([gauge.read_statistics().flushes for gauge in self._gauges])
 
     def have_flushed(self) -> bool:
         """Whether an allocation has had to flush the cache since the last call."""
-        if not self._cuda:
+        if not self._gauges:
             return False
         before, self._flushes = self._flushes, self._count_flushes()
         return self._flushes > before
 
     def watch_peak(self) -> None:
-        for device in self._cuda:
-            torch.cuda.reset_peak_memory_stats(device)
-            self._baselines[device] = _stats_of(device)["allocated_bytes"]["all"]["current"]
-
-    def _read_one(self, device: torch.device) -> Reading:
-        stats = _stats_of(device)
-        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        free, total = torch.cuda.mem_get_info(device)
-        if hasattr(torch.cuda, "get_per_process_memory_fraction"):
-            total = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        free = max(min(free + reserved["current"], total) - allocated["current"], 0)
-        peak = allocated["peak"] - self._baselines[device] if device in self._baselines else UNKNOWN
-        return free, total, peak, allocated["current"]
+        for gauge in self._gauges:
+            gauge.watch_peak()
 
     def read(self) -> Reading:
         """Of the device with the least room."""
-        return min(map(self._read_one, self._cuda), default=NO_READING)
+        readings = [gauge.read() for gauge in self._gauges if gauge.capacity_bytes != UNKNOWN]
+        return min(readings, default=NO_READING)
 
     def capacity_bytes(self) -> int:
-        sizes = [torch.cuda.get_device_properties(device).total_memory for device in self._cuda]
-        return min(sizes, default=UNKNOWN)
+        return min((gauge.capacity_bytes for gauge in self._gauges), default=UNKNOWN)
 
     def synchronise(self) -> None:
         """Raises if a device is dead."""
@@ -94,9 +83,19 @@ class Devices:
     def check_for_capture(self) -> bool:
         return bool(self._cuda) and torch.cuda.is_current_stream_capturing()
 
+    def replay_graphs(self) -> bool:
+        """Whether torch.compile replays CUDA graphs, each of which overwrites its last outputs."""
+        trees = sys.modules.get("torch._inductor.cudagraph_trees") if self._cuda else None
+        return trees is not None and any(
+            trees.get_manager(device.index, create_if_none_exists=False) for device in self._cuda
+        )
+
+    def _count_reserved_bytes(self) -> int:
+        return sum(gauge.read_statistics().reserved_bytes for gauge in self._gauges)
+
     def empty_caches(self) -> bool:
-        """Tells whether CUDA's allocator gave memory back."""
-        reserved = sum(map(torch.cuda.memory_reserved, self._cuda))
+        """Tells whether an allocator is known to have given memory back."""
+        reserved = self._count_reserved_bytes()
         for kind in {device.type for device in self.accelerators}:
             getattr(torch.get_device_module(kind), "empty_cache", lambda: None)()
-        return sum(map(torch.cuda.memory_reserved, self._cuda)) < reserved
+        return self._count_reserved_bytes() < reserved

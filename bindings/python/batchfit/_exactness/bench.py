@@ -3,15 +3,17 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 
 from .._data.batch import Batch
 from .._data.loss import BatchLoss, Terms
 from .._data.outputs import Outputs
+from .._replace import replacing, undoing
 from .distance import Sketch, add, norm, sketch
 from .draws import Draws, ForeignGenerators
 from .finding import Finding, Program
@@ -80,9 +82,12 @@ class Bench:
         if index == 1:
             self.foreign.end_first_part()
         sandbox.leave_alone(leaf.grad for leaf in self.leaves)
-        guard: Any = register_optimizer_step_pre_hook(_refuse_step)
-        # What PyTorch says of so few samples would only confuse.
-        with guard, warnings.catch_warnings():
+        # What PyTorch warns of with so few samples would only confuse.
+        with (
+            undoing(partial(_global_optimizer_pre_hooks.pop, id(self), None)),
+            replacing(warnings, filters=list(warnings.filters)),
+        ):
+            _global_optimizer_pre_hooks[id(self)] = _refuse_step
             warnings.simplefilter("ignore")
             yield Pass(
                 self.batch.cut(first, count),
@@ -98,7 +103,7 @@ class Bench:
             )
 
     @contextmanager
-    def undoing(self, sandbox: Sandbox, restarts_random: bool = True) -> Iterator[None]:
+    def leaving_no_trace(self, sandbox: Sandbox, restarts_random: bool = True) -> Iterator[None]:
         rollback = self.program.rollback
         if restarts_random:
             for restore in (*self._random_state, self.foreign.restore):

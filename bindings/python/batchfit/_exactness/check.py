@@ -23,7 +23,7 @@ from .errors import is_fault
 from .finding import MAX_INTERVAL, Doubt, Finding, Program
 from .passes import Work
 from .search import Search
-from .state import Rule, id_of
+from .state import FLOWS, id_of
 from .traces import walk
 from .windows import Room
 
@@ -119,7 +119,7 @@ class Check:
         self.unsaved = [
             c
             for c in self.unsaved
-            if not (finding.is_exact and finding.rules.get(id_of(c)) is Rule.FLOW)
+            if not (finding.is_exact and finding.rules.get(id_of(c)) == FLOWS)
         ]
         rollback.settle()
         rollback.gradients.restore()

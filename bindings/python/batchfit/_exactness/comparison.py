@@ -9,7 +9,7 @@ from .bench import Run
 from .distance import Sketch, distance, norm
 from .figures import Figures, differ
 from .places import spell_path
-from .state import CellId, Rule, Value, id_of
+from .state import FLOWS, CellId, Value, id_of
 from .totals import Kind
 
 
@@ -30,26 +30,30 @@ class Reference(NamedTuple):
 
     def learn_rules(self, run: Run) -> bool:
         """Tells whether some state now flows, so that the slices must run again."""
-        known = run.finding.rules
-        found = run.merger.find_rules(self.ends, self.tolerance)
-        # These samples may have left all slices alike, where others did not.
-        new = {name: r for name, r in found.items() if known.get(name, Rule.SAME) is Rule.SAME}
-        known.update(new)
-        return Rule.FLOW in new.values()
+        rules = run.merger.narrow(run.finding.rules, self.ends, self.tolerance)
+        run.finding.rules.update(rules)
+        return FLOWS in rules.values()
 
     def compare_state(
-        self, run: Run, starts: Sequence[Value], matters: Callable[[Cell], bool]
+        self,
+        run: Run,
+        starts: Sequence[Value],
+        matters: Callable[[Cell], bool],
+        drifting: list[Cell],
     ) -> Miss | None:
-        """`matters` tells whether a cell that flows must end as the whole leaves it."""
+        """`matters` tells whether a cell that flows must end as the whole leaves it. Others that
+        do not are added to `drifting`."""
         finding = run.finding
         if not run.is_in_one_pass and (cell := run.merger.merge(finding.rules, self.tolerance)):
             return Miss("its slices disagree on", cell)
         for cell, start in zip(finding.cells.values(), starts, strict=True):
-            flows = finding.rules.get(id_of(cell)) is Rule.FLOW and not run.is_in_one_pass
+            flows = finding.rules.get(id_of(cell)) == FLOWS and not run.is_in_one_pass
             wanted, found = self.ends[id_of(cell)], Value(cell, start)
             is_right = wanted.is_same(found) or wanted.is_near(found.values, start, self.tolerance)
-            if not is_right and wanted.values is not None and (matters(cell) or not flows):
-                return Miss("slices leave another value in", cell)
+            if not is_right and wanted.values is not None:
+                if matters(cell) or not flows:
+                    return Miss("slices leave another value in", cell)
+                drifting.append(cell)
         return None
 
     def compare_totals(self, run: Run) -> Miss | None:

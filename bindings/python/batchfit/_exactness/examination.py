@@ -11,6 +11,7 @@ from .._remedies.saved_tensors import CAN_STACK_HOOKS
 from .._rollback.attributes import Cell, name_cell, read
 from .._rollback.gradients import gradients_set_aside
 from .comparison import Miss
+from .errors import is_fault
 from .figures import differ
 from .finding import Finding, Program
 from .graph import Formula
@@ -18,12 +19,12 @@ from .passes import Work
 from .pieces import Pieces, find_candidates
 from .places import Path, spell_path
 from .sandbox import address_of
-from .state import CellId, Rule, id_of
+from .state import FLOWS, CellId, id_of
 from .survey import NO_FORMULA, find_first_difference, find_pairs, find_sites
 from .totals import Kind
 from .trial import Trial
 from .two_passes import TwoPasses
-from .vigil import find_signs_of_life, note_spreads
+from .vigil import find_signs_of_life, find_traits, note_spreads
 from .watch import Key
 from .weights import FOUND, GIVEN, SUMMED, UNCHECKED
 
@@ -53,6 +54,8 @@ class Examination:
         self.program = program
         self.finding = finding
         self.trials: list[Trial] = []
+        self.whole_trial: Trial | None = None
+        """One of them, which may do without room."""
         self.meeting: str | None = None
         """Where samples meet by the program's very form."""
         self.has_batch_norm = False
@@ -80,8 +83,8 @@ class Examination:
         whole, *parts = (trace.survey for trace in trial.traces)
         for path, kind, _ in whole.readings:
             if kind is Kind.MEETING and (path, kind, _) in keys and self.meeting is None:
-                is_norm = path[2] is nn.functional.batch_norm
-                deed = "BatchNorm normalises over the samples" if is_norm else "samples are ranked"
+                is_norm = path[1] is nn.functional.batch_norm
+                deed = "BatchNorm normalises over the samples" if is_norm else "samples meet"
                 self.has_batch_norm = is_norm
                 self.meeting = f"{deed} in {self._name_place(trial, path)}"
         if self.meeting is None and (pairs := find_pairs(whole, parts)) is not None:
@@ -113,7 +116,7 @@ class Examination:
         for cell in cells:
             finding.cells[id_of(cell)] = cell
             if id(cell[0]) in metrics or self.program.evaluates:
-                finding.rules[id_of(cell)] = Rule.FLOW
+                finding.rules[id_of(cell)] = FLOWS
         self._flowing = {name for name, _ in finding.rules.items() if name[0] in metrics}
 
     def _note_graph(self, trial: Trial, keys: Collection[Key]) -> None:
@@ -179,13 +182,23 @@ class Examination:
 
     def test(self, method: Any, learns: bool = True) -> Work[bool]:
         finding = self.finding
+        # A divisor such as max(count, 1) may be the same for all samples that trials have held.
+        if learns and method is SUMMED and (yield from self.trials[0].depends_on_counts()):
+            self.misses.append(Miss("the loss depends on a count over all samples"))
+            return False
         if learns and not self.program.evaluates:
-            finding.rules = dict.fromkeys(self._flowing, Rule.FLOW)
+            finding.rules = dict.fromkeys(self._flowing, FLOWS)
         with gradients_set_aside(finding.strangers):
             for trial in self.trials:
-                if not (yield from trial.is_telling()):
+                try:
+                    if not (yield from trial.is_telling()):
+                        continue
+                    miss = yield from trial.test(method, self._matters, learns)
+                except Exception as error:
+                    if trial is not self.whole_trial or not is_fault(error):
+                        raise
+                    self.program.rollback.settle()
                     continue
-                miss = yield from trial.test(method, self._matters, learns)
                 finding.error = trial.error
                 if miss is not None:
                     self.misses.append(miss)
@@ -221,6 +234,7 @@ class Examination:
         if method != finding.method:
             finding.paths, finding.constant_paths = set(), None
             finding.spreads, finding.signs_of_life = {}, set()
+            finding.traits, finding.ragged_paths = set(), set()
         finding.method = method
         for trial in self.trials:
             if not trial.figures:
@@ -232,7 +246,11 @@ class Examination:
                 before = finding.constant_paths
                 finding.constant_paths = constant if before is None else before & constant
             note_spreads(finding, trial.figures, trial.spans)
+            finding.traits |= find_traits(trial.batch, trial.spans[0][0], trial.samples)
+            finding.ragged_paths |= trial.ragged_paths
             finding.signs_of_life.update(*map(find_signs_of_life, trial.figures))
+        drifting = (cell for trial in self.trials for cell in trial.drifting)
+        finding.drifting = [cell for cell in drifting if id_of(cell) not in self._flowing]
         # Given weights need no sight of the totals, and so compiled code may keep them hidden.
         is_blind = method in (GIVEN, SUMMED)
         hides_totals = not finding.compiled_paths.isdisjoint(finding.sites.roles)

@@ -17,7 +17,7 @@ from .._rollback.randomness import Restore
 from .._rollback.rollback import Rollback
 from .graph import Formula
 from .places import Path
-from .state import CellId, Rule, id_of
+from .state import FLOWS, CellId, Rules, id_of
 from .survey import NO_FORMULA
 from .watch import Key, Sites
 
@@ -61,9 +61,13 @@ class Finding:
     sites: Sites = field(default_factory=Sites)
     formula: Formula = NO_FORMULA
     cells: dict[CellId, Cell] = field(default_factory=dict)
-    rules: dict[CellId, Rule] = field(default_factory=dict)
+    rules: dict[CellId, Rules] = field(default_factory=dict)
     needs_activations: bool = False
     """Its forward differentiates, as for a gradient penalty."""
+    clears_gradients: bool = False
+    """Its forward does, as in adversarial training. Earlier slices' are then kept out of sight."""
+    drifting: list[Cell] = field(default_factory=list)
+    """Attributes that forward does not read, and that slices leave with another value."""
     retains_graph: bool = False
     runs_eagerly: bool = False
     is_plain_mean: bool = False
@@ -80,7 +84,13 @@ class Finding:
     spreads: dict[tuple[Key, str], float] = field(default_factory=dict)
     signs_of_life: set[tuple[Key, str]] = field(default_factory=set)
     shapes: set[str] = field(default_factory=set)
+    traits: set[object] = field(default_factory=set)
+    ragged_paths: set[Path] = field(default_factory=set)
     is_escalated: bool = False
+    may_try_whole: bool = False
+    """Whether the whole batch has run out of memory, and the process has lived."""
+    least_effort: int = 0
+    """Of the methods that the latest trial on the whole batch has not ruled out."""
 
     steps: int = 1
     due_step: int = 0
@@ -108,9 +118,7 @@ class Finding:
         return replace(self, **copies, sites=sites, layout=layout, multiple=multiple)
 
     def merged_cells(self) -> list[Cell]:
-        return [
-            cell for cell in self.cells.values() if self.rules.get(id_of(cell)) is not Rule.FLOW
-        ]
+        return [cell for cell in self.cells.values() if self.rules.get(id_of(cell)) != FLOWS]
 
 
 @dataclass(eq=False)

@@ -1,28 +1,42 @@
 """Where in the user's program an operation was called."""
 
+import copy
 import functools
 import os
 import sysconfig
 import traceback
+from itertools import islice
 from pathlib import Path as FilePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-Path = tuple[str, int, Any]
-"""A file, a line, and the function of PyTorch's that was called there."""
+Place = tuple[str, int, object]
+"""A file, a line, and the columns of one call in it."""
+Path = tuple[Place, Any]
+"""With the function of PyTorch's that was called there."""
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = str(FilePath(__file__).parents[1]) + os.sep
 _CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 _OVERRIDES = _TORCH + "overrides.py"
+_COPY = copy.__file__
+_METRICS = f"{os.sep}torchmetrics{os.sep}"
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+_PLACES: dict[tuple[int, int], tuple[Place, CodeType]] = {}
 
 
 @functools.cache
 def _is_beneath(file: str) -> bool:
     return file.startswith((_TORCH, _OWN))
+
+
+@functools.cache
+def _is_ignored(file: str) -> bool:
+    """A metric adds up its slices by itself, and an integration may copy it for that."""
+    return file == _COPY or _METRICS in file
 
 
 def find_user(frame: FrameType) -> FrameType:
@@ -33,12 +47,24 @@ def find_user(frame: FrameType) -> FrameType:
 
 
 def find_caller(frame: FrameType) -> FrameType | None:
-    """The same, but None for the work of batchfit and of checkpointing."""
-    if not _is_beneath(frame.f_code.co_filename):
-        return frame
-    if frame.f_code.co_filename == _OVERRIDES and frame.f_back and frame.f_back.f_back:
-        frame = frame.f_back.f_back
-    return None if frame.f_code.co_filename.startswith((_OWN, _CHECKPOINT)) else find_user(frame)
+    """The same, but None for the work of batchfit, of checkpointing and of metrics."""
+    if _is_beneath(frame.f_code.co_filename):
+        if frame.f_code.co_filename == _OVERRIDES and frame.f_back and frame.f_back.f_back:
+            frame = frame.f_back.f_back
+        if frame.f_code.co_filename.startswith((_OWN, _CHECKPOINT)):
+            return None
+        frame = find_user(frame)
+    return None if _is_ignored(frame.f_code.co_filename) else frame
+
+
+def place_of(frame: FrameType) -> Place:
+    code, offset = frame.f_code, frame.f_lasti
+    # Hashing a code object goes through all that it holds.
+    if (known := _PLACES.get((id(code), offset))) is None:
+        positions = getattr(code, "co_positions", tuple)()
+        place = code.co_filename, frame.f_lineno, next(islice(positions, offset // 2, None), None)
+        known = _PLACES[id(code), offset] = place, code
+    return known[0]
 
 
 def is_compiled(frame: FrameType) -> bool:
@@ -57,7 +83,7 @@ def find_module(frame: FrameType) -> torch.nn.Module | None:
 
 
 def spell_path(path: Path) -> str:
-    file, line, function = path
+    (file, line, _), function = path
     name = getattr(function, "__name__", "a product").strip("_")
     return f"{name} at {os.path.basename(file)}:{line}"
 

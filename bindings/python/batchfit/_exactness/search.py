@@ -24,6 +24,7 @@ from .windows import Room, Window
 _RANDOM_TRIALS = {2: 12, 3: 8, 4: 5}
 _FEWEST_RANDOM_TRIALS = 4
 _MAX_BLANK_TRIALS = 4
+_BEYOND_ALL_METHODS = 2
 
 
 class _Failure(NamedTuple):
@@ -87,16 +88,40 @@ class Search:
                 return
             if trial.is_random:
                 wanted = max(wanted, _RANDOM_TRIALS.get(trial.samples, _FEWEST_RANDOM_TRIALS))
+            if trial.ragged_paths or examination.finding.cells:
+                wanted = max(wanted, _FEWEST_RANDOM_TRIALS)
             if all(each.is_blank for each in examination.trials):
                 wanted = max(wanted, min(len(examination.trials) + 1, _MAX_BLANK_TRIALS))
+
+    def _survey_whole(self, examination: Examination, batch: Batch, room: Room) -> Work[bool]:
+        """Tells whether there was room for that."""
+        draft, window = examination.finding, room.whole_window()
+        if not (window and self.finding.may_try_whole) or draft.needs_activations:
+            return False
+        examination.whole_trial = self._make_trial(draft, batch, window)
+        try:
+            yield from examination.survey(examination.whole_trial)
+        except Exception as error:
+            if not is_fault(error):
+                raise
+            self.program.rollback.settle()
+            return False
+        return True
 
     def _examine(self, examination: Examination, batch: Batch, room: Room) -> Work[bool]:
         yield from self._survey(examination, batch, room)
         draft = examination.finding
-        draft.hints_miss = None
+        has_whole = examination.meeting is None and (
+            yield from self._survey_whole(examination, batch, room)
+        )
+        least_effort, draft.hints_miss = 0 if has_whole else draft.least_effort, None
+        if has_whole:
+            draft.least_effort = _BEYOND_ALL_METHODS
         for method in examination.list_methods():
-            if method not in self._rejected and (yield from examination.test(method)):
+            is_allowed = method not in self._rejected and method.effort >= least_effort
+            if is_allowed and (yield from examination.test(method)):
                 examination.adopt(method)
+                draft.least_effort = min(draft.least_effort, method.effort)
                 return True
             if method is GIVEN:
                 misses = [miss.reason for miss in examination.misses]
@@ -107,6 +132,7 @@ class Search:
         finding = self.finding
         if not is_same_layout:
             finding = Finding(steps=finding.steps, generators=finding.generators)
+            finding.may_try_whole = self.finding.may_try_whole
         return finding.draft(batch.layout, multiple)
 
     def _list_cuts(
@@ -116,10 +142,10 @@ class Search:
         yield batch, room
         if self.program.is_compared_as_given:
             return
-        # A slice of one loses a dimension to `squeeze`, and pairs of rows may belong together.
-        has_broken = failures[0].error is not None or failures[0].examination.has_met_nan
-        if has_broken and (coarser := room.coarser()) is not None:
-            yield batch, coarser
+        # A slice of one loses a dimension to `squeeze`, and groups of rows may belong together.
+        for coarser in room.coarser():
+            if failures[-1].error is not None or failures[-1].examination.has_met_nan:
+                yield batch, coarser
         for other in find_others(batch):
             if (fitting := room.for_samples(other.samples)) is not None:
                 yield other, fitting
@@ -161,6 +187,8 @@ class Search:
                 outcome.slicing, outcome.cause = _core.SLICING_EXACT, None
                 outcome.shapes |= fitting.shapes
                 return outcome
+            if outcome is None and cut is batch and (yield from self._runs_alone(cut, fitting)):
+                raise MemoryError("no room to check two groups of samples together")
             if outcome is not None:
                 failures.append(outcome)
                 if outcome.error is None and outcome.examination.has_batch_norm:
@@ -193,6 +221,17 @@ class Search:
             draft.slicing = _core.SLICING_EXACT_WITH_BATCH
             draft.shapes |= room.shapes
         return draft
+
+    def _runs_alone(self, batch: Batch, room: Room) -> Work[bool]:
+        """Whether the least slice does. Unchecked slices may then still save the step."""
+        draft = self._draft(batch, room.multiple, is_same_layout=True)
+        try:
+            yield from self._make_trial(draft, batch, next(room.spare_windows(0))).survey_one(0)
+        except Exception as error:
+            if not (_is_inconclusive(error) or is_fault(error)):
+                raise
+            return False
+        return True
 
     def _runs_elsewhere(self, batch: Batch, room: Room) -> Work[bool]:
         """Then an error has come from some samples, and not from cutting."""

@@ -1,13 +1,15 @@
 """State that forward changes, such as a counter, a moving mean or spectral norm's vectors.
 
 Every slice starts from the state that the whole batch would have seen. After the last, each cell
-gets the value that the whole batch would have left, by a rule that a trial has found. A cell that
-no rule fits flows from slice to slice, as a metric must.
+gets the value that the whole batch would have left, by a rule that trials have found. Several rules
+may have fit those, and they must then agree on the real slices. A cell that no rule fits flows from
+slice to slice, as a metric must.
 """
 
 import enum
 import numbers
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -25,7 +27,12 @@ class Rule(enum.Enum):
     SAME = enum.auto()
     MEAN = enum.auto()
     SUM = enum.auto()
-    FLOW = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+
+
+Rules = tuple[Rule, ...]
+FLOWS: Rules = ()
 
 
 def id_of(cell: Cell) -> CellId:
@@ -104,8 +111,8 @@ class Value:
         """Judged by how far the cell has moved from its start."""
         if self.values is None or values is None or self.values.shape != values.shape:
             return False
-        own, before = self.values.double(), start.values
-        moved = own - before if before is not None and before.shape == own.shape else own
+        own, before, values = self.values.double(), start.values, values.double()
+        moved = own - before.double() if before is not None and before.shape == own.shape else own
         is_float = self.values.is_floating_point()
         rounding = _ROUNDINGS * torch.finfo(self.values.dtype).eps * own.norm() if is_float else 0
         is_same = (own == values) | (own.isnan() & values.isnan())
@@ -123,14 +130,18 @@ def _merge(
         return None
     last = values[-1].double()
     if rule is Rule.MEAN:
-        changes = ((each - last) * share for each, share in zip(values, shares, strict=True))
+        changes = (
+            (each.double() - last) * share for each, share in zip(values, shares, strict=True)
+        )
         return sum(changes, last)
     if rule is Rule.SAME:
         return last
+    if rule in (Rule.MAX, Rule.MIN):
+        return reduce(torch.maximum if rule is Rule.MAX else torch.minimum, values).double()
     before = start.values
     if before is None or before.shape != last.shape:
         return None
-    return sum((each - before.double() for each in values[:-1]), last)
+    return sum((each.double() - before.double() for each in values[:-1]), last)
 
 
 class Merger:
@@ -148,41 +159,55 @@ class Merger:
             for start in self._starts:
                 start.put_back()
 
-    def _fits(self, rule: Rule, place: int, tolerance: float) -> bool:
-        """The cell's ends alone can speak against a rule."""
-        start, ends = self._starts[place], [each[place] for each in self._ends]
-        if rule is not Rule.SAME:
-            return _merge(rule, start, ends, self._shares) is not None
-        last = ends[-1]
-        return all(last.is_same(end) or last.is_near(end.values, start, tolerance) for end in ends)
+    def _ends_of(self, place: int) -> list[Value]:
+        return [each[place] for each in self._ends]
 
-    def find_rules(self, expected: dict[CellId, Value], tolerance: float) -> dict[CellId, Rule]:
-        rules = {}
-        for place, (cell, start) in enumerate(zip(self._cells, self._starts, strict=True)):
-            wanted, ends = expected[id_of(cell)], [each[place] for each in self._ends]
-            rules[id_of(cell)] = next(
-                (
-                    rule
-                    for rule in (Rule.SAME, Rule.MEAN, Rule.SUM)
-                    if self._fits(rule, place, tolerance)
-                    and (
-                        (rule is Rule.SAME and wanted.is_same(ends[-1]))
-                        or wanted.is_near(_merge(rule, start, ends, self._shares), start, tolerance)
-                    )
-                ),
-                Rule.FLOW,
+    def _are_alike(self, place: int, tolerance: float) -> bool:
+        start, (*others, last) = self._starts[place], self._ends_of(place)
+        return all(last.is_same(e) or last.is_near(e.values, start, tolerance) for e in others)
+
+    def _gives(self, rule: Rule, place: int, wanted: Value, tolerance: float) -> bool:
+        start, ends = self._starts[place], self._ends_of(place)
+        if rule is Rule.SAME and not self._are_alike(place, tolerance):
+            return False
+        return (rule is Rule.SAME and wanted.is_same(ends[-1])) or wanted.is_near(
+            _merge(rule, start, ends, self._shares), start, tolerance
+        )
+
+    def narrow(
+        self, known: dict[CellId, Rules], expected: dict[CellId, Value], tolerance: float
+    ) -> dict[CellId, Rules]:
+        """Of the rules that have fit so far, those that give what is expected."""
+        return {
+            name: tuple(
+                rule
+                for rule in known.get(name, tuple(Rule))
+                if self._gives(rule, place, expected[name], tolerance)
             )
-        return rules
+            for place, name in enumerate(map(id_of, self._cells))
+        }
 
-    def merge(self, rules: dict[CellId, Rule], tolerance: float) -> Cell | None:
-        """After the last slice. Gives any cell whose rule does not fit these slices."""
+    def merge(self, rules: dict[CellId, Rules], tolerance: float) -> Cell | None:
+        """After the last slice. Gives any cell on which its rules disagree, or that they miss."""
         for place, (cell, start) in enumerate(zip(self._cells, self._starts, strict=True)):
-            rule, ends = rules[id_of(cell)], [each[place] for each in self._ends]
-            if not self._fits(rule, place, tolerance):
-                return cell
-            if (
-                rule is not Rule.SAME
-                and (merged := _merge(rule, start, ends, self._shares)) is not None
-            ):
+            own, ends = rules.get(id_of(cell), tuple(Rule)), self._ends_of(place)
+            if own[0] is not Rule.SAME:
+                if (merged := _merge(own[0], start, ends, self._shares)) is None:
+                    return cell
                 ends[-1].put(merged)
+            elif not self._are_alike(place, tolerance):
+                return cell
+            if not all(self._agrees(rule, place, tolerance) for rule in own[1:]):
+                return cell
         return None
+
+    def _agrees(self, rule: Rule, place: int, tolerance: float) -> bool:
+        start = self._starts[place]
+        merged = _merge(rule, start, self._ends_of(place), self._shares)
+        return Value(self._cells[place], start).is_near(merged, start, tolerance)
+
+    def find_changers(self, cell: Cell) -> list[int]:
+        """The slices that have changed it."""
+        place = list(map(id_of, self._cells)).index(id_of(cell))
+        start = self._starts[place]
+        return [index for index, end in enumerate(self._ends_of(place)) if not end.is_same(start)]

@@ -5,8 +5,9 @@ A total is an operation whose input grows with the samples while its result keep
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from .figures import Figures, differ, measure
 from .graph import Formula, Graph
 from .places import Path, find_module
-from .totals import READERS, Kind
+from .totals import CONVERSIONS, LAYING_OUT, READERS, Kind
 from .watch import Key, Role, Sites, Watch
 
 _MAX_KEPT_VALUES = 64
@@ -31,10 +32,29 @@ class Survey(Watch):
         """Of each path's first result: its shape, its sum of squares, and the running module."""
         self.figures: Figures = {}
         self.graph: Graph | None = None
+        self.local: set[Key] = set()
+        """Counts that must stay the slice's own."""
+        self._counts: list[tuple[Tensor, Key]] = []
 
     def _is_read(self, path: Path) -> bool:
-        # A metric adds up its slices by itself.
-        return path[2] in READERS and "torchmetrics" not in path[0]
+        return path[1] in READERS or path[1] in LAYING_OUT or path[1] in CONVERSIONS
+
+    def _call_and_read(
+        self, path: Path, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if func in READERS:
+            out = super()._call_and_read(path, func, args, kwargs)
+            key = path, Kind.SUM, self._turns[path, Kind.SUM] - 1
+            is_count = key in self.readings and out.ndim == 1 and not out.requires_grad
+            self._counts += [(out, key)] if is_count else []
+            return out
+        out, given = func(*args, **kwargs), (*args, *kwargs.values())
+        for key in [key for count, key in self._counts if any(count is each for each in given)]:
+            if func in LAYING_OUT:
+                self.local.add(key)
+            else:
+                self._counts.append((out, key))
+        return out
 
     def _role_of(self, key: Key) -> Role | None:
         return Role.TOTAL
@@ -52,6 +72,7 @@ class Survey(Watch):
 
     def finish(self, objective: Tensor | None, first_node_number: int) -> None:
         """It then holds nothing of the pass's graph."""
+        self._counts = []
         self.figures = measure(self.readings, self.samples, None)
         if objective is not None:
             edges = {key: each.edge for key, each in self.readings.items() if each.edge is not None}
@@ -113,7 +134,8 @@ def _find_roles(whole: Survey, parts: Sequence[Survey], tolerance: float) -> dic
         is_steady = bool(present) and all(p.count_turns()[path, kind] == turns for p in present)
         for turn in range(turns):
             key = path, kind, turn
-            roles[key] = _find_role(key, whole, present, tolerance) if is_steady else None
+            is_shared = is_steady and key not in whole.local
+            roles[key] = _find_role(key, whole, present, tolerance) if is_shared else None
     if whole.graph is not None:
         totals = {key for key, role in roles.items() if role is not None}
         # Of `total / count`, the total is the better site.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 
 class Kind(enum.Enum):
@@ -117,6 +118,22 @@ def _read_top(args: Sequence[Any], kwargs: Mapping[str, Any], _: Tensor) -> list
     return [Reduction(Kind.MEETING, (values.shape[dim],))] if values.ndim == 1 else []
 
 
+def _read_reordering(
+    args: Sequence[Any], kwargs: Mapping[str, Any], out: Tensor
+) -> list[Reduction]:
+    """As in mixup, which may have no effect yet."""
+    dims = [*args[1:], *(value for name, value in kwargs.items() if name != "input")]
+    return [Reduction(Kind.MEETING, tuple(out.shape[dim] for dim in tree_leaves(dims)))]
+
+
+def _read_roll(args: Sequence[Any], kwargs: Mapping[str, Any], out: Tensor) -> list[Reduction]:
+    return _read_reordering((None, args[2] if len(args) > 2 else kwargs.get("dims", 0)), {}, out)
+
+
+def _read_embedding(args: Sequence[Any], kwargs: Mapping[str, Any], _: Tensor) -> list[Reduction]:
+    return [Reduction(Kind.MEETING, (args[0].shape,))] if kwargs.get("scale_grad_by_freq") else []
+
+
 def _both(*names: str) -> list[Any]:
     return [
         getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)
@@ -138,6 +155,10 @@ PRODUCTS = frozenset(_both("mul", "mul_", "multiply", "__mul__", "__rmul__", "__
 _QUOTIENTS = _both("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 SCALINGS = PRODUCTS.union(_QUOTIENTS)
 
+# Counts that go into these say where a slice's own rows are, as for a mixture of experts.
+LAYING_OUT = frozenset(_both("cumsum", "tolist", "split", "repeat_interleave"))
+CONVERSIONS = frozenset(_both("to", "cpu", "int", "long"))
+
 READERS: dict[Any, Reader] = {
     **dict.fromkeys(_both(*_SUMS, *_SUMS_BY_BIN), _reading_as(Kind.SUM)),
     **dict.fromkeys(_both("max", "amax", "any"), _reading_as(Kind.MAX)),
@@ -148,5 +169,9 @@ READERS: dict[Any, Reader] = {
     **dict.fromkeys(PRODUCTS, lambda *_: []),
     **dict.fromkeys(_QUOTIENTS, _read_quotient),
     **dict.fromkeys(_both("topk"), _read_top),
+    **dict.fromkeys(_both("flip"), _read_reordering),
+    **dict.fromkeys(_both("roll"), _read_roll),
+    torch.randperm: lambda _args, _kwargs, out: [Reduction(Kind.MEETING, (out.shape,))],
+    functional.embedding: _read_embedding,
     functional.batch_norm: _read_batch_norm,
 }

@@ -13,6 +13,7 @@ from .._rollback.graphs import next_node_number
 from .bench import Bench, Run
 from .comparison import Miss, Reference
 from .distance import tolerance_for
+from .errors import is_of_cutting
 from .figures import Figures, differ
 from .finding import Doubt
 from .passes import Work
@@ -21,7 +22,11 @@ from .sandbox import Sandbox
 from .stage import Forgetting, Stage
 from .state import Value, id_of
 from .survey import Survey
+from .totals import Kind
 from .traces import find_changes, take_fingerprints
+from .vigil import find_ragged
+
+_MANY = 1000
 
 
 class Trace(NamedTuple):
@@ -49,6 +54,7 @@ class Trial(Bench):
         self.traces: list[Trace] = []
         self.paths: list[dict[Path, bool]] = []
         self.figures: list[Figures] = []
+        self.drifting: list[Cell] = []
         self.tolerance = 0.0
         self.error = 0.0
 
@@ -58,7 +64,12 @@ class Trial(Bench):
         terms = self.traces[0].terms.values()
         return not all(map(math.isfinite, terms)) or not (terms or self.program.evaluates)
 
-    def _survey_one(self, index: int | None) -> Work[Trace]:
+    @property
+    def ragged_paths(self) -> set[Path]:
+        surveys = [trace.survey for trace in self.traces]
+        return find_ragged(surveys, [survey.samples for survey in surveys])
+
+    def survey_one(self, index: int | None) -> Work[Trace]:
         survey = Survey(self.samples if index is None else self.spans[index][1])
         sandbox, forgetting = Sandbox(self.draws, self.program.inventory.parameters), Forgetting()
         first_number, values = next_node_number(), {}
@@ -71,7 +82,7 @@ class Trial(Bench):
 
         keeps = self.finding.needs_activations or self.program.evaluates
         contexts: list[Any] = [running_eagerly(), *([] if keeps else [forgetting]), survey]
-        with self.undoing(sandbox, restarts_random=index != 1):
+        with self.leaving_no_trace(sandbox, restarts_random=index != 1):
             yield from self.make_pass(index, take, contexts, sandbox)
             if index is None:
                 self.foreign.end_whole()
@@ -86,7 +97,7 @@ class Trial(Bench):
     def survey(self) -> Work[None]:
         self.traces = []
         for index in (None, 0, 1):
-            self.traces.append((yield from self._survey_one(index)))
+            self.traces.append((yield from self.survey_one(index)))
         self._note_precision(self.traces[0].survey.narrowest_bytes)
 
     def _note_precision(self, narrowest_bytes: int) -> None:
@@ -98,16 +109,40 @@ class Trial(Bench):
     def measure_activation_bytes(self, applied: Callable[[Stage], Any]) -> Work[int]:
         """That a method which runs in one pass leaves for backward."""
         run, forgetting = Run(self, self.spans, False), Forgetting()
-        with self.undoing(run.sandbox):
+        with self.leaving_no_trace(run.sandbox):
             contexts: list[Any] = [running_eagerly(), forgetting, applied(run)]
             yield from self.make_pass(None, lambda *_: None, contexts, run.sandbox)
         return forgetting.dropped_bytes
+
+    def depends_on_counts(self) -> Work[bool]:
+        """Whether the loss changes if each scalar sum without a gradient is made much larger."""
+        whole, run = self.traces[0], Run(self, [(self.spans[0][0], self.samples)], False)
+        counts = {
+            key
+            for key, figure in whole.survey.figures.items()
+            if key[1] is Kind.SUM and not (figure.has_graph or whole.survey.readings[key].shape)
+            if self.finding.sites.role_of(key)
+        }
+        if self.program.evaluates or not counts:
+            return False
+        try:
+            with self.leaving_no_trace(run.sandbox):
+                outcome = yield from run.gather(
+                    0, lambda key, _, out: out * 3 + _MANY if key in counts else out
+                )
+        except Exception as error:
+            # It is a size or an index.
+            if not is_of_cutting(error):
+                raise
+            return False
+        found = sum(map(float, outcome.terms.values()))
+        return differ(found, sum(whole.terms.values()), self.tolerance)
 
     def _refer(self) -> Work[Reference]:
         run = Run(self, [(self.spans[0][0], self.samples)], self.has_gradient)
         cells = list(self.finding.cells.values())
         wants_slopes = not (self.finding.formula.nested or self.program.evaluates)
-        with self.undoing(run.sandbox):
+        with self.leaving_no_trace(run.sandbox):
             starts = list(map(Value, cells))
             outcome = yield from run.run(0, WHOLLY, (lambda *_: 1.0) if wants_slopes else None)
             self.foreign.end_whole()
@@ -136,23 +171,23 @@ class Trial(Bench):
         roots: list[tuple[str, Any]] = [("model", each) for each in self.program.inventory.models]
         roots.append(("loss_fn", self.program.function))
         before = take_fingerprints(roots)
-        yield from self._survey_one(None)
+        yield from self.survey_one(None)
         return find_changes(before, take_fingerprints(roots), False) or ["something unknown"]
 
     def test(self, method: Any, matters: Callable[[Cell], bool], learns: bool) -> Work[Miss | None]:
         """With `learns`, the rules for state are found anew. It comes after `is_telling`."""
-        reference, state_miss = self._reference, None
+        reference, state_miss, self.drifting = self._reference, None, []
         assert reference is not None
         while True:
             run = Run(self, self.spans, self.has_gradient)
             try:
-                with self.undoing(run.sandbox):
+                with self.leaving_no_trace(run.sandbox):
                     starts = list(map(Value, self.finding.cells.values()))
                     yield from method.run(run)
                     if self.program.evaluates:
                         break
                     if not (learns and not run.is_in_one_pass and reference.learn_rules(run)):
-                        state_miss = reference.compare_state(run, starts, matters)
+                        state_miss = reference.compare_state(run, starts, matters, self.drifting)
                         break
             except Doubt as doubt:
                 self.error = math.inf

@@ -132,6 +132,7 @@ class TwoPasses:
 
     rounds: int = 1
     runs_in_one_pass = False
+    effort = 1
 
     def run(self, stage: Stage) -> Work[None]:
         totals, gathered = yield from gather(stage, self.rounds)
@@ -144,12 +145,13 @@ class TwoPasses:
         for index, share in enumerate(stage.shares):
             substitute = partial(totals.substitute, index, share)
             outcome = yield from stage.run(index, shares, decide, share, substitute)
-            _compare(gathered[index], outcome, stage.finding.tolerance)
+            _compare(totals, gathered[index], outcome, stage.finding.tolerance)
             outcomes.append(outcome)
         # A slice that has passed over a term lacks it in its loss.
-        complete = [each for each in outcomes if each.figures.keys() >= totals.keys]
+        terms = {key for each in gathered for key, f in each.figures.items() if f.has_graph}
+        complete = [each for each in outcomes if each.figures.keys() >= terms]
         if not complete:
-            raise _reject(next(iter(totals.keys)), "is in other slices than another term")
+            raise _reject(next(iter(terms)), "is in other slices than another term")
         if len(complete) < len(outcomes):
             stage.loss.terms = complete[0].terms
 
@@ -162,8 +164,11 @@ def _note_slopes(stage: Stage, index: int, figures: Figures) -> float:
     return share
 
 
-def _compare(gathered: Outcome, final: Outcome, tolerance: float) -> None:
+def _compare(totals: Totals, gathered: Outcome, final: Outcome, tolerance: float) -> None:
     for key, figure in final.figures.items():
+        # A test such as `mask.sum() == mask.numel()` fails now, and leads to other tests.
+        if key not in totals.keys and not figure.has_graph:
+            continue
         before = gathered.figures.get(key)
         total = 0.0 if before is None else before.total
         if key[1] is not Kind.OPERAND and differ(total, figure.total, tolerance, figure.magnitude):

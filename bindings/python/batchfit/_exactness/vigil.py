@@ -1,25 +1,31 @@
 """Noticing in real slices what no trial has covered.
 
 A trial has seen a few samples, once. What keeps its answer true is that every slice is watched for
-a line that has not run before, a line that no longer runs, a term that has come to life, and a
-count that differs between slices more than it has in a trial.
+a line that has not run before, a line that no longer runs, a term that has come to life, a count
+that differs between slices more than it has in a trial, and a result that has stopped being in
+proportion to the samples. For code that cannot be watched, the batch itself is: a mask that was
+constant, or labels that were never negative.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import torch
+
+from .._data.batch import Batch
 from .figures import MEANS, Figures
 from .finding import Doubt, Finding
 from .places import Path, spell_path
 from .stage import Outcome, Span
 from .totals import Kind
-from .watch import Key, Role
+from .watch import Key, Role, Watch
 
 # A trial on counts that differ this much would have shown a wrong weight.
 _AMPLE_SPREAD = 0.1
 _SPREAD_GROWTH = 4
 _NO_SPREAD = 1e-6
+_MAX_WATCHED_TENSORS = 16
 
 Levels = dict[tuple[Key, str], float]
 
@@ -80,6 +86,35 @@ def are_alike(figures: Sequence[Figures], spans: Sequence[Span]) -> bool:
     )
 
 
+def find_ragged(watches: Sequence[Watch], samples: Sequence[int]) -> set[Path]:
+    """Where the size of the results depends on the samples' contents, as after a mask."""
+    first = watches[0].sizes
+    return {
+        path
+        for watch, count in zip(watches[1:], samples[1:], strict=True)
+        for path, size in watch.sizes.items()
+        if size != (other := first.get(path, size)) and size * samples[0] != other * count
+    }
+
+
+def find_traits(batch: Batch, first: int, count: int) -> set[object]:
+    """Of the masks and labels among some samples."""
+    traits: set[object] = set()
+    for tensor, _, path, is_shared in batch.tensors[:_MAX_WATCHED_TENSORS]:
+        dim = min(batch.layout.dim, tensor.ndim - 1)
+        if is_shared or tensor.is_sparse or tensor.is_nested or tensor.is_complex():
+            continue
+        if tensor.numel() and tensor.size(dim) == batch.samples and not batch.lists_samples:
+            lowest, highest = torch.stack(
+                tensor.detach().narrow(dim, first, count).aminmax()
+            ).tolist()
+            has_negative = lowest < 0 and not tensor.is_floating_point()
+            traits.update(
+                [(path, "varies")] * (lowest < highest), [(path, "negative")] * has_negative
+            )
+    return traits
+
+
 class Vigil:
     """Over the slices of one batch. Its methods raise Doubt."""
 
@@ -87,13 +122,25 @@ class Vigil:
         self._finding = finding
         self._spans = spans
         self._paths: set[Path] = set()
+        self._watches: list[Watch] = []
         self._is_telling = False
         self.figures: list[Figures] = []
+
+    def open(self, batch: Batch) -> None:
+        known = self._finding.traits
+        if new := find_traits(batch, 0, batch.samples) - known:
+            spans = [span for span in self._spans if new & find_traits(batch, *span)]
+            raise Doubt(
+                "the batch holds values of a kind that no trial has",
+                spans[:2] or [(self._spans[-1][0], 0)],
+                accept=lambda: self._finding.traits.update(new),
+            )
 
     def see(self, index: int, outcome: Outcome) -> None:
         finding, span = self._finding, self._spans[index]
         self.figures.append(outcome.figures)
         self._paths.update(outcome.watch.paths)
+        self._watches.append(outcome.watch)
         new = [path for path in outcome.watch.paths if path not in finding.paths]
         signs = find_signs_of_life(outcome.figures) - finding.signs_of_life
         # No trial could tell anything from these samples.
@@ -124,6 +171,12 @@ class Vigil:
             tried = finding.spreads.get(((path, kind, 0), what), 0.0)
             if tried < _AMPLE_SPREAD and _spread_of(values) > _SPREAD_GROWTH * tried + _NO_SPREAD:
                 raise self._doubt_spread(path, values)
+        counts = [count for _, count in self._spans]
+        for path in (new := find_ragged(self._watches, counts) - finding.ragged_paths):
+            sizes = [w.sizes.get(path, 0) / n for w, n in zip(self._watches, counts, strict=True)]
+            doubt = self._doubt_spread(path, sizes)
+            doubt.accept = lambda: finding.ragged_paths.update(new)
+            raise doubt
         if self._is_telling and finding.constant_paths:
             for path in finding.constant_paths - self._paths:
                 raise Doubt(

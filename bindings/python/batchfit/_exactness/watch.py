@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from .places import Path, find_caller, is_compiled
+from .places import Path, find_caller, is_compiled, place_of
 from .totals import PRODUCTS, READERS, SCALINGS, Kind, Reduction, first_of, operand_of
 
 Key = tuple[Path, Kind, int]
@@ -71,6 +71,7 @@ class Watch(TorchFunctionMode):
 
     Attributes:
         paths: Each with whether it lies in compiled code. That is worked out only for new ones.
+        sizes: The number of values in all of a path's results.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Watch(TorchFunctionMode):
         self._turns: Counter[tuple[Path, Kind]] = Counter()
         self._is_stopped = False
         self.paths: dict[Path, bool] = {}
+        self.sizes: dict[Path, int] = {}
         self.readings: dict[Key, Reading] = {}
         self.narrowest_bytes = 8
 
@@ -108,13 +110,15 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         # A term with a coefficient of 0 has not been seen at work.
         is_muted = func in PRODUCTS and operand_of(args) == 0
-        path = frame.f_code.co_filename, frame.f_lineno, None if is_muted else func
+        path = place_of(frame), None if is_muted else func
         if self._is_read(path):
             out = self._call_and_read(path, func, args, kwargs)
         else:
             out = func(*args, **kwargs)
-        if path not in self.paths and isinstance(out, Tensor):
-            self._see_first(path, inner, out)
+        if isinstance(out, Tensor):
+            if path not in self.sizes:
+                self._see_first(path, inner, out)
+            self.sizes[path] = self.sizes.get(path, 0) + out.numel()
         return out
 
     def _is_read(self, path: Path) -> bool:

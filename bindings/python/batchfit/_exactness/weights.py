@@ -46,6 +46,10 @@ class _Balance:
                 raise _reject(key)
 
     def decide(self, index: int, figures: Figures) -> float:
+        # A weight of 0 must not drop a term that holds something.
+        for key in self._stage.finding.formula.used & figures.keys():
+            if figures[key].slope is None and abs(figures[key].total) > 0:
+                raise _reject(key)
         self._compare({key: f for key, f in figures.items() if f.slope is not None}, 1.0)
         return 1.0
 
@@ -133,6 +137,7 @@ class Weighing:
     is_found: bool = False
     is_checked: bool = True
     runs_in_one_pass = False
+    effort = 0
 
     def run(self, stage: Stage) -> Work[None]:
         balance = _Scales(stage) if self.is_found else _Balance(stage)

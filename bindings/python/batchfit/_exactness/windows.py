@@ -8,6 +8,8 @@ from typing import NamedTuple
 from .finding import Doubt
 from .stage import Span
 
+_MAX_GROUP = 16
+
 
 class Window(NamedTuple):
     spans: list[Span]
@@ -57,9 +59,14 @@ class Room:
         }
         return {name for name, is_shown in shown.items() if is_shown}
 
-    def coarser(self) -> "Room | None":
-        room = replace(self, multiple=2 * self.multiple)
-        return room if self.multiple == 1 and 2 * room._least <= self.samples else None
+    def coarser(self) -> Iterator["Room"]:
+        """For samples that belong together in groups."""
+        for factor in range(2, _MAX_GROUP + 1):
+            room = replace(self, multiple=factor * self.multiple)
+            if 2 * room._least <= self.samples and (
+                factor == 2 or not self.samples % room.multiple
+            ):
+                yield room
 
     def tighter(self) -> "Room | None":
         """For trials that take less memory."""
@@ -100,12 +107,24 @@ class Room:
             away = 0 if first >= max(count, sum(self._parts)) else self.samples
             return [self._place(away, self._parts), self._cover(away, count)]
         if doubt is not None and doubt.spans:
-            return [*(self._cover(*span) for span in doubt.spans), self._small(step)]
+            # They may be those of a plan that has not fit since.
+            most = max(self.largest // self.multiple * self.multiple, sum(self._parts))
+            spans = [
+                (start, min(most, first + count - start))
+                for first, count in doubt.spans
+                for start in range(first, first + count, most) or [first]
+            ]
+            return [*(self._cover(*span) for span in spans), self._small(step)]
         windows = [self._small(step - 1)]
         most = min(self.largest, self.samples) // self.multiple * self.multiple
         if is_first and most > sum(self._parts):
             windows.append(self._cover(0, most))
         return windows
+
+    def whole_window(self) -> Window | None:
+        """Forward alone may fit on all samples, and shows what takes many of them to happen."""
+        window = self._cover(0, self.samples)
+        return None if window.has_gradient else window
 
     def spare_windows(self, step: int) -> Iterator[Window]:
         return map(self._small, itertools.count(step))

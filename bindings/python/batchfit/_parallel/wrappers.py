@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import OptionError
-from .._replace import replacing
+from .._replace import replacing, undoing
 
 _REFUSED_SETTINGS = {
     "_comm_hooks": "a communication hook",
@@ -75,7 +75,7 @@ def _refuse_unlisted(wrapper: DistributedDataParallel, *inputs: Any, **keywords:
 def bypassing(wrappers: Sequence[DistributedDataParallel], runs_backward: bool) -> Iterator[None]:
     with ExitStack() as stack:
         kind: Any = DistributedDataParallel
-        stack.callback(setattr, kind, "forward", kind.forward)
+        stack.enter_context(undoing(partial(setattr, kind, "forward", kind.forward)))
         kind.forward = _refuse_unlisted
         for wrapper in wrappers:
             # A forward pass outside the tuner has armed it to reduce in the next backward.

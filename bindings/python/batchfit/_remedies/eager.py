@@ -6,11 +6,12 @@ activations only at its end, when they have all had to fit.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch._higher_order_ops import utils as operators
 
-from .._replace import replacing
+from .._replace import replacing, undoing
 
 
 @contextmanager
@@ -20,6 +21,8 @@ def running_eagerly() -> Iterator[None]:
     if not hasattr(torch.compiler, "set_stance"):
         yield
         return
+    from torch._dynamo import eval_frame
+
     prepare = getattr(operators, "_set_compilation_env", nullcontext)
 
     @contextmanager
@@ -28,7 +31,8 @@ def running_eagerly() -> Iterator[None]:
             yield
 
     with (
-        torch.compiler.set_stance("force_eager"),
+        undoing(partial(eval_frame._set_stance, eval_frame._stance)),
         replacing(operators, _set_compilation_env=prepare_with_compiler),
     ):
+        torch.compiler.set_stance("force_eager")
         yield

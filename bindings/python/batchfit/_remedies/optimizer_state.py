@@ -166,7 +166,8 @@ class OptimizerState:
         for optimizer in map(unwrap, optimizers):
             if not all(map(computes_in_place, parameters_of([optimizer]))):
                 copier = partial(_copy_with_state_at_hand, optimizer)
-                self._guards.enter_context(replacing(optimizer, __deepcopy__=copier))
+                self._guards.callback(vars(optimizer).pop, "__deepcopy__", None)
+                vars(optimizer)["__deepcopy__"] = copier
                 self._guards.enter_context(optimizer.register_step_pre_hook(self._before_step))
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:

@@ -18,7 +18,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
+from .._replace import undoing
+
 Group = dict[str, Any]
+
+# PyTorch numbers its own from 0.
+_HOOK_KEY = -1
 
 
 def unwrap(optimizer: Optimizer) -> Optimizer:
@@ -112,13 +117,15 @@ def step_in_runs(
     def show_groups(*_: object) -> None:
         inner.param_groups = groups
 
-    with (
-        inner.register_step_pre_hook(take_runs),
-        inner.register_step_post_hook(show_groups) as last,
-    ):
-        post_hooks: Any = inner._optimizer_step_post_hooks
-        post_hooks.move_to_end(last.id, last=False)
-        try:
-            optimizer.step()
-        finally:
-            show_groups()
+    pre_hooks: Any = inner._optimizer_step_pre_hooks
+    post_hooks: Any = inner._optimizer_step_post_hooks
+
+    def unhook() -> None:
+        pre_hooks.pop(_HOOK_KEY, None)
+        post_hooks.pop(_HOOK_KEY, None)
+        show_groups()
+
+    with undoing(unhook):
+        pre_hooks[_HOOK_KEY], post_hooks[_HOOK_KEY] = take_runs, show_groups
+        post_hooks.move_to_end(_HOOK_KEY, last=False)
+        optimizer.step()

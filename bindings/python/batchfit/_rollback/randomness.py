@@ -13,20 +13,9 @@ from .._devices.generators import cuda_generators
 
 Restore = Callable[[], object]
 
+
 # 624 words and a position.
 _MERSENNE_BYTES = 625 * 4
-
-
-def _view(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
-    return (ctypes.c_char * size).from_address(address)
-
-
-# The object behind the module's functions. Its state follows its header.
-_PYTHON_GENERATOR = random.getstate.__self__  # type: ignore[attr-defined]
-_PYTHON_VIEW: Any = _view(
-    id(_PYTHON_GENERATOR) + object.__basicsize__,
-    random.Random.__mro__[1].__basicsize__ - object.__basicsize__,
-)
 
 
 def is_generator(value: Any) -> bool:
@@ -57,30 +46,23 @@ def save_generator(generator: Any) -> Restore:
 
 
 class Randomness:
-    """Reading Python's or NumPy's state is slow, and most steps leave both alone. So each is read
-    only if the generator's own bytes have changed, or it holds a spare normal deviate."""
+    """NumPy takes long to give its state, and most steps leave that alone. So it is read only if
+    the generator's own bytes have changed, or it holds a spare normal deviate."""
 
     def __init__(self) -> None:
         # A bytearray compares with a view in place. One that is empty matches nothing.
-        self._python_bytes, self._numpy_bytes = bytearray(), bytearray()
-        self._restore_python: Restore = list
+        self._numpy_bytes = bytearray()
         self._restore_numpy: Restore = list
         self._numpy_bits: Any = None
         self._numpy_view: Any = None
-
-    def _save_python(self) -> Restore:
-        has_spare = _PYTHON_GENERATOR.gauss_next is not None
-        if has_spare or self._python_bytes != _PYTHON_VIEW:
-            self._restore_python = partial(random.setstate, random.getstate())
-            self._python_bytes = bytearray(b"" if has_spare else _PYTHON_VIEW)
-        return self._restore_python
 
     def _save_numpy(self, module: Any) -> Restore:
         bits = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
         if bits is None or type(bits) is not module.MT19937:
             return partial(module.set_state, module.get_state(legacy=False))
         if bits is not self._numpy_bits:
-            self._numpy_view = _view(bits.ctypes.state_address, _MERSENNE_BYTES)
+            view = ctypes.c_char * _MERSENNE_BYTES
+            self._numpy_view = view.from_address(bits.ctypes.state_address)
             self._numpy_bits = bits
         if self._numpy_bytes != self._numpy_view:
             state = module.get_state(legacy=False)
@@ -90,7 +72,7 @@ class Randomness:
 
     def save(self, accelerators: Sequence[torch.device], tracked: Sequence[Any]) -> list[Restore]:
         """Gives the calls that restore it all."""
-        restores = [self._save_python()]
+        restores = [save_generator(random)]
         if numpy_random := sys.modules.get("numpy.random"):
             restores.append(self._save_numpy(numpy_random))
         for generator in (torch.default_generator, *cuda_generators()):

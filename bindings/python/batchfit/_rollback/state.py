@@ -41,6 +41,7 @@ class StepState:
 
     def __init__(self, tracked: Sequence[Any], adopted: Sequence[Cell]) -> None:
         self._adopted = adopted
+        self._is_saved = False
         self._generators = [value for value in tracked if is_generator(value)]
         self._others = [value for value in tracked if not is_generator(value)]
         self._modules = [v for v in tracked if isinstance(v, torch.nn.Module)]
@@ -63,7 +64,7 @@ class StepState:
         return self._randomness.save(accelerators, self.generators)
 
     def save(self, inventory: Inventory, accelerators: Sequence[torch.device]) -> None:
-        modules = inventory.modules
+        modules, self._is_saved = inventory.modules, False
         if self._modules:
             modules = [*modules, *(inner for each in self._modules for inner in each.modules())]
         self.attributes.save(modules, self._dicts, self._adopted)
@@ -75,6 +76,7 @@ class StepState:
                 self._save_tracked()
         except NoRoom as error:
             self._warn_of_no_room(error)
+        self._is_saved = True
 
     def _save_tracked(self) -> None:
         self._state_dicts = []
@@ -90,6 +92,8 @@ class StepState:
 
     def restore_all_but_random(self) -> list[Cell]:
         """Gives the cells that have changed and stay so."""
+        if not self._is_saved:
+            return []
         lost = self.attributes.restore()
         self._tensors.restore()
         self._tracked.restore()
@@ -102,6 +106,7 @@ class StepState:
             restore()
 
     def release(self) -> None:
+        self._is_saved = False
         self._random_state = []
         if self.attributes.tensors:
             self._tensors.release()

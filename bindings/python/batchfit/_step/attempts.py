@@ -13,11 +13,7 @@ from .._results import Result
 from .._rollback.graphs import next_node_number, release_graphs
 from .driver import Driver
 from .jobs import Job
-
-_ENDED = (
-    "this step has been rolled back: its loop was left, it raised an error, or the tuner has been "
-    "called again since; call tuner.attempts anew"
-)
+from .turns import Turn
 
 
 class Part:
@@ -35,13 +31,13 @@ class Part:
         is_weighed: Whether its loss must go through `backward` or `weigh`.
     """
 
-    def __init__(self, driver: Driver, job: Job) -> None:
+    def __init__(self, driver: Driver, job: Job, turn: Turn) -> None:
         self._pass = current = driver.current
         self.first, self.count = current.first, current.count
         self.index, self.slices = current.index, current.slices
         self.micro_batch = current.micro_batch
         self.is_trial, self.is_weighed = current.is_trial, current.is_weighed
-        self._driver, self._job = driver, job
+        self._driver, self._job, self._turn = driver, job, turn
         self._data = current.take_data()
         self._stack = ExitStack()
         self._has_begun = self._has_ended = self._has_loss = False
@@ -109,15 +105,14 @@ class Part:
         return taken
 
     def __enter__(self) -> "Part":
-        if not self._driver.is_running(self._job):
-            raise Error(_ENDED)
-        if self._has_begun:
-            self._driver.abandon(self._job)
+        if self._has_begun and self._driver.is_running(self._turn):
             self._error = Error("a part can be entered only once, so the step was rolled back")
+            if self._has_ended:
+                self._driver.end(self._turn)
             raise self._error
-        self._has_begun = True
+        self._driver.resume(self._turn)
+        self._has_begun = self._turn.is_in_part = True
         self._first_node_number = next_node_number()
-        self._driver.__enter__()
         try:
             self._stack.enter_context(self._driver.around_pass())
         except BaseException as error:
@@ -128,13 +123,21 @@ class Part:
     def __exit__(
         self, kind: object, raised: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        with ExitStack() as stack:
-            stack.push(self._driver)
-            if not self._driver.end_pass(self._leave(raised)):
-                self._driver.advance()
-                self._driver.conclude()
+        driver, turn = self._driver, self._turn
+        try:
+            if not driver.is_running(turn):
+                return False
+            if not driver.end_pass(self._leave(raised)):
+                driver.advance()
+                driver.conclude()
             elif traceback is not None:
                 release_graphs(traceback.tb_frame, self._first_node_number)
+            turn.is_in_part = False
+            driver.pause(turn)
+        except BaseException as error:
+            self._stack.close()
+            driver.end(turn, error)
+            raise
         return True
 
     def _leave(self, raised: BaseException | None) -> BaseException | None:
@@ -162,6 +165,7 @@ class Attempts:
 
     def __init__(self, driver: Driver, job: Job) -> None:
         self._driver = driver
+        self._turn = driver.turn
         self._job: Job | None = job
         self._result: Result | None = None
 
@@ -177,21 +181,25 @@ class Attempts:
         driver, job, self._job = self._driver, self._job, None
         if job is None:
             raise Error("attempts can be looped over only once; call tuner.attempts anew")
+        turn, part = self._turn, None
         try:
-            part = None
-            while driver.is_running(job):
-                with driver:
-                    if part is not None and not part._has_ended:
-                        raise Error("a part was not entered; run each one inside `with part:`")
-                    if not driver.advance():
-                        self._result = driver.conclude()
-                        return
-                    part = Part(driver, job)
+            while True:
+                driver.resume(turn)
+                if part is not None and not part._has_ended:
+                    raise Error("a part was not entered; run each one inside `with part:`")
+                if not driver.advance():
+                    self._result = driver.conclude()
+                    driver.pause(turn)
+                    return
+                part = Part(driver, job, turn)
+                driver.pause(turn)
                 yield part
-            raise Error(_ENDED)
-        finally:
-            driver.abandon(job)
+        except BaseException as error:
+            if part is not None:
+                part._stack.close()
+            driver.end(turn, None if isinstance(error, GeneratorExit) else error)
+            raise
 
     def __del__(self) -> None:
-        if self._job is not None:
-            self._driver.abandon(self._job)
+        if vars(self).get("_job") is not None:
+            self._driver.end(self._turn)

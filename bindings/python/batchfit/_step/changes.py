@@ -41,12 +41,12 @@ class Changes:
         self._parallelism.adopt(inventory)
         if self._signature is not None:
             self._machine.forget()
-        self._signature = inventory.sign()
         for forget in self._forgetters:
             forget()
         self._updater.forget()
         self._devices.use(inventory.accelerators())
         self._machine.identify(inventory.fingerprint(), self._devices.capacity_bytes())
+        self._signature = inventory.sign()
 
     def expect_new_optimizers(self) -> None:
         """They may have the same parameters, and yet other state."""

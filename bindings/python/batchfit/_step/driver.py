@@ -6,16 +6,19 @@ pass's forward and backward inside `around_pass`, and tells `end_pass` how it we
 finds no more passes, `conclude` gives the result or raises. `run` is that loop for a job that has
 its own function, and attempts.py hands the same loop to the caller.
 
-All of it but `begin` happens inside `with driver`, and an exception that leaves that block abandons
-the call. Between two such blocks the call is paused, and its owner may never come back. So a paused
-call can be abandoned too: by its owner's finaliser, or at the latest by the tuner's next call.
+All of it happens within `take_turn`. A loop of the caller's is paused between its blocks, and its
+owner may never come back. Whatever cuts a call short, `end` rolls it back. An interrupt may cut
+that short too, so it can be repeated: by the loop's finaliser, or at the latest by the next call.
 """
 
 import logging
 import math
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,18 +32,28 @@ from .._exactness.finding import Doubt
 from .._exactness.passes import Pass, Work
 from .._remedies.remedies import Remedies
 from .._results import Result
+from .._rollback.modes import SavedModes
 from .._update.updater import Updater
 from .failures import Failures
 from .jobs import Job
 from .machine import log_messages
 from .offers import Levels
 from .reclaim import Reclaimer
+from .turns import Turn, Turns
 
+Returned = TypeVar("Returned")
+
+_NOTHING = nullcontext()
 _NAP_SECONDS = 0.05
+_INTERRUPTS = (KeyboardInterrupt, SystemExit)
 # In place of an action: a pass is open, and the action's outcome is still to be reported.
 _IN_PASS = -1
 _EXACT = {_core.EXACT: True, _core.INEXACT: False, _core.UNCHECKED: None}
 _LEFT_EARLY = "the loop over tuner.attempts was left before its end, so the step was rolled back"
+_ENDED = (
+    "this step has been rolled back: its loop was left, it raised an error, or the tuner has been "
+    "called again since; call tuner.attempts anew"
+)
 
 
 class Driver:
@@ -52,6 +65,7 @@ class Driver:
 
     _job: Job
     current: Pass
+    turn: Turn
 
     def __init__(
         self,
@@ -77,28 +91,76 @@ class Driver:
         self._failures = failures
         self._reclaimer = reclaimer
         self._bypassing = bypassing
-        self._bypass: AbstractContextManager[None] = nullcontext()
+        self._bypass: AbstractContextManager[None] = _NOTHING
         self._watches_peak = machine.settings()["watches_peak"]
-        self._has_job = self._is_busy = self._is_dirty = self._is_retry = False
+        self._turns = Turns()
+        self._modes: SavedModes | None = None
+        self._has_job = self._has_begun = self._is_dirty = self._is_retry = False
         self._action = _core.FINISH
         self._work: Work[None] | None = None
         self._is_checking = False
         self._counted = 0
         self.is_interrupted = False
 
-    def is_running(self, job: Job) -> bool:
-        return self._has_job and self._job is job
+    def is_running(self, turn: Turn) -> bool:
+        return self._has_job and self._turns.holds(turn)
 
-    def make_idle(self) -> None:
-        if self._is_busy:
-            raise Error("the tuner is in the middle of a step; use a second tuner inside it")
-        if self._has_job:
-            self.abandon(self._job)
+    def take_turn(self, work: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Returned:
+        """If `work` leaves a job unfinished, the call is paused and keeps its turn."""
+        turn = Turn(sys._getframe())
+        try:
+            while (left := self._turns.take(turn)) is not None:
+                self._modes = None
+                self.end(left)
+            self.turn, self._modes = turn, SavedModes()
+            returned = work(*args, **kwargs)
+            self.pause(turn)
+        except BaseException as error:
+            self.end(turn, error)
+            raise
+        return returned
+
+    def resume(self, turn: Turn) -> None:
+        """Goes on with a paused call, from the caller's frame."""
+        if not self.is_running(turn):
+            raise Error(_ENDED)
+        turn.thread, turn.frame, self._modes = threading.get_ident(), sys._getframe(1), SavedModes()
+        self._bypass_wrappers()
+
+    def pause(self, turn: Turn) -> None:
+        """A call whose job is done gives its turn up."""
+        self._bypass.__exit__(None, None, None)
+        self._bypass, self._modes, turn.frame = _NOTHING, None, None
+        if not self._has_job:
+            self._turns.release()
+            self._updater.held_interruptions.deliver()
+
+    def end(self, turn: Turn, error: BaseException | None = None) -> None:
+        """Rolls back what is left of the turn's call. Without an error, its owner has left it."""
+        if not self._turns.holds(turn):
+            self._updater.held_interruptions.deliver()
+            return
+        if self._modes is not None:
+            self._modes.restore(error)
+        try:
+            if self._has_job:
+                if error is None:
+                    logger.warning(_LEFT_EARLY)
+                self._abandon(error or Error(_LEFT_EARLY))
+        finally:
+            self._bypass = _NOTHING
+            self.pause(turn)
+
+    def _bypass_wrappers(self) -> None:
+        self._bypass = self._bypassing(self._job.runs_backward)
+        self._bypass.__enter__()
 
     def begin(self, job: Job, name: str) -> None:
         if self._devices.check_for_capture():
             raise Error("a CUDA graph is being captured, where a fault cannot be rolled back")
         batch, across_ranks = job.batch, job.sharing.across_ranks
+        self._is_dirty = self._is_retry = self._has_begun = False
+        self._job, self._has_job = job, True
         try:
             self._action = self._machine.begin(
                 name,
@@ -113,11 +175,10 @@ class Driver:
             )
         except (ValueError, TypeError, OverflowError) as error:
             raise OptionError(f"name, samples or size is not valid: {error}") from None
+        self._has_begun = True
         if job.slicing is not None and (job.slicing.finding or job.inventory.batch_norms):
             self._tell_cause(job)
         self._reclaimer.begin()
-        self._is_dirty = self._is_retry = False
-        self._job, self._has_job = job, True
 
     def _tell_cause(self, job: Job) -> None:
         if job.slicing is not None and (cause := job.slicing.cause):
@@ -125,29 +186,16 @@ class Driver:
 
     def run(self) -> Result:
         job = self._job
-        with self:
-            while self.advance():
-                try:
-                    with self.around_pass():
-                        job.run_pass(self.current)
-                except BaseException as error:
-                    self.end_pass(error)
-                else:
-                    self.end_pass(None)
-            return self.conclude()
-
-    def __enter__(self) -> None:
-        self._bypass = self._bypassing(self._job.runs_backward)
-        self._bypass.__enter__()
-        self._is_busy = True
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        try:
-            if error is not None and self._has_job:
-                self._abandon(error)
-        finally:
-            self._is_busy = False
-            self._bypass.__exit__(None, None, None)
+        self._bypass_wrappers()
+        while self.advance():
+            try:
+                with self.around_pass():
+                    job.run_pass(self.current)
+            except BaseException as error:
+                self.end_pass(error)
+            else:
+                self.end_pass(None)
+        return self.conclude()
 
     def advance(self) -> bool:
         """Tells whether it has stopped at a pass, and not at the end."""
@@ -172,6 +220,9 @@ class Driver:
     def end_pass(self, error: BaseException | None) -> bool:
         """Tells whether the call may still commit."""
         del self.current
+        # The contexts around a pass may fail to end, if an interrupt has struck in one of them.
+        if isinstance(error, Exception) and isinstance(error.__context__, _INTERRUPTS):
+            error = error.__context__
         self._action = action = self._resume(error)
         return action != _core.ROLL_BACK or self._failures.latest is None or self._failures.may_pass
 
@@ -218,19 +269,12 @@ class Driver:
         finally:
             self._clean_up()
 
-    def abandon(self, job: Job) -> None:
-        """Ends the job's call, if that is paused."""
-        if self.is_running(job) and not self._is_busy:
-            logger.warning(_LEFT_EARLY)
-            with self:
-                self._abandon(Error(_LEFT_EARLY))
-
     def _abandon(self, error: BaseException) -> None:
         sharing, owes_vote = self._job.sharing, False
         try:
-            if self._action != _core.FINISH:
-                self._machine.set_detail(summarise(error))
-                owes_vote = self._machine.abandon()
+            self._machine.set_detail(summarise(error))
+            # Before it has begun, the other ranks are told by `attending`.
+            owes_vote = self._machine.abandon() and self._has_begun
             # Ctrl-C can strike between two actions, too.
             if self._is_dirty and self._updater.undoable:
                 self._restore()
@@ -242,9 +286,8 @@ class Driver:
                 self._clean_up()
 
     def _clean_up(self) -> None:
-        job, self._has_job = self._job, False
-        del self._job
-        self._work = None
+        job, self._work, self._is_dirty = self._job, None, False
+        vars(self).pop("current", None)
         self._failures.forget()
         job.rollback.release()
         self._updater.release()
@@ -252,7 +295,8 @@ class Driver:
         torch.clear_autocast_cache()
         for batch in job.batches:
             self._batches.notice_edits(batch)
-        self._updater.held_interruptions.deliver()
+        self._has_job = False
+        del self._job
 
     def _fail(self, error: BaseException) -> int:
         has_saved_gradients = self._job.rollback.gradients.is_whole

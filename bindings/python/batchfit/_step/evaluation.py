@@ -78,7 +78,9 @@ class MapJob(Job):
         )
 
     def check(self) -> Work[None]:
-        if self._has_reason or any(map(_is_time_major, self.inventory.modules)):
+        is_square = any(t.shape[1:2] == (self.batch.samples,) for t, *_ in self.batch.tensors)
+        has_reason = self._has_reason or is_square or self.slicing.knows_other_layouts
+        if has_reason or any(map(_is_time_major, self.inventory.modules)):
             self.slicing.wants_check = True
             yield from self.slicing.run_check(self.batches, self.min_slice, self._describe)
 

@@ -266,6 +266,7 @@ class GradientJob(Job):
     def drop_attempt(self) -> None:
         self.result = Result()
         self._has_failed = True
+        self.slicing.has_whole_failed |= self.slices == 1
         self._outputs = self._attempt = None
         self.loss.restart()
         self._accumulation.release()

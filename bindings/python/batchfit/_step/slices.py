@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -53,6 +54,7 @@ class ExactSlices(Stage):
         self._merger = Merger([] if self._is_in_one_pass else finding.merged_cells(), self.shares)
         self._random_states: dict[int, list[Restore]] = {}
         self._span = self.spans[0]
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
     def rescale(self, factor: float) -> None:
         self._owner.rescale_gradients(factor)
@@ -69,6 +71,8 @@ class ExactSlices(Stage):
         first, count = (0, self.samples) if index is None else self._span
         self._random_states[first] = self.program.rollback.save_random()
         self.batch.refuse_edited(shared_only=True)
+        if counts and index:
+            self._guard_gradients()
         # The second pass must find the batch as the first did.
         batch = self.batch if counts else self.batch.copying()
         yield Pass(
@@ -94,7 +98,24 @@ class ExactSlices(Stage):
             self._owner.keep_outputs(outputs, self.spans[index][1], index, len(self.spans))
 
     def _see(self, index: int | None, outcome: Outcome) -> None:
+        self._check_gradients()
         self._vigil.see(index or 0, outcome)
+
+    def _guard_gradients(self) -> None:
+        """Those of the earlier slices, until this one's forward has run."""
+        held = ((leaf, leaf.grad) for leaf in self.program.leaves)
+        self._gradients = [(leaf, grad, grad._version) for leaf, grad in held if grad is not None]
+        for leaf, _, _ in self._gradients if self.finding.clears_gradients else ():
+            leaf.grad = None
+
+    def _check_gradients(self) -> None:
+        finding, (earlier, self._gradients) = self.finding, (self._gradients, [])
+        for leaf, grad, version in earlier:
+            if finding.clears_gradients:
+                leaf.grad = grad if leaf.grad is None else grad.add_(leaf.grad)
+            elif leaf.grad is not grad or grad._version != version:
+                accept = partial(setattr, finding, "clears_gradients", True)
+                raise Doubt("the function changes gradients", accept=accept)
 
     def _end_slice(self, index: int | None) -> Work[None]:
         self._merger.end_slice()
@@ -106,15 +127,16 @@ class ExactSlices(Stage):
         if self._is_in_one_pass:
             return
         if (cell := self._merger.merge(finding.rules, finding.tolerance)) is not None:
-            edge = self.spans[len(self.spans) // 2][0], 0
+            changers = [self.spans[index] for index in self._merger.find_changers(cell)]
             reason = f"its slices disagree on {name_cell(cell, models)}"
-            raise Doubt(reason, [self.spans[0], edge, self.spans[-1]])
+            raise Doubt(reason, [*changers[:2], *[(first, 0) for first, _ in changers[1:2]]])
         for cell in self.program.rollback.state.attributes.find_changes():
             if id_of(cell) not in finding.cells:
                 raise Doubt(f"no trial has changed {name_cell(cell, models)}", self.spans[:1])
 
     def run_all(self) -> Work[None]:
         try:
+            self._vigil.open(self.batch)
             yield from self.finding.method.run(self)
             self._settle_state()
         except Doubt as raised:

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from .. import _core
-from .._data.batch import Batch, Layout
+from .._data.batch import USUAL, Batch, Layout
 from .._data.loss import Hints
 from .._errors import logger
 from .._exactness.check import Check
@@ -29,6 +29,7 @@ _UNCHECKED = (
     "together%s. result.exact is None for such steps, and exact='require' forbids them"
 )
 _WRONG_HINT = "the weights that were given are wrong, and batchfit uses its own: %s"
+_DRIFTS = "slices leave another value in %s than the whole batch would; the update is not affected"
 _UNCUT = "only remedies can help this batch after a fault, since %s"
 _LOST = (
     "a failed attempt has changed %s, and that was not rolled back. Make it a buffer, pass it in "
@@ -80,6 +81,7 @@ class Slicing:
         self.wants_check = findings.checks
         self.check: Check | None = None
         self._doubt: Doubt | None = None
+        self.has_whole_failed = False
         self.finding = findings.by_program.get(self._key()) if findings.by_program else None
         if self.finding is not None:
             self.finding.steps += 1
@@ -92,6 +94,11 @@ class Slicing:
     @property
     def layout(self) -> Layout | None:
         return None if self.finding is None else self.finding.layout
+
+    @property
+    def knows_other_layouts(self) -> bool:
+        """Whether any of the tuner's programs does not have its samples in the usual place."""
+        return any(each.layout not in (None, USUAL) for each in self._findings.by_program.values())
 
     def verdict(self) -> tuple[int, int]:
         finding = self.finding
@@ -127,6 +134,7 @@ class Slicing:
         if self.finding is None:
             self.finding = self._findings.add(self._key())
         finding = self.finding
+        finding.may_try_whole |= self.has_whole_failed
         self.check = check = self.check or Check(describe(), finding)
         if self._doubt is not None:
             check.note(self._doubt)
@@ -138,6 +146,8 @@ class Slicing:
             batches[:] = [each.laid_out(finding.layout) for each in batches]
         if finding.hints_miss is not None:
             self._findings.warn(_WRONG_HINT, finding.hints_miss)
+        for cell in finding.drifting if finding.is_exact else ():
+            self._findings.warn(_DRIFTS, name_cell(cell, self._inventory.models))
         if finding.slicing == _core.SLICING_IMPOSSIBLE and finding.cause is not None:
             self._findings.warn(_UNCUT, finding.cause)
 

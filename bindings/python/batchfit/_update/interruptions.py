@@ -13,22 +13,24 @@ class HeldInterruptions:
         self._has_come = False
 
     def __enter__(self) -> None:
-        self._handler = None
-        if callable(_signal.getsignal(_signal.SIGINT)):
-            try:  # noqa: SIM105 (suppress is slower)
-                self._handler = _signal.signal(_signal.SIGINT, self._note)
+        if callable(handler := _signal.getsignal(_signal.SIGINT)):
+            self._handler = handler
+            try:
+                _signal.signal(_signal.SIGINT, self._note)
             except ValueError:  # Only the main thread gets signals.
-                pass
+                self._handler = None
 
     def __exit__(self, *_: object) -> None:
         if self._handler is not None:
             _signal.signal(_signal.SIGINT, self._handler)
+            self._handler = None
 
     def _note(self, _number: int, _frame: object) -> None:
         self._has_come = True
 
     def deliver(self) -> None:
-        """Once the step is over."""
+        """Once the step is over. Another signal's handler may have cut the context short."""
+        self.__exit__()
         if self._has_come:
             self._has_come = False
             _signal.raise_signal(_signal.SIGINT)

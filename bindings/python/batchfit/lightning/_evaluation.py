@@ -17,7 +17,8 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
             returned = steps.run(step, part.batch, *arguments)
             if step != "predict_step" and (loss := loss_in(returned)) is not None:
                 current.set_loss(loss)
-        part.report(current.loss, {step: returned})
+        logged = {entry.name: entry.value for entry in current.entries if entry.is_formula}
+        part.report((logged or None) if current.loss is None else current.loss, {step: returned})
 
     with steps.call(keeps_slices=True):
         cutting = steps.settings.cutting(batch)
@@ -31,6 +32,7 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
         if result.skipped:
             steps.undo()
         steps.take_loss(result.loss)
+        steps.take_values(result.losses if result.exact else {})
     if result.skipped and steps.trainer.world_size > 1:
         raise GaveUp(
             f"{step} fits in no slice, and one rank cannot skip it: the others would wait for "

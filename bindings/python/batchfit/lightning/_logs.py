@@ -23,6 +23,8 @@ class Entry:
     source: Source | None = None
     address: int | None = None
     is_loss: bool = False
+    is_formula: bool = False
+    """Whether it may be a loss of any kind, and so needs the tuner to join its slices."""
 
 
 @dataclass

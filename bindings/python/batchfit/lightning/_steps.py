@@ -124,8 +124,9 @@ class Steps:
     def slice(self, step: str, part: Part) -> Iterator[Slice]:
         first, count, slices = part.first, part.count, part.slices
         if part.is_trial:
-            with self.held([]):
-                yield Slice(first, count, count)
+            trial = Slice(first, count, count)
+            with self.held(trial.entries):
+                yield trial
             return
         if self._keeps_slices:
             self._mark_slice(first)
@@ -167,6 +168,11 @@ class Steps:
             for entry in self._entries:
                 entry.value = loss if entry.is_loss else entry.value
 
+    def take_values(self, values: Mapping[str, torch.Tensor]) -> None:
+        """The whole batch's, for what a step that returns no loss has logged."""
+        for entry in self._entries if len(self.slices) > 1 else ():
+            entry.value = values.get(entry.name, entry.value)
+
     @contextmanager
     def _inside(self, hook: str) -> Iterator[None]:
         """`log` files a value under the running hook, and precision sets a number's type."""
@@ -191,6 +197,12 @@ class Steps:
             self._logged.append(value.detach())
             entry.value, entry.address = value.detach().clone(), value.data_ptr()
             entry.source = self._metrics.source_of(value)
+            is_metrics = any(getattr(m, "_forward_cache", None) is value for m in self._watched)
+            entry.is_formula = (
+                not is_metrics
+                and loss_in(value) is not None
+                and options.get("reduce_fx", "mean") == "mean"
+            )
         self._open_entries.append(entry)
 
     def _log_entries(self) -> None:
