@@ -17,6 +17,7 @@ file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 
 set(sources
   ../kernels/cpu.c
+  claim/claim.c
   core/causes.c core/drill.c core/error.c core/exactness.c core/jobs.c core/knowledge.c core/ladder.c core/machine.c
   core/observations.c core/options.c core/plan.c core/remedies.c core/remedy_search.c
   core/search.c core/status.c core/text.c core/votes.c

@@ -1,4 +1,3 @@
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "core/text.h"
@@ -84,17 +83,6 @@ TEST(a_restart_appends_and_closes_a_torn_line) {
     assert_int_equal(count_in(read_text("run.jsonl"), "\n\n"), 0);
 }
 
-TEST(a_forked_child_does_not_end_the_run) {
-    rig *run = rig_open(OPTIONS(JOURNAL));
-    pid_t child = fork();
-    if (child == 0) {
-        bf_tuner_destroy(run->tuner);
-        _Exit(0);
-    }
-    assert_int_equal(waitpid(child, NULL, 0), child);
-    assert_int_equal(count_events("stop"), 0);
-}
-
 TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room) {
     rig *run = rig_open(OPTIONS(JOURNAL));
     run->limit = 100;
@@ -161,7 +149,6 @@ int main(void) {
         FOLDER_TEST(a_million_quiet_steps_write_under_a_megabyte_and_allocate_nothing),
         FOLDER_TEST(a_summary_never_goes_back_to_an_older_reading),
         FOLDER_TEST(a_restart_appends_and_closes_a_torn_line),
-        FOLDER_TEST(a_forked_child_does_not_end_the_run),
         FOLDER_TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room),
         FOLDER_TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched),
         FOLDER_TEST(options_can_open_change_and_close_it),

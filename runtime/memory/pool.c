@@ -29,6 +29,7 @@ TAILQ_HEAD(block_queue, block);
 
 struct bf_pool {
     bf_backend backend;
+    bf_claim claim;
     bf_pool_stats stats;
     atomic_size_t limit_bytes;
     size_t attempt_peak_bytes;
@@ -228,6 +229,10 @@ void bf_pool_destroy(bf_pool *pool) {
 
 const bf_backend *bf_pool_backend(const bf_pool *pool) {
     return pool ? &pool->backend : NULL;
+}
+
+bf_claim *bf_pool_claim(bf_pool *pool) {
+    return &pool->claim;
 }
 
 bf_pool_mark bf_pool_begin_attempt(bf_pool *pool) {

@@ -4,6 +4,7 @@
 
 #include <batchfit/pool.h>
 
+#include "claim/claim.h"
 #include "core/plan.h"
 #include "core/reading.h"
 
@@ -14,6 +15,9 @@ typedef struct bf_pool_mark {
     size_t used_bytes;
     size_t cached_bytes;
 } bf_pool_mark;
+
+/* Held through a step, since a rollback would release the blocks of another thread's step too. */
+bf_claim *bf_pool_claim(bf_pool *pool);
 
 bf_pool_mark bf_pool_begin_attempt(bf_pool *pool);
 

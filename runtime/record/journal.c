@@ -38,7 +38,6 @@ typedef struct {
 struct bf_journal {
     bf_machine *machine;
     char run[17];
-    int64_t pid;
     int64_t steps, next_summary;
     bool is_last_step_untold;
     bf_reading latest_reading;
@@ -416,7 +415,7 @@ static void write_start(bf_journal *journal) {
     bf_lines *lines = begin_line(journal, "start");
     bf_lines_text(lines, "library", bf_version());
     bf_lines_text(lines, "host", lines->log->host);
-    bf_lines_integer(lines, "pid", journal->pid);
+    bf_lines_integer(lines, "pid", lines->process);
     if (lines->log->ranks->count > 1) {
         bf_lines_integer(lines, "rank", lines->log->ranks->rank);
         bf_lines_integer(lines, "ranks", lines->log->ranks->count);
@@ -435,7 +434,6 @@ bf_status bf_journal_open(const char *path, bf_machine *machine, const bf_log *l
     }
     journal->machine = machine;
     journal->latest_reading = BF_NO_READING;
-    journal->pid = bf_system_process();
     snprintf(journal->run, sizeof journal->run, "%016" PRIx64, bf_system_unique(journal));
     resend_knowledge(journal);
     write_start(journal);
@@ -445,11 +443,9 @@ bf_status bf_journal_open(const char *path, bf_machine *machine, const bf_log *l
 
 void bf_journal_close(bf_journal *journal) {
     if (!journal) return;
-    /* A forked child, such as a data loader's worker, does not end the run. */
-    bool is_own = journal->pid == bf_system_process();
-    if (is_own && journal->is_last_step_untold) write_summary(journal);
-    if (is_own) write_all_untold(journal);
-    if (is_own) bf_lines_end(begin_line(journal, "stop"));
+    if (journal->is_last_step_untold) write_summary(journal);
+    write_all_untold(journal);
+    bf_lines_end(begin_line(journal, "stop"));
     bf_lines_close(&journal->lines);
     free(journal);
 }

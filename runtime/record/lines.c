@@ -26,6 +26,7 @@ static bool holds_something_else(int file) {
 
 bf_status bf_lines_open(bf_lines *lines, const char *path, const bf_log *log, bf_error *error) {
     lines->log = log;
+    lines->process = bf_system_process();
     lines->may_be_torn = true;
     lines->line = (bf_buffer){lines->storage, sizeof lines->storage, 0};
     int cause = bf_file_open_to_append(path, &lines->file);
@@ -87,6 +88,7 @@ void bf_lines_text(bf_lines *lines, const char *key, const char *value) {
 }
 
 bool bf_lines_end(bf_lines *lines) {
+    if (lines->process != bf_system_process()) return false;
     bf_buffer_print(&lines->line, "}\n");
     int cause = bf_file_append(lines->file, lines->line.bytes, lines->line.length);
     lines->may_be_torn = cause != 0;

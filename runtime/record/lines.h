@@ -10,6 +10,7 @@ enum { BF_LINE_BYTES = 96 << 10 };
 
 typedef struct bf_lines {
     int file;
+    int64_t process; /* that opened it */
     const bf_log *log;
     bool may_be_torn; /* the file may not end with a newline */
     bool has_warned;
@@ -30,7 +31,8 @@ void bf_lines_seconds(bf_lines *lines, const char *key, double value);
 void bf_lines_boolean(bf_lines *lines, const char *key, bool value);
 void bf_lines_text(bf_lines *lines, const char *key, const char *value);
 
-/* Tells whether the line was written. The first failure is logged. */
+/* Tells whether the line was written. The first failure is logged. A forked child, such as a data
+ * loader's worker, writes nothing. */
 bool bf_lines_end(bf_lines *lines);
 
 #endif

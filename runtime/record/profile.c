@@ -132,7 +132,13 @@ static void finish_saving(bf_profile *profile) {
     notes_of(profile)->overwrites = false;
 }
 
+/* A forked child leaves the file to its parent. */
+static bool is_inherited(const bf_profile *profile) {
+    return profile->pid != bf_system_process();
+}
+
 static void save(bf_profile *profile) {
+    if (is_inherited(profile)) return;
     bf_store_begin(&profile->store, &profile->other);
     finish_saving(profile);
 }
@@ -177,7 +183,7 @@ static bool read_own_entry(bf_profile *profile) {
 void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *journal) {
     profile->job = job;
     profile->is_new_load = false;
-    if (job->is_recalled) return;
+    if (job->is_recalled || is_inherited(profile)) return;
     job->is_recalled = true;
     *notes_of(profile) = (job_notes){0};
     bf_store_begin(&profile->store, &profile->other);
@@ -274,7 +280,7 @@ bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_histor
 
 void bf_profile_close(bf_profile *profile) {
     if (!profile) return;
-    if (profile->is_unsaved && profile->pid == bf_system_process()) save(profile);
+    if (profile->is_unsaved) save(profile);
     bf_store_close(&profile->store);
     free(profile);
 }

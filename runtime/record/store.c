@@ -50,12 +50,17 @@ static void take_turn(bf_store *store) {
     store->has_turn = cause == 0;
 }
 
+static void end_turn(bf_store *store) {
+    if (store->has_turn) bf_file_unlock(store->turn_file, 0);
+    bf_file_close(&store->turn_file);
+}
+
 static int try_writing(bf_store *store) {
     take_turn(store);
     sibling path = temporary(store);
     int cause = bf_file_write(path.text, "", 0);
     if (cause == 0) bf_file_remove(path.text);
-    bf_file_close(&store->turn_file);
+    end_turn(store);
     return cause;
 }
 
@@ -131,7 +136,7 @@ bool bf_store_commit(bf_store *store, bool has_own_note) {
         store->holds_own_note = bf_file_write(store->path, "", 0) != 0;
     if (cause == 0) store->holds_own_note = has_own_note;
     if (!store->holds_own_note) bf_file_close(&store->life_file);
-    bf_file_close(&store->turn_file);
+    end_turn(store);
     if (cause != 0 && !store->has_warned)
         bf_log_write(store->log, BF_LOG_WARNING,
                      "cannot write the profile '%.300s': %s; training goes on, and a restart may "

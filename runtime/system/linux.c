@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,8 +49,23 @@ char *const *bf_system_environment(void) {
     return environ ? environ : empty;
 }
 
+/* Written only where no other thread can read it: on loading, and in a new child. */
+static pid_t known_process;
+
+static void note_process(void) {
+    known_process = getpid();
+}
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+    if (pthread_atfork(NULL, NULL, note_process) == 0) note_process();
+}
+
 int64_t bf_system_process(void) {
-    return getpid();
+    return known_process != 0 ? known_process : getpid();
+}
+
+uintptr_t bf_system_thread(void) {
+    return (uintptr_t)pthread_self();
 }
 
 uint64_t bf_system_unique(const void *owner) {
@@ -201,6 +217,12 @@ int bf_file_try_lock(int file, int32_t number) {
 bool bf_file_is_locked(int file, int32_t number) {
     struct flock lock = lock_numbered(number);
     return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
+void bf_file_unlock(int file, int32_t number) {
+    struct flock lock = lock_numbered(number);
+    lock.l_type = F_UNLCK;
+    fcntl(file, F_OFD_SETLK, &lock);
 }
 
 /* ---- The machine's memory. */

@@ -26,7 +26,9 @@ void bf_system_sleep(double seconds);
 /* "NAME=value" strings, then NULL. */
 char *const *bf_system_environment(void);
 
+/* Which process and which of its threads this is. Neither is 0, or makes a system call. */
 int64_t bf_system_process(void);
+uintptr_t bf_system_thread(void);
 
 /* A number that no other process, and no other owner in this one, is likely to get. */
 uint64_t bf_system_unique(const void *owner);
@@ -80,6 +82,9 @@ int bf_file_remove(const char *path);
  * is held, even by this process; other errors mean that the file system has no locks. */
 int bf_file_try_lock(int file, int32_t number);
 bool bf_file_is_locked(int file, int32_t number);
+
+/* Closing alone leaves a lock held, if a child has been forked since the file was opened. */
+void bf_file_unlock(int file, int32_t number);
 
 /* ---- The machine's memory. A figure that cannot be read is BF_UNKNOWN. */
 

@@ -223,6 +223,7 @@ void bf_run_to_finish(bf_run *run, bf_action action) {
         bf_outcome outcome;
         clear(&outcome);
         carry_out(run, action, &outcome);
+        if (bf_claim_is_inherited(&run->tuner->claim)) return;
         outcome.failed_remedies = bf_own_remedies_take_failed(&run->tuner->remedies);
         action = bf_host_report(run->tuner->host, &outcome);
     }

@@ -17,7 +17,8 @@ typedef struct bf_run {
     bf_pool_mark mark;
 } bf_run;
 
-/* Takes the machine from its first action to BF_FINISH. */
+/* Takes the machine from its first action to BF_FINISH. A child that a callback has forked leaves
+ * the step where it is. */
 void bf_run_to_finish(bf_run *run, bf_action action);
 
 #endif

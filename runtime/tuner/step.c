@@ -71,7 +71,11 @@ static bf_status weigh_batch(const bf_job *job, double *weight, bf_error *error)
 }
 
 static bf_status admit(bf_tuner *tuner, const bf_job *job, const bf_result *result,
-                       bf_request *request, double *weight, bf_error *error) {
+                       bool is_pool_taken, bf_request *request, double *weight, bf_error *error) {
+    if (is_pool_taken)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                       "another thread is running a step on the same pool; give each thread a "
+                       "pool of its own");
     if (result && !is_initialised(result))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the result from BF_RESULT_INIT");
     if (read_job(tuner, job, request, error) != BF_OK || weigh_batch(job, weight, error) != BF_OK)
@@ -91,18 +95,18 @@ static bf_status admit_together(bf_agreement *agreement, bf_status admitted, dou
                    bf_status_text(agreed.status));
 }
 
-/* Without a result to carry the message, the log does. */
-static bf_status refuse(const bf_tuner *tuner, bf_result *result, bf_status status,
-                        const char *message) {
-    if (result && is_initialised(result)) {
-        memcpy(result, &(bf_result){.struct_size = result->struct_size},
-               offsetof(bf_result, remedies));
-        list_remedies(tuner, BF_NO_REMEDIES, result);
-        snprintf(result->message, sizeof result->message, "%s", message);
-    } else if (tuner) {
-        bf_log_write(&tuner->host->log, BF_LOG_WARNING, "%s", message);
-    }
-    return status;
+/* Tells whether there is a result to carry the message. */
+static bool write_refusal(bf_result *result, const char *message) {
+    if (!result || !is_initialised(result)) return false;
+    memcpy(result, &(bf_result){.struct_size = result->struct_size}, offsetof(bf_result, remedies));
+    if (BF_IS_WHOLE(bf_result, result, remedies)) result->remedies[0] = '\0';
+    snprintf(result->message, sizeof result->message, "%s", message);
+    return true;
+}
+
+static bf_status turn_away(bf_tuner *tuner, bf_result *result, bf_obstacle obstacle) {
+    if (!write_refusal(result, bf_obstacle_text(obstacle))) bf_tuner_warn(tuner, obstacle);
+    return BF_INVALID_ARGUMENT;
 }
 
 static void fill_result(const bf_run *run, bf_result *result) {
@@ -127,19 +131,22 @@ static bf_identity identify(const bf_tuner *tuner) {
     return identity;
 }
 
-static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_result *result) {
+static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bool is_pool_taken,
+                         bf_result *result) {
     bf_error error; /* left unwritten: clearing it would cost more than the rest of a quiet step */
-    if (bf_tuner_check_idle(tuner, &error) != BF_OK)
-        return refuse(tuner, result, BF_INVALID_ARGUMENT, error.message);
     bf_request request = {.name = evaluates ? "eval" : "train",
                           .evaluates = evaluates,
                           .across_ranks = !evaluates && tuner->agreement.ballots,
                           .levels = tuner->host->machine.offers.levels};
     double weight = 0;
-    bf_status admitted = admit(tuner, job, result, &request, &weight, &error);
+    bf_status admitted = admit(tuner, job, result, is_pool_taken, &request, &weight, &error);
     if (request.across_ranks)
         admitted = admit_together(&tuner->agreement, admitted, &weight, &error);
-    if (admitted != BF_OK) return refuse(tuner, result, admitted, error.message);
+    if (admitted != BF_OK) {
+        if (!write_refusal(result, error.message))
+            bf_log_write(&tuner->host->log, BF_LOG_WARNING, "%s", error.message);
+        return admitted;
+    }
 
     double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
     bf_run run = {.tuner = tuner, .step = &tuner->host->machine.step, .total_weight = total_weight};
@@ -148,18 +155,36 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, bf_
     if (bf_records_want_identity(&tuner->host->records))
         tuner->host->records.identity = identify(tuner);
     bf_run_to_finish(&run, bf_host_begin(tuner->host, &request));
+    tuner->in_step = false;
+    if (bf_claim_is_inherited(&tuner->claim)) return turn_away(tuner, result, BF_FORKED);
     if (result) fill_result(&run, result);
     if (run.step->status != BF_OK)
         bf_host_report_failure(tuner->host, result ? result->message : error.message,
                                BF_MESSAGE_BYTES);
-    tuner->in_step = false;
     return run.step->status;
 }
 
+/* A step inside another tuner's callback may share its pool, since their attempts nest. */
+static bf_status claim_and_run(bf_tuner *tuner, const bf_job *job, bool evaluates,
+                               bf_result *result) {
+    if (!tuner) {
+        write_refusal(result, "the tuner is NULL");
+        return BF_INVALID_ARGUMENT;
+    }
+    bf_obstacle obstacle = bf_claim_take(&tuner->claim);
+    if (obstacle != BF_NO_OBSTACLE) return turn_away(tuner, result, obstacle);
+    bf_claim *pool = tuner->pool ? bf_pool_claim(tuner->pool) : NULL;
+    obstacle = pool ? bf_claim_take(pool) : BF_NO_OBSTACLE;
+    bf_status status = run_job(tuner, job, evaluates, obstacle == BF_OTHER_THREAD, result);
+    if (pool && obstacle == BF_NO_OBSTACLE) bf_claim_release(pool);
+    bf_claim_release(&tuner->claim);
+    return status;
+}
+
 bf_status bf_step(bf_tuner *tuner, const bf_job *job, bf_result *result) {
-    return run_job(tuner, job, false, result);
+    return claim_and_run(tuner, job, false, result);
 }
 
 bf_status bf_map(bf_tuner *tuner, const bf_job *job, bf_result *result) {
-    return run_job(tuner, job, true, result);
+    return claim_and_run(tuner, job, true, result);
 }

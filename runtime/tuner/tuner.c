@@ -5,9 +5,11 @@
 
 #include "memory/backend.h"
 #include "memory/pool.h"
+#include "system/system.h"
 
 static bf_status set_up(bf_tuner *tuner, const bf_config *config, bf_error *error) {
     atomic_init(&tuner->interrupted, false);
+    bf_claim_tie_to_process(&tuner->claim);
     tuner->pool = config->pool;
     const bf_backend *backend = config->backend;
     if (!backend && config->pool) backend = bf_pool_backend(config->pool);
@@ -41,11 +43,23 @@ bf_status bf_tuner_create(const bf_config *config, bf_tuner **created, bf_error 
     return status;
 }
 
+/* The program's log function is not made for a second thread or process. It may also be the very
+ * caller that is refused. */
+void bf_tuner_warn(bf_tuner *tuner, bf_obstacle obstacle) {
+    if (obstacle != BF_OWN_CALL) {
+        bf_system_write_line(bf_obstacle_text(obstacle));
+    } else if (!tuner->is_warning) {
+        tuner->is_warning = true;
+        bf_log_write(&tuner->host->log, BF_LOG_WARNING, "%s", bf_obstacle_text(obstacle));
+        tuner->is_warning = false;
+    }
+}
+
 void bf_tuner_destroy(bf_tuner *tuner) {
     if (!tuner) return;
-    if (tuner->in_step) {
-        bf_log_write(&tuner->host->log, BF_LOG_WARNING,
-                     "a tuner cannot be destroyed inside its own step");
+    bf_obstacle obstacle = bf_claim_take_to_destroy(&tuner->claim);
+    if (obstacle != BF_NO_OBSTACLE) {
+        if (obstacle != BF_FORKED) bf_tuner_warn(tuner, obstacle);
         return;
     }
     bf_host_destroy(tuner->host);
@@ -55,17 +69,30 @@ void bf_tuner_destroy(bf_tuner *tuner) {
     free(tuner);
 }
 
-bf_status bf_tuner_check_idle(const bf_tuner *tuner, bf_error *error) {
+/* After BF_OK, the call must return through `leave`. */
+static bf_status enter(bf_tuner *tuner, bf_error *error) {
     if (!tuner) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the tuner is NULL");
-    if (!tuner->in_step) return BF_OK;
-    return BF_FAIL(error, BF_INVALID_ARGUMENT,
-                   "the tuner is in the middle of a step, and calls are not re-entrant");
+    bf_obstacle obstacle = bf_claim_take(&tuner->claim);
+    if (obstacle == BF_NO_OBSTACLE) return BF_OK;
+    return BF_FAIL(error, BF_INVALID_ARGUMENT, "%s", bf_obstacle_text(obstacle));
+}
+
+static bf_status leave(bf_tuner *tuner, bf_status status) {
+    bf_claim_release(&tuner->claim);
+    return status;
+}
+
+/* For the calls that a callback may make. Gives BF_OWN_CALL to those. */
+static bf_obstacle look_in(const bf_tuner *tuner) {
+    bf_obstacle obstacle = bf_claim_look(&tuner->claim);
+    if (bf_obstacle_is_foreign(obstacle)) bf_system_write_line(bf_obstacle_text(obstacle));
+    return obstacle;
 }
 
 bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
                               bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    return bf_host_set_option(tuner->host, name, value, error);
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    return leave(tuner, bf_host_set_option(tuner->host, name, value, error));
 }
 
 static void note_change(bf_tuner *tuner, bf_role role) {
@@ -74,10 +101,10 @@ static void note_change(bf_tuner *tuner, bf_role role) {
 
 static bf_status add_tensor(bf_tuner *tuner, bf_role role, bf_tensor tensor,
                             const bf_tensor *slice_gradient, bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     bf_status status = bf_registry_add(&tuner->registry, role, tensor, slice_gradient, error);
     if (status == BF_OK) note_change(tuner, role);
-    return status;
+    return leave(tuner, status);
 }
 
 bf_status bf_tuner_register(bf_tuner *tuner, bf_role role, bf_tensor tensor, bf_error *error) {
@@ -90,42 +117,44 @@ bf_status bf_tuner_register_accumulator(bf_tuner *tuner, bf_tensor gradient,
 }
 
 bf_status bf_tuner_unregister(bf_tuner *tuner, const void *data, bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     bf_role role;
     if (!bf_registry_remove(&tuner->registry, data, &role))
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "no registered tensor starts at that address");
+        return leave(tuner, BF_FAIL(error, BF_INVALID_ARGUMENT,
+                                    "no registered tensor starts at that address"));
     note_change(tuner, role);
-    return BF_OK;
+    return leave(tuner, BF_OK);
 }
 
 bf_status bf_tuner_add_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user, bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (!reclaim) return BF_FAIL(error, BF_INVALID_ARGUMENT, "the reclaim function is NULL");
-    if (bf_caches_add(&tuner->caches, (bf_cache){reclaim, user})) return BF_OK;
-    return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to add a cache");
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (bf_caches_add(&tuner->caches, (bf_cache){reclaim, user})) return leave(tuner, BF_OK);
+    return leave(tuner, BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to add a cache"));
 }
 
 bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user,
                                 bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
-    if (bf_caches_remove(&tuner->caches, (bf_cache){reclaim, user})) return BF_OK;
-    return BF_FAIL(error, BF_INVALID_ARGUMENT, "that cache was not added");
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (bf_caches_remove(&tuner->caches, (bf_cache){reclaim, user})) return leave(tuner, BF_OK);
+    return leave(tuner, BF_FAIL(error, BF_INVALID_ARGUMENT, "that cache was not added"));
 }
 
+/* It has no way to refuse, and a false 0 would turn the remedy off for a slice's own threads. */
 int bf_tuner_remedy_level(const bf_tuner *tuner, const char *name) {
     return tuner && name ? bf_own_remedies_level(&tuner->host->machine, name) : 0;
 }
 
 bf_status bf_tuner_fail_remedy(bf_tuner *tuner, const char *name) {
-    bool is_in_force = tuner && name && tuner->in_step &&
+    bool is_in_force = tuner && name && look_in(tuner) == BF_OWN_CALL && tuner->in_step &&
                        bf_own_remedies_fail(&tuner->remedies, &tuner->host->machine, name);
     return is_in_force ? BF_OK : BF_INVALID_ARGUMENT;
 }
 
 bf_status bf_tuner_forget(bf_tuner *tuner, bf_error *error) {
-    if (bf_tuner_check_idle(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     bf_host_forget_sizes(tuner->host);
-    return BF_OK;
+    return leave(tuner, BF_OK);
 }
 
 void bf_tuner_interrupt(bf_tuner *tuner) {
@@ -133,7 +162,8 @@ void bf_tuner_interrupt(bf_tuner *tuner) {
 }
 
 bf_status bf_tuner_get_stats(const bf_tuner *tuner, const char *name, bf_stats *stats) {
-    if (!tuner || !stats || !BF_IS_WHOLE(bf_stats, stats, waited_seconds))
+    if (!tuner || !stats || !BF_IS_WHOLE(bf_stats, stats, waited_seconds) ||
+        bf_obstacle_is_foreign(look_in(tuner)))
         return BF_INVALID_ARGUMENT;
     bf_stats counted = bf_jobs_stats(&tuner->host->machine.jobs, name);
     counted.struct_size = stats->struct_size;

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "agreement.h"
+#include "claim/claim.h"
 #include "host/host.h"
 #include "host/own_remedies.h"
 #include "memory/caches.h"
@@ -12,7 +13,8 @@
 
 struct bf_tuner {
     atomic_bool interrupted;
-    bool in_step;
+    bf_claim claim;
+    bool in_step, is_warning;
     bf_host *host;
     bf_pool *pool;
     bf_registry registry;
@@ -21,7 +23,7 @@ struct bf_tuner {
     bf_agreement agreement;
 };
 
-/* Refuses a tuner that is NULL or in the middle of a step. */
-bf_status bf_tuner_check_idle(const bf_tuner *tuner, bf_error *error);
+/* Tells why a call is refused, where that call has no place for a message. */
+void bf_tuner_warn(bf_tuner *tuner, bf_obstacle obstacle);
 
 #endif

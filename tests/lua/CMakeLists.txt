@@ -5,9 +5,13 @@ if(NOT LUA_INTERPRETER)
   return()
 endif()
 
-add_library(starve MODULE starve.c)
-target_include_directories(starve SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
-set_target_properties(starve PROPERTIES PREFIX "")
+find_package(Threads REQUIRED)
+foreach(module elsewhere starve)
+  add_library(${module} MODULE ${module}.c)
+  target_include_directories(${module} SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
+  set_target_properties(${module} PROPERTIES PREFIX "")
+endforeach()
+target_link_libraries(elsewhere PRIVATE Threads::Threads)
 
 set(cpath "$<TARGET_FILE_DIR:batchfit_lua>/?.so\;$<TARGET_FILE_DIR:starve>/?.so")
 set(path "${PROJECT_SOURCE_DIR}/bindings/lua/?.lua\;${CMAKE_CURRENT_SOURCE_DIR}/?.lua")
@@ -17,7 +21,7 @@ if(BATCHFIT_SANITIZE)
                   OUTPUT_VARIABLE sanitiser OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 
-foreach(name arguments errors manual own_memory remedies simulation step tuner)
+foreach(name arguments errors manual own_memory ownership remedies simulation step tuner)
   add_test(NAME lua_${name} COMMAND "${LUA_INTERPRETER}" -W "tests/lua/test_${name}.lua"
            WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
   set_tests_properties(lua_${name} PROPERTIES TIMEOUT 60

@@ -129,6 +129,7 @@ void bf_carry_out_step(bf_run *run, bf_action action) {
     while (action != BF_FINISH) {
         bf_outcome outcome = {.status = BF_OK};
         carry_out(run, action, &outcome);
+        if (bf_claim_is_inherited(&run->call.object->claim)) return;
         blame_remedies(run, &outcome);
         action = bf_host_report(run->host, &outcome);
     }

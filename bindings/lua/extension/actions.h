@@ -16,7 +16,8 @@ typedef struct bf_run {
     char message[BF_EXPLANATION_BYTES];
 } bf_run;
 
-/* Takes the machine from its first action to BF_FINISH. Raises no Lua error. */
+/* Takes the machine from its first action to BF_FINISH. Raises no Lua error. A child that a
+ * callback has forked leaves the step where it is. */
 void bf_carry_out_step(bf_run *run, bf_action action);
 
 #endif

@@ -1,19 +1,29 @@
 #include "call.h"
 
+void bf_refuse_obstacle(lua_State *lua, bf_obstacle obstacle) {
+    if (obstacle != BF_NO_OBSTACLE) luaL_error(lua, "%s", bf_obstacle_text(obstacle));
+}
+
 bf_object *bf_object_open(lua_State *lua) {
     bf_object *object = luaL_checkudata(lua, 1, BF_TUNER_TYPE);
     if (!object->host) luaL_error(lua, "the tuner is closed");
+    bf_obstacle obstacle = bf_claim_look(&object->claim);
+    if (bf_obstacle_is_foreign(obstacle)) bf_refuse_obstacle(lua, obstacle);
     return object;
 }
 
 bf_object *bf_object_idle(lua_State *lua) {
     bf_object *object = bf_object_open(lua);
-    if (object->call)
-        luaL_error(lua, "the tuner is in the middle of a call, and calls are not re-entrant");
+    bf_refuse_obstacle(lua, bf_claim_look(&object->claim));
     return object;
 }
 
 void bf_call_begin(bf_call *call, lua_State *lua, bf_object *object) {
+    bf_refuse_obstacle(lua, bf_claim_take(&object->claim));
+    bf_call_begin_claimed(call, lua, object);
+}
+
+void bf_call_begin_claimed(bf_call *call, lua_State *lua, bf_object *object) {
     lua_pushnil(lua);
     *call = (bf_call){.lua = lua, .object = object, .error_index = lua_gettop(lua)};
     object->call = call;
@@ -21,6 +31,7 @@ void bf_call_begin(bf_call *call, lua_State *lua, bf_object *object) {
 
 void bf_call_end(bf_call *call) {
     call->object->call = NULL;
+    bf_claim_release(&call->object->claim);
     lua_settop(call->lua, call->error_index);
     if (call->has_error) lua_error(call->lua);
     lua_pop(call->lua, 1);

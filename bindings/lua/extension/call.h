@@ -7,6 +7,7 @@
 
 #include <lauxlib.h>
 
+#include "claim/claim.h"
 #include "host/host.h"
 #include "host/own_remedies.h"
 
@@ -36,6 +37,7 @@ typedef struct bf_applier {
 struct bf_object {
     bf_host *host; /* NULL once closed */
     bf_call *call; /* the one in progress, or NULL */
+    bf_claim claim;
     bool has[BF_SERVICE_COUNT];
     bf_own_remedies remedies;
     bf_applier appliers[BF_MAX_REMEDIES];
@@ -49,13 +51,21 @@ struct bf_call {
     bool has_error;
 };
 
-/* Each takes the object at index 1, and raises an error if it is closed, or busy as well. */
+/* Each takes the object at index 1, and raises an error if it is closed, or is another thread's or
+ * process's. The second also does inside one of its own calls. */
 bf_object *bf_object_open(lua_State *lua);
 bf_object *bf_object_idle(lua_State *lua);
 
+/* Raises the error for an obstacle, if there is one. */
+void bf_refuse_obstacle(lua_State *lua, bf_obstacle obstacle);
+
+/* Takes the object's claim, or raises an error. */
 void bf_call_begin(bf_call *call, lua_State *lua, bf_object *object);
 
-/* Raises the error that was kept, if any. */
+/* The same, for a claim that has been taken. */
+void bf_call_begin_claimed(bf_call *call, lua_State *lua, bf_object *object);
+
+/* Releases the claim, and raises the error that was kept, if any. */
 void bf_call_end(bf_call *call);
 
 /* Calls `function` with `context` and the value on top of the stack, which it pops. Yields fail

@@ -8,6 +8,7 @@
 static bf_object *push_object(lua_State *lua) {
     bf_object *object = lua_newuserdatauv(lua, sizeof *object, BF_KEPT_OFFERS);
     *object = (bf_object){0};
+    bf_claim_tie_to_process(&object->claim);
     luaL_setmetatable(lua, BF_TUNER_TYPE);
     return object;
 }
@@ -45,8 +46,11 @@ static int create(lua_State *lua) {
 static int close_tuner(lua_State *lua) {
     bf_object *object = luaL_checkudata(lua, 1, BF_TUNER_TYPE);
     if (!object->host) return 0;
+    bf_obstacle obstacle = bf_claim_take_to_destroy(&object->claim);
+    if (obstacle == BF_FORKED) return 0;
+    bf_refuse_obstacle(lua, obstacle);
     bf_call call;
-    bf_call_begin(&call, lua, bf_object_idle(lua));
+    bf_call_begin_claimed(&call, lua, object);
     bf_host *host = object->host;
     object->host = NULL;
     bf_host_destroy(host);

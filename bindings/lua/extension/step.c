@@ -86,6 +86,7 @@ static int run_job(lua_State *lua, bool evaluates) {
         bf_host_report_failure(run.host, run.message, sizeof run.message);
     bf_step_state ended = *run.step; /* for the same reason */
     bf_call_end(&run.call);
+    if (bf_claim_is_inherited(&object->claim)) bf_refuse_obstacle(lua, BF_FORKED);
 
     fill_result(lua, &ended);
     lua_getfield(lua, -1, "remedies");

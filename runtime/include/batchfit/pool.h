@@ -1,6 +1,7 @@
 /* A caching allocator with an exact limit, whose blocks a tuner can take back after a fault.
  *
- * One thread at a time may use a pool. Only bf_pool_set_limit is safe from any thread. */
+ * One thread at a time may use a pool. Only bf_pool_set_limit is safe from any thread. A step
+ * is refused while another thread runs one on the same pool; the calls below are not checked. */
 #ifndef BATCHFIT_POOL_H
 #define BATCHFIT_POOL_H
 

@@ -1,7 +1,9 @@
 /* A tuner runs steps, and remembers which slice sizes fit.
  *
- * One thread at a time may use a tuner. Only bf_tuner_interrupt is safe from any thread. Calls
- * that change a tuner return BF_INVALID_ARGUMENT from inside one of its steps. */
+ * One thread at a time may use a tuner, and it may be another for each call. A call returns
+ * BF_INVALID_ARGUMENT while another thread's is under way, and in a forked child. So does one that
+ * changes the tuner, from inside its own callbacks. The message says which, on standard error or in
+ * the log if the call has no place for one. Exceptions are noted below. */
 #ifndef BATCHFIT_TUNER_H
 #define BATCHFIT_TUNER_H
 
@@ -64,7 +66,8 @@ typedef struct bf_stats {
  * Returns BF_OK, BF_POLICY_ERROR, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */
 BF_API bf_status bf_tuner_create(const bf_config *config, bf_tuner **tuner, bf_error *error);
 
-/* NULL is ignored. From inside one of the tuner's steps, it only logs a warning. */
+/* NULL is ignored. During another call of the tuner, it only gives a warning. A forked child may
+ * destroy its copy, which leaves the journal and the profile alone. */
 BF_API void bf_tuner_destroy(bf_tuner *tuner);
 
 /* Sets any option but `policy`. The environment still wins. A new journal or profile is opened at
@@ -100,7 +103,8 @@ BF_API bf_status bf_tuner_add_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void
 BF_API bf_status bf_tuner_remove_cache(bf_tuner *tuner, bf_reclaim_fn reclaim, void *user,
                                        bf_error *error);
 
-/* The remedy's level in the running attempt, or else in the latest. 0 if it is off or unknown. */
+/* The remedy's level in the running attempt, or else in the latest. 0 if it is off or unknown.
+ * It is never refused, so that the threads that a callback waits for may ask too. */
 BF_API int bf_tuner_remedy_level(const bf_tuner *tuner, const char *name);
 
 /* From a callback that is about to return BF_OUT_OF_MEMORY: it is the remedy that cannot work, as
