@@ -1,7 +1,7 @@
 #include <unistd.h>
 
 #include "core/text.h"
-#include "support/files.h"
+#include "support/runs.h"
 #include "support/wrapped.h"
 
 #define JOURNAL "journal=run.jsonl"
@@ -102,6 +102,52 @@ TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room) {
     assert_contains(run->log, "No space left");
 }
 
+TEST(a_journal_whose_folder_is_deleted_warns_once_and_the_run_goes_on) {
+    write_text("logs/run.jsonl", "");
+    rig *run = rig_open(OPTIONS("journal=logs/run.jsonl"));
+    run->limit = 100;
+    rig_run(run, 1);
+    assert_int_equal(remove("logs/run.jsonl") | remove("logs"), 0);
+    rig_run(run, 50);
+    assert_int_equal(run->warnings, 1);
+    assert_contains(run->log, "the journal 'logs/run.jsonl': it has been deleted");
+}
+
+TEST(a_file_that_never_had_a_name_is_written) {
+    FILE *nameless = tmpfile();
+    char option[64];
+    snprintf(option, sizeof option, "journal=/proc/self/fd/%d", fileno(nameless));
+    rig *run = rig_open(OPTIONS(option));
+    rig_run(run, 1);
+    assert_int_equal(run->warnings, 0);
+    assert_int_equal(fgetc(nameless), '{');
+    fclose(nameless);
+}
+
+static bf_status print_and_fit_one(void *user, const bf_slice *slice) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++)
+        if (write(stream, "stray\n", 6) >= 0) _Exit(1);
+    return slice->count > 1 ? BF_OUT_OF_MEMORY : BF_OK;
+}
+
+static void run_without_standard_streams(void) {
+    for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; stream++) close(stream);
+    bf_config config = BF_CONFIG_INIT;
+    config.options = OPTIONS(JOURNAL, PROFILE);
+    bf_job job = BF_JOB_INIT;
+    job.samples = 4;
+    job.run_slice = print_and_fit_one;
+    bf_tuner *tuner;
+    _Exit(bf_tuner_create(&config, &tuner, NULL) || bf_step(tuner, &job, NULL));
+}
+
+TEST(the_records_do_not_take_the_place_of_a_closed_stream) {
+    assert_true(finishes(start_run(run_without_standard_streams)));
+    assert_int_equal(count_events("fault"), 2);
+    assert_null(strstr(read_text("run.jsonl"), "batchfit: "));
+    assert_string_equal(read_text("sizes.lock"), "");
+}
+
 TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched) {
     write_text("model.pt", "PK weights");
     write_text("config.json", "{\n  \"v\": 1\n}");
@@ -150,6 +196,9 @@ int main(void) {
         FOLDER_TEST(a_summary_never_goes_back_to_an_older_reading),
         FOLDER_TEST(a_restart_appends_and_closes_a_torn_line),
         FOLDER_TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room),
+        FOLDER_TEST(a_journal_whose_folder_is_deleted_warns_once_and_the_run_goes_on),
+        FOLDER_TEST(a_file_that_never_had_a_name_is_written),
+        FOLDER_TEST(the_records_do_not_take_the_place_of_a_closed_stream),
         FOLDER_TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched),
         FOLDER_TEST(options_can_open_change_and_close_it),
         FOLDER_TEST(a_name_stays_text_whatever_its_bytes),

@@ -159,6 +159,20 @@ TEST(a_full_disk_warns_once_and_leaves_the_last_profile) {
     assert_int_equal(first_slice(0), 43);
 }
 
+TEST(a_deleted_folder_warns_once_and_the_profile_comes_back_with_it) {
+    write_text("kept/sizes", "");
+    rig *run = rig_open(OPTIONS("profile=kept/sizes"));
+    rig_run(run, 1);
+    assert_int_equal(remove("kept/sizes") | remove("kept/sizes.lock") | remove("kept"), 0);
+    run->limit = 50;
+    rig_run(run, 50);
+    assert_int_equal(run->warnings, 1);
+    assert_contains(run->log, "cannot write the profile");
+    write_text("kept/other", "");
+    rig_close(NULL);
+    assert_contains(read_text("kept/sizes"), "fits 0,43,1");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(a_restart_skips_the_search_and_still_grows),
@@ -171,6 +185,7 @@ int main(void) {
         FOLDER_TEST(a_wrong_path_is_refused_at_the_start),
         FOLDER_TEST(a_link_stays_a_link_and_the_working_folder_may_change),
         FOLDER_TEST(a_full_disk_warns_once_and_leaves_the_last_profile),
+        FOLDER_TEST(a_deleted_folder_warns_once_and_the_profile_comes_back_with_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

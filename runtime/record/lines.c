@@ -33,6 +33,7 @@ bf_status bf_lines_open(bf_lines *lines, const char *path, const bf_log *log, bf
     if (cause != 0)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "cannot write the journal '%.300s': %s", path,
                        strerror(cause));
+    lines->had_name = !bf_file_is_deleted(lines->file);
     if (!holds_something_else(lines->file)) return BF_OK;
     bf_lines_close(lines);
     return BF_FAIL(error, BF_INVALID_ARGUMENT,
@@ -87,16 +88,23 @@ void bf_lines_text(bf_lines *lines, const char *key, const char *value) {
     bf_buffer_add_json_text(&lines->line, value);
 }
 
+static void warn_once(bf_lines *lines, const char *cause, const char *outlook) {
+    if (lines->has_warned) return;
+    lines->has_warned = true;
+    bf_log_write(lines->log, BF_LOG_WARNING,
+                 "cannot write the journal '%.300s': %s; training goes on%s",
+                 lines->log->options->journal, cause, outlook);
+}
+
 bool bf_lines_end(bf_lines *lines) {
     if (lines->process != bf_system_process()) return false;
+    if (lines->had_name && bf_file_is_deleted(lines->file)) {
+        warn_once(lines, "it has been deleted or replaced", " without it");
+        return false;
+    }
     bf_buffer_print(&lines->line, "}\n");
     int cause = bf_file_append(lines->file, lines->line.bytes, lines->line.length);
     lines->may_be_torn = cause != 0;
-    if (cause != 0 && !lines->has_warned)
-        bf_log_write(lines->log, BF_LOG_WARNING,
-                     "cannot write the journal '%.300s': %s; training goes on, and the journal has "
-                     "a gap",
-                     lines->log->options->journal, strerror(cause));
-    lines->has_warned |= cause != 0;
+    if (cause != 0) warn_once(lines, strerror(cause), ", and the journal has a gap");
     return cause == 0;
 }

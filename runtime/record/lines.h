@@ -13,6 +13,7 @@ typedef struct bf_lines {
     int64_t process; /* that opened it */
     const bf_log *log;
     bool may_be_torn; /* the file may not end with a newline */
+    bool had_name;    /* unlike a temporary file behind /dev/stdout */
     bool has_warned;
     bf_buffer line;
     char storage[BF_LINE_BYTES];

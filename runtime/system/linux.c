@@ -89,6 +89,18 @@ static int error_of(int result) {
     return result < 0 ? errno : 0;
 }
 
+/* If the program has closed a standard stream, the next file gets its number, and with that all
+ * that is written to the stream. */
+static int open_apart(const char *path, int flags, int *file) {
+    *file = open(path, flags | O_CLOEXEC, NEW_FILE_MODE);
+    if (*file < 0 || *file > STDERR_FILENO) return error_of(*file);
+    int low = *file;
+    *file = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    int cause = error_of(*file);
+    close(low);
+    return cause;
+}
+
 int bf_file_examine(const char *path, bf_file_facts *facts) {
     struct stat status;
     *facts = (bf_file_facts){0};
@@ -99,7 +111,8 @@ int bf_file_examine(const char *path, bf_file_facts *facts) {
 }
 
 int bf_file_open_to_read(const char *path, int *file) {
-    *file = path ? open(path, O_RDONLY | O_CLOEXEC) : dup(STDIN_FILENO);
+    if (path) return open_apart(path, O_RDONLY, file);
+    *file = dup(STDIN_FILENO);
     return error_of(*file);
 }
 
@@ -140,9 +153,12 @@ int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]) {
 
 /* A pipe neither blocks nor, being open for reading too, raises SIGPIPE. */
 int bf_file_open_to_append(const char *path, int *file) {
-    *file =
-        open(path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, NEW_FILE_MODE);
-    return error_of(*file);
+    return open_apart(path, O_RDWR | O_APPEND | O_CREAT | O_NONBLOCK | O_NOCTTY, file);
+}
+
+bool bf_file_is_deleted(int file) {
+    struct stat status;
+    return fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink == 0;
 }
 
 static int64_t regular_size(int file) {
@@ -182,9 +198,10 @@ void bf_file_close(int *file) {
 }
 
 int bf_file_write(const char *path, const char *bytes, size_t length) {
-    int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, NEW_FILE_MODE);
-    if (file < 0) return errno;
-    int cause = bf_file_append(file, bytes, length);
+    int file;
+    int cause = open_apart(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, &file);
+    if (cause != 0) return cause;
+    cause = bf_file_append(file, bytes, length);
     /* A network file system may report a full disk only now. */
     if (close(file) != 0 && cause == 0) cause = errno;
     if (cause != 0) unlink(path);

@@ -36,7 +36,8 @@ uint64_t bf_system_unique(const void *owner);
 /* To standard error, after the library's name. */
 void bf_system_write_line(const char *line);
 
-/* ---- Files. An int result is 0 or an errno value. */
+/* ---- Files. An int result is 0 or an errno value. No file that is opened by its path takes
+ * the place of a standard stream that is closed. */
 
 enum { BF_NO_FILE = -1, BF_RESOLVED_BYTES = 4096 };
 
@@ -61,6 +62,9 @@ int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]);
 
 /* Makes the file if need be. */
 int bf_file_open_to_append(const char *path, int *file);
+
+/* Whether an open file has no name left. Writing to it still succeeds. */
+bool bf_file_is_deleted(int file);
 
 /* Up to `capacity` bytes from `offset`, or from the end if that is negative. Gives their number,
  * which is 0 for anything but a regular file. */
