@@ -114,8 +114,29 @@ TEST(a_suspect_fault_gets_smaller_slices_and_then_its_own_status) {
         run_alone(self, bf_machine_begin(&self->machine, &(bf_request){.name = "", .samples = 8}));
         assert_int_equal(self->machine.step.status, limit ? BF_OK : BF_FAILED);
         assert_true(self->machine.step.attempts >= 3);
-        assert_int_equal(self->waits + self->give_ups, 0);
+        assert_int_equal(self->waits, 0);
+        assert_int_equal(self->give_ups, limit == 0);
     }
+}
+
+TEST(a_lasting_suspect_on_one_rank_makes_all_save_and_outweighs_a_skip) {
+    for (int64_t limit = 0; limit <= 8; limit += 8) {
+        reset();
+        options.on_exhausted = BF_EXHAUSTED_SKIP;
+        ranks[0].limit = limit;
+        ranks[1].limit = 0;
+        ranks[1].failure = (bf_outcome){.status = BF_FAILED, .suspect = true};
+        assert_int_equal(run_together(), BF_FAILED);
+        for (int i = 0; i < 2; i++) assert_int_equal(ranks[i].give_ups, 1);
+    }
+}
+
+TEST(an_update_that_fails_at_once_owes_nothing_to_the_retries_of_its_slices) {
+    reset();
+    ranks[1].limit = 2;
+    ranks[1].first_update.status = BF_FAILED;
+    assert_int_equal(run_together(), BF_FAILED);
+    assert_int_equal(ranks[0].give_ups + ranks[1].give_ups, 0);
 }
 
 int main(void) {
@@ -125,6 +146,8 @@ int main(void) {
         cmocka_unit_test(an_update_that_fails_on_one_rank_is_redone_on_all),
         cmocka_unit_test(an_update_is_torn_if_any_rank_cannot_undo_it),
         cmocka_unit_test(a_suspect_fault_gets_smaller_slices_and_then_its_own_status),
+        cmocka_unit_test(a_lasting_suspect_on_one_rank_makes_all_save_and_outweighs_a_skip),
+        cmocka_unit_test(an_update_that_fails_at_once_owes_nothing_to_the_retries_of_its_slices),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -53,6 +53,23 @@ TEST(other_errors_roll_back_and_come_back_unchanged) {
     }
 }
 
+static bf_status run_out_first(rig *run, const bf_slice *slice) {
+    return slice->attempt == 1 ? BF_OUT_OF_MEMORY : BF_OK;
+}
+
+TEST(an_error_that_follows_retries_comes_after_the_checkpoint_if_the_state_is_sound) {
+    const bf_status errors[] = {BF_FAILED, (bf_status)77, BF_DEVICE_LOST, BF_INTERRUPTED,
+                                BF_SKIPPED};
+    for (size_t i = 0; i < BF_COUNT(errors); i++) {
+        rig *run = batch_of_8(0, NULL);
+        run->before_slice = run_out_first;
+        run->failure = errors[i];
+        assert_int_equal(rig_step(run), errors[i]);
+        assert_string_equal(run->trail, "8! 4!");
+        assert_int_equal(run->give_ups, i < 2);
+    }
+}
+
 static size_t free_the_cache(void *user) {
     rig *run = user;
     size_t freed_bytes = run->limit < 8 ? 100 : 0;
@@ -286,6 +303,7 @@ int main(void) {
         RIG_TEST(a_fault_is_logged_with_the_old_and_the_new_size),
         RIG_TEST(slices_of_weight_0_are_neither_run_nor_numbered),
         RIG_TEST(other_errors_roll_back_and_come_back_unchanged),
+        RIG_TEST(an_error_that_follows_retries_comes_after_the_checkpoint_if_the_state_is_sound),
         RIG_TEST(a_size_that_has_fit_is_retried_once_a_cache_is_freed),
         RIG_TEST(freeing_earns_one_retry_a_step),
         RIG_TEST(the_pools_cache_earns_a_retry_only_for_memory_sought_elsewhere),

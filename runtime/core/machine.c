@@ -150,6 +150,19 @@ static void note_commit(bf_machine *machine) {
     job->has_been_inexact = true;
 }
 
+/* It may well end the run, and the state is that of the last commit. */
+static bool is_worth_a_checkpoint(bf_status status) {
+    return status != BF_OK && status != BF_SKIPPED && status != BF_INTERRUPTED &&
+           status != BF_TORN_UPDATE && status != BF_DEVICE_LOST;
+}
+
+/* An update's first error, such as a gradient that is NaN, comes after slices that have recovered,
+ * and has nothing to do with their retries. */
+static bool has_retried(const bf_step_state *step) {
+    const bf_fault *fault = &step->fault;
+    return fault->suspect || (fault->in_update ? step->ladder.update_retries : step->faults) > 0;
+}
+
 /* The status is final, and every rank has it. */
 static bf_action conclude(bf_machine *machine, bf_status status) {
     bf_step_state *step = &machine->step;
@@ -157,7 +170,8 @@ static bf_action conclude(bf_machine *machine, bf_status status) {
     step->phase = BF_PHASE_END;
     count_step(step);
     if (status == BF_OK) note_commit(machine);
-    if (status == BF_GAVE_UP && step->exhausted) return BF_GIVE_UP;
+    step->follows_retries &= !step->exhausted && is_worth_a_checkpoint(status);
+    if (step->follows_retries || (status == BF_GAVE_UP && step->exhausted)) return BF_GIVE_UP;
     return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
 }
 
@@ -170,13 +184,15 @@ static bf_action update(bf_machine *machine) {
 /* This rank is through with its slices: they all ran, or it has rolled back for good. */
 static bf_action end_slices(bf_machine *machine, bf_status status) {
     bf_step_state *step = &machine->step;
+    step->follows_retries = is_worth_a_checkpoint(status) && has_retried(step);
     if (!step->request.across_ranks)
         return status == BF_OK ? update(machine) : conclude(machine, status);
     step->phase = BF_PHASE_SLICES;
     step->vote = (bf_outcome){.status = status,
                               .undoable = true,
                               .is_inexact = bf_step_exactness(step) == BF_INEXACT,
-                              .is_unchecked = bf_step_exactness(step) == BF_UNCHECKED};
+                              .is_unchecked = bf_step_exactness(step) == BF_UNCHECKED,
+                              .follows_retries = step->follows_retries};
     return BF_AGREE;
 }
 
@@ -339,6 +355,7 @@ static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) 
         own.failed_remedies = step->vote.failed_remedies;
         return after_update(machine, &own);
     }
+    step->follows_retries = agreed->follows_retries;
     step->is_any_rank_inexact = agreed->is_inexact;
     step->is_any_rank_unchecked = agreed->is_unchecked;
     if (agreed->status == BF_OK) return agreed->redo ? roll_back(step, agreed) : update(machine);

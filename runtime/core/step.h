@@ -20,7 +20,7 @@ typedef enum bf_action {
     BF_RECLAIM,   /* free caches as step.reclaim says, then read memory: freed_own_cache,
                      freed_allocator_cache, is_alone, reading */
     BF_WAIT,      /* sleep for step.wait_seconds: status */
-    BF_GIVE_UP,   /* run the give-up callback */
+    BF_GIVE_UP,   /* run the give-up callback; step.status may also be an error */
     BF_FINISH     /* return step.status */
 } bf_action;
 
@@ -57,6 +57,7 @@ typedef struct bf_outcome {
     bool redo;     /* the slices must run again: another rank or a doubt has outdated them */
     bool is_alone; /* nobody else holds memory that this step could wait for */
     bool is_inexact, is_unchecked; /* of a vote: the rank's slices are */
+    bool follows_retries;          /* of a vote: the rank's error does */
     bf_remedy_set failed_remedies; /* a mask: the fault was theirs, as when a disk is full */
     bf_blame blame;
     bf_reading reading;
@@ -182,9 +183,10 @@ typedef struct bf_step_state {
     bf_status status;
     enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
     bool undo_update;
-    bool began_as_probe; /* set only for an adviser */
-    bool advised;        /* the adviser chose the latest plan or move */
-    bool exhausted;      /* `status` is this machine's own skip or give-up */
+    bool began_as_probe;  /* set only for an adviser */
+    bool advised;         /* the adviser chose the latest plan or move */
+    bool exhausted;       /* `status` is this machine's own skip or give-up */
+    bool follows_retries; /* `status` is an error that came after retries, on any rank */
 } bf_step_state;
 
 static inline bool bf_step_is_torn(const bf_step_state *step) {

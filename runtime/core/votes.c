@@ -19,6 +19,7 @@ void bf_votes_add(bf_outcome *agreed, const bf_outcome *vote, int rank, bool is_
     agreed->undoable &= vote->undoable;
     agreed->is_inexact |= vote->is_inexact;
     agreed->is_unchecked |= vote->is_unchecked;
+    agreed->follows_retries |= vote->follows_retries;
     if (vote->status == BF_OK || gravity(vote) + is_own <= gravity(agreed)) return;
     agreed->status = vote->status;
     agreed->suspect = vote->suspect;

@@ -338,6 +338,8 @@ static void explain_failure(char *message, const bf_step_state *step, const char
         bf_message_append(message, ", so reload a checkpoint");
     else
         bf_message_append(message, "; rolled back");
+    if (step->follows_retries && !step->blame.is_another_ranks)
+        bf_message_append(message, ", and gave up at attempt %" PRId64, step->attempts);
     if (step->status == BF_TORN_UPDATE && step->diagnosis.cause != BF_CAUSE_UNKNOWN)
         append_likely_cause(message, step);
 }

@@ -190,8 +190,9 @@ static bf_status wait_for_memory(const bf_run *run) {
 
 static void give_up(const bf_run *run) {
     if (!run->job.give_up) return;
+    const bf_host *host = run->tuner->host;
     char message[BF_EXPLANATION_BYTES];
-    bf_messages_explain(&run->tuner->host->log, run->step, NULL, message, sizeof message);
+    bf_messages_explain(&host->log, run->step, host->detail, message, sizeof message);
     run->job.give_up(run->job.user, message);
 }
 

@@ -7,7 +7,7 @@
 
 struct bf_ballot {
     int32_t status;
-    uint8_t undoable, is_inexact, is_unchecked, unused;
+    uint8_t undoable, is_inexact, is_unchecked, follows_retries;
     double weight;
 };
 
@@ -32,8 +32,8 @@ void bf_agreement_free(bf_agreement *agreement) {
 
 bf_outcome bf_agreement_reach(bf_agreement *agreement, const bf_outcome *vote, double *weight) {
     const bf_ranks *ranks = &agreement->ranks;
-    bf_ballot own = {(int32_t)vote->status, vote->undoable, vote->is_inexact, vote->is_unchecked, 0,
-                     weight ? *weight : 0};
+    bf_ballot own = {(int32_t)vote->status, vote->undoable,        vote->is_inexact,
+                     vote->is_unchecked,    vote->follows_retries, weight ? *weight : 0};
     if (!agreement->is_cut_off)
         agreement->is_cut_off =
             ranks->gather(ranks->user, &own, agreement->ballots, sizeof own) != BF_OK;
@@ -45,7 +45,8 @@ bf_outcome bf_agreement_reach(bf_agreement *agreement, const bf_outcome *vote, d
         bf_outcome cast = {.status = (bf_status)ballot->status,
                            .undoable = ballot->undoable,
                            .is_inexact = ballot->is_inexact,
-                           .is_unchecked = ballot->is_unchecked};
+                           .is_unchecked = ballot->is_unchecked,
+                           .follows_retries = ballot->follows_retries};
         bf_votes_add(&agreed, &cast, rank, rank == ranks->rank);
         sum += ballot->weight;
     }

@@ -110,6 +110,15 @@ function tests.a_yield_is_an_error_and_is_rolled_back()
   coroutine.wrap(still_works)(tuner)
 end
 
+function tests.an_error_that_follows_retries_is_raised_after_give_up()
+  local tuner <close> = support.tuner()
+  local job, told = support.model(8).job, nil
+  function job.run_slice(slice) return slice.attempt == 1 and "out_of_memory" or raise() end
+  function job.give_up(message) told = message end
+  raises_mark(tuner, job)
+  contains(told, "gave up at attempt 2")
+end
+
 function tests.calls_are_not_re_entrant()
   local tuner <close> = support.tuner()
   local job = support.model(8).job

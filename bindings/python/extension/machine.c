@@ -197,9 +197,11 @@ static PyObject *report_reading(PyObject *self, PyObject *arguments) {
                                       .reading = reading});
 }
 
+/* Only a vote on an update can be suspect, and only one on slices can follow retries. So a ballot
+ * has one flag for both. */
 static PyObject *vote(PyObject *self, PyObject *unused) {
     const bf_outcome *own = &machine_of(self)->step.vote;
-    return Py_BuildValue("iii", own->status, own->suspect, own->undoable);
+    return Py_BuildValue("iii", own->status, own->suspect || own->follows_retries, own->undoable);
 }
 
 static PyObject *report_votes(PyObject *self, PyObject *arguments) {
@@ -208,12 +210,15 @@ static PyObject *report_votes(PyObject *self, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!p", &PyList_Type, &votes, &redo)) return NULL;
     bf_outcome agreed = BF_NO_VOTES;
     agreed.redo = redo;
+    bool is_on_update = machine_of(self)->step.phase == BF_PHASE_UPDATE;
     for (int rank = 0; rank < PyList_Size(votes); rank++) {
         int parts[3];
         if (!PyArg_ParseTuple(PyList_GetItem(votes, rank), "ipp", &parts[0], &parts[1], &parts[2]))
             return NULL;
-        bf_outcome cast = {
-            .status = (bf_status)parts[0], .suspect = parts[1], .undoable = parts[2]};
+        bf_outcome cast = {.status = (bf_status)parts[0],
+                           .suspect = parts[1] && is_on_update,
+                           .follows_retries = parts[1] && !is_on_update,
+                           .undoable = parts[2]};
         bf_votes_add(&agreed, &cast, rank, rank == host_of(self)->ranks.rank);
     }
     return report(self, &agreed);

@@ -47,7 +47,8 @@ typedef struct bf_job {
     /* Optional. Undoes what a failed attempt did to anything that is not registered. The pool
      * blocks that the attempt took are still valid here. */
     void (*roll_back)(void *user);
-    /* Optional. Runs before BF_GAVE_UP is returned, on the state of the last committed step. */
+    /* Optional. Runs before BF_GAVE_UP is returned, and before any error that ends a step's
+     * retries, on the state of the last committed step. */
     void (*give_up)(void *user, const char *message);
 
     /* Optional: one weight a sample, finite and not negative. A slice's mean is then
