@@ -1,3 +1,6 @@
+#include <locale.h>
+
+#include "core/options.h"
 #include "support/rig.h"
 
 static bf_status open_with_variable(const char *name, const char *value, rig **run) {
@@ -53,6 +56,14 @@ TEST(a_bad_option_is_refused_with_its_cause) {
         {"max_wait_seconds=-1", "from 0"},
         {"max_wait_seconds=0,5", "not '0,5'"},
         {"max_wait_seconds=nan", "not 'nan'"},
+        {"max_wait_seconds=inf", "not 'inf'"},
+        {"max_wait_seconds=1e999", "not '1e999'"},
+        {"max_wait_seconds=1e", "not '1e'"},
+        {"max_wait_seconds=1 e3", "not '1 e3'"},
+        {"max_wait_seconds=.", "not '.'"},
+        {"max_wait_seconds=0x10", "not '0x10'"},
+        {"min_slice=1e-3", "a whole number"},
+        {"drill=1e1", "from 0 to 1"},
         {"grow=maybe", "true or false"},
         {"on_exhausted=retry", "give_up or skip"},
     };
@@ -68,6 +79,33 @@ TEST(letter_case_and_stray_spaces_do_not_matter) {
     run->limit = 0;
     assert_int_equal(rig_step(run), BF_SKIPPED);
     assert_near(run->result.waited_seconds, 0.5, 0);
+}
+
+static void check_numbers(void) {
+    const struct {
+        const char *text;
+        double number;
+    } cases[] = {{"1e-3", 1e-3}, {"1e-07", 1e-7}, {" +2.5E+2\r", 250}, {"5.", 5}, {"0.1", 0.1}};
+    bf_options options;
+    bf_options_init(&options);
+    for (size_t i = 0; i < BF_COUNT(cases); i++) {
+        assert_ok(bf_options_set(&options, "max_wait_seconds", bf_text_value(cases[i].text),
+                                 BF_FROM_CODE, NULL));
+        assert_near(options.max_wait_seconds, cases[i].number, 0);
+    }
+    assert_refused(bf_options_set(&options, "drill", bf_text_value("0,5"), BF_FROM_CODE, NULL));
+}
+
+TEST(a_number_may_have_an_exponent) {
+    check_numbers();
+    rig_steps_until(rig_open(OPTIONS("max_slice=6.4e1")), 64, 0);
+}
+
+TEST(numbers_read_the_same_where_the_locale_has_a_decimal_comma) {
+    if (!setlocale(LC_NUMERIC, "de_DE.UTF-8")) skip();
+    check_numbers();
+    assert_string_equal(localeconv()->decimal_point, ",");
+    setlocale(LC_NUMERIC, "C");
 }
 
 TEST(every_default_can_be_set) {
@@ -86,6 +124,8 @@ int main(void) {
         RIG_TEST(a_bad_variable_is_named),
         RIG_TEST(a_bad_option_is_refused_with_its_cause),
         RIG_TEST(letter_case_and_stray_spaces_do_not_matter),
+        RIG_TEST(a_number_may_have_an_exponent),
+        RIG_TEST(numbers_read_the_same_where_the_locale_has_a_decimal_comma),
         RIG_TEST(every_default_can_be_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

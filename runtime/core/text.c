@@ -1,7 +1,9 @@
 #include "text.h"
 
+#include <locale.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { MAX_COMPARED_BYTES = 64 };
@@ -48,24 +50,18 @@ bool bf_text_matches(const char *left, const char *right) {
 
 bool bf_text_to_number(const char *text, double *number) {
     text = skip_blanks(text);
-    double sign = *text == '-' ? -1 : 1;
-    if (*text == '-' || *text == '+') text++;
-    double digits = 0;
-    double divisor = 1;
-    bool has_digit = false;
-    bool in_fraction = false;
-    for (; *skip_blanks(text); text++) {
-        if (*text == '.' && !in_fraction) {
-            in_fraction = true;
-            continue;
-        }
-        if (*text < '0' || *text > '9') return false;
-        has_digit = true;
-        digits = digits * 10 + (*text - '0');
-        if (in_fraction) divisor *= 10;
-    }
-    *number = sign * digits / divisor;
-    return has_digit;
+    /* strtod would also take hexadecimal, "inf" and "nan". */
+    size_t length = strspn(text, "0123456789+-.eE");
+    if (length == 0 || *skip_blanks(text + length) != '\0') return false;
+    /* The program's locale may want a decimal comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return false;
+    locale_t programs = uselocale(plain);
+    char *end;
+    *number = strtod(text, &end);
+    uselocale(programs);
+    freelocale(plain);
+    return end == text + length && isfinite(*number);
 }
 
 const char *bf_text_from_number(double number, int decimals, char text[BF_NUMBER_BYTES]) {

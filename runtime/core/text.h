@@ -18,7 +18,7 @@ void bf_nearest_offer(bf_nearest *nearest, const char *candidate);
 /* Equal but for the case of ASCII letters, and blanks around `left`. */
 bool bf_text_matches(const char *left, const char *right);
 
-/* Reads digits with an optional sign and decimal point, and nothing else but blanks around them. */
+/* Reads a finite decimal number, such as -0.5 or 1e-3, with nothing but blanks around it. */
 bool bf_text_to_number(const char *text, double *number);
 
 enum { BF_NUMBER_BYTES = 32 };

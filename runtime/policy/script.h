@@ -1,4 +1,7 @@
-/* Finding a policy's text, and undoing what editors add to it. */
+/* Finding a policy's text, and undoing what editors add to it.
+ *
+ * luaL_loadfilex cannot stand in. It limits neither a file's size nor the time to compile it, and
+ * takes all of a file for its #! line if lines end in CR. */
 #ifndef BF_POLICY_SCRIPT_H
 #define BF_POLICY_SCRIPT_H
 
