@@ -28,9 +28,39 @@ TEST(the_host_has_the_room_of_its_tightest_cgroup) {
     assert_host(176, 2100, 900);
 }
 
+TEST(the_page_cache_is_room_and_shared_memory_is_not) {
+    write_text("proc/self/cgroup", "0::/job\n");
+    write_text("sys/fs/cgroup/job/memory.max", "5000\n");
+    write_text("sys/fs/cgroup/job/memory.current", "5000\n");
+    write_text("sys/fs/cgroup/job/memory.stat",
+               "file 4000\nshmem 500\ninactive_file 1000\nactive_file 2500\n");
+    assert_host(3500, 5000, BF_UNKNOWN);
+    write_text("proc/self/cgroup", "4:memory:/old\n");
+    write_text("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "900\n");
+    write_text("sys/fs/cgroup/memory/old/memory.soft_limit_in_bytes", "100\n");
+    write_text("sys/fs/cgroup/memory/old/memory.usage_in_bytes", "900\n");
+    write_text("sys/fs/cgroup/memory/old/memory.stat",
+               "active_file 1\ntotal_inactive_file 200\ntotal_active_file 400\n");
+    assert_host(600, 900, BF_UNKNOWN);
+}
+
+TEST(the_throttle_is_a_limit_too) {
+    write_text("proc/self/cgroup", "0::/job\n");
+    write_text("sys/fs/cgroup/job/memory.max", "max\n");
+    write_text("sys/fs/cgroup/job/memory.high", "4000\n");
+    write_text("sys/fs/cgroup/job/memory.current", "3000\n");
+    assert_host(1000, 4000, BF_UNKNOWN);
+    write_text("sys/fs/cgroup/job/memory.max", "3500\n");
+    assert_host(500, 3500, BF_UNKNOWN);
+    write_text("sys/fs/cgroup/job/memory.high", "2000\n");
+    assert_host(0, 2000, BF_UNKNOWN);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(the_host_has_the_room_of_its_tightest_cgroup),
+        FOLDER_TEST(the_page_cache_is_room_and_shared_memory_is_not),
+        FOLDER_TEST(the_throttle_is_a_limit_too),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

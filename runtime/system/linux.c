@@ -249,13 +249,17 @@ enum { TEXT_BYTES = 8192, KIB = 1024 };
 /* Version 1 spells "no limit" as a huge number. */
 static const int64_t MAX_BYTES = INT64_C(1) << 52;
 
+/* Above memory.high the kernel throttles a group to a crawl. Version 1's soft limit is not like it:
+ * that only matters when the whole machine is short. The kernel drops the pages of files, active
+ * or not, before it enforces a limit. Those of tmpfs are in neither list. */
 typedef struct {
-    const char *controller, *limit, *usage, *droppable;
+    const char *controller, *limit, *throttle, *usage, *active_files, *inactive_files;
 } cgroup_layout;
 
 static const cgroup_layout layouts[] = {
-    {"", "memory.max", "memory.current", "inactive_file "},
-    {"memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "},
+    {"", "memory.max", "memory.high", "memory.current", "active_file ", "inactive_file "},
+    {"memory", "memory.limit_in_bytes", NULL, "memory.usage_in_bytes", "total_active_file ",
+     "total_inactive_file "},
 };
 
 /* A file that cannot be read is empty. */
@@ -278,10 +282,10 @@ static int64_t find_figure(const char *text, const char *label, int64_t unit) {
                                                                                 : BF_UNKNOWN;
 }
 
-static int64_t read_figure(const char *folder, const char *name, const char *label) {
+static int64_t read_figure(const char *folder, const char *name) {
     char text[TEXT_BYTES];
     read_text(folder, name, text);
-    return find_figure(text, label, 1);
+    return find_figure(text, "", 1);
 }
 
 bf_heap bf_system_read_heap(void) {
@@ -308,6 +312,22 @@ static void tighten(bf_reading *reading, int64_t total, int64_t used, int64_t ow
 }
 
 /* A level may be hidden from a container, or have no limit. */
+static void read_level(const char *folder, const cgroup_layout *layout, int64_t own_bytes,
+                       bf_reading *reading) {
+    int64_t limit = read_figure(folder, layout->limit);
+    int64_t throttle = layout->throttle ? read_figure(folder, layout->throttle) : BF_UNKNOWN;
+    if (limit == BF_UNKNOWN && throttle == BF_UNKNOWN) return;
+    int64_t usage = read_figure(folder, layout->usage);
+    if (usage == BF_UNKNOWN) return;
+    char text[TEXT_BYTES];
+    read_text(folder, "memory.stat", text);
+    int64_t cached = bf_max(find_figure(text, layout->active_files, 1), 0) +
+                     bf_max(find_figure(text, layout->inactive_files, 1), 0);
+    int64_t used = bf_max(usage - cached, 0);
+    tighten(reading, limit, used, own_bytes);
+    tighten(reading, throttle, used, own_bytes);
+}
+
 static void read_cgroup(const char *root, const cgroup_layout *layout, const char *group,
                         int64_t own_bytes, bf_reading *reading) {
     char folder[BF_RESOLVED_BYTES];
@@ -315,12 +335,7 @@ static void read_cgroup(const char *root, const cgroup_layout *layout, const cha
     if ((size_t)top + strlen(group) >= sizeof folder) return;
     memcpy(folder + top, group, strlen(group) + 1);
     for (;;) {
-        int64_t limit = read_figure(folder, layout->limit, "");
-        int64_t usage = limit == BF_UNKNOWN ? BF_UNKNOWN : read_figure(folder, layout->usage, "");
-        if (usage != BF_UNKNOWN) {
-            int64_t droppable = bf_max(read_figure(folder, "memory.stat", layout->droppable), 0);
-            tighten(reading, limit, bf_max(usage - droppable, 0), own_bytes);
-        }
+        read_level(folder, layout, own_bytes, reading);
         char *slash = strrchr(folder + top, '/');
         if (!slash) return;
         *slash = '\0';
