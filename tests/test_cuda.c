@@ -153,6 +153,51 @@ TEST(a_fault_inside_a_capture_is_not_recovered) {
     close_scene();
 }
 
+static bf_status leave_a_capture_open(scene *self, const bf_slice *slice) {
+    return bf_cuda_status(cudaStreamBeginCapture(self->streams[1], cudaStreamCaptureModeGlobal));
+}
+
+static bf_status capture_the_update(void *self) {
+    return leave_a_capture_open(self, NULL);
+}
+
+static bf_status do_nothing(void *self, const bf_slice *slice) {
+    return BF_OK;
+}
+
+TEST(work_that_was_only_captured_does_not_commit) {
+    for (int in_update = 0; in_update < 2; in_update++) {
+        open_scene((scene_options){.streams = 2});
+        run.in_slice = leave_a_capture_open;
+        bf_job job = BF_JOB_INIT;
+        job.samples = 1;
+        job.user = &run;
+        job.run_slice = do_nothing;
+        job.update = capture_the_update;
+        assert_int_equal(in_update ? bf_step(run.tuner, &job, &run.result) : scene_step(&run),
+                         BF_DEVICE_LOST);
+        assert_contains(run.result.message, "captured");
+        assert_int_equal(!strstr(run.result.message, "half updated"), !in_update);
+        assert_ok(cudaStreamEndCapture(run.streams[1], NULL));
+        close_scene();
+    }
+}
+
+static bf_status capture_and_end(scene *self, const bf_slice *slice) {
+    assert_ok(cudaStreamBeginCapture(self->streams[0], cudaStreamCaptureModeGlobal));
+    void *block;
+    assert_int_equal(bf_pool_take(self->pool, 12345, &block), BF_FAILED);
+    return bf_cuda_status(cudaStreamEndCapture(self->streams[0], NULL));
+}
+
+TEST(a_slice_may_capture_a_graph_but_gets_no_new_block_meanwhile) {
+    open_scene((scene_options){.streams = 1});
+    run.in_slice = capture_and_end;
+    assert_ok(scene_step(&run));
+    scene_check(&run);
+    close_scene();
+}
+
 TEST(bad_arguments_are_refused_with_their_cause) {
     open_scene((scene_options){0});
     float on_host;
@@ -204,6 +249,8 @@ int main(void) {
         cmocka_unit_test(the_limit_is_exact_and_trimming_frees_the_device_with_or_without_pools),
         cmocka_unit_test(errors_are_told_apart),
         cmocka_unit_test(a_fault_inside_a_capture_is_not_recovered),
+        cmocka_unit_test(work_that_was_only_captured_does_not_commit),
+        cmocka_unit_test(a_slice_may_capture_a_graph_but_gets_no_new_block_meanwhile),
         cmocka_unit_test(bad_arguments_are_refused_with_their_cause),
         cmocka_unit_test(many_tensors_share_a_launch),
         cmocka_unit_test(indices_pass_32_bits),

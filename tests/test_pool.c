@@ -119,6 +119,20 @@ TEST(misuse_gets_a_status) {
     assert_refused(bf_pool_create(&half, &pool, NULL));
 }
 
+static bf_status never_confirm(void *context) {
+    return BF_FAILED;
+}
+
+TEST(a_back_end_of_the_first_release_works) {
+    bf_backend old = BF_BACKEND_INIT;
+    old.struct_size = offsetof(bf_backend, confirm_work);
+    old.confirm_work = never_confirm;
+    bf_pool *pool;
+    assert_ok(bf_pool_create(&old, &pool, NULL));
+    assert_ok(bf_pool_backend(pool)->confirm_work(NULL));
+    bf_pool_destroy(pool);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_released_block_is_reused),
@@ -127,6 +141,7 @@ int main(void) {
         cmocka_unit_test(a_rollback_releases_what_was_taken_since_unless_it_is_kept),
         cmocka_unit_test(an_injected_fault_strikes_once_or_for_good),
         cmocka_unit_test(misuse_gets_a_status),
+        cmocka_unit_test(a_back_end_of_the_first_release_works),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,20 +8,9 @@
 #include "memory.h"
 #include "visit.h"
 
-static cudaError_t check_for_capture(const bf_cuda *cuda) {
-    for (size_t i = 0; i < cuda->stream_count; i++) {
-        enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-        cudaError_t error = cudaStreamIsCapturing(cuda->streams[i], &capture);
-        if (error == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone)
-            return cudaErrorStreamCaptureUnsupported;
-        if (error != cudaSuccess) return error;
-    }
-    return cudaSuccess;
-}
-
 static bf_status admit_step(void *context, bf_error *error) {
     bf_visit visit = bf_visit_begin(context, false);
-    BF_VISIT_CALL(visit, check_for_capture(context));
+    bf_visit_refuse_capture(&visit);
     bf_status status = bf_visit_end(&visit);
     if (visit.error == cudaErrorStreamCaptureUnsupported)
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
@@ -36,7 +25,7 @@ static bf_status recover(void *context) {
     const bf_cuda *cuda = context;
     (void)cudaGetLastError();
     bf_visit visit = bf_visit_begin(cuda, false);
-    BF_VISIT_CALL(visit, check_for_capture(cuda));
+    bf_visit_refuse_capture(&visit);
     for (size_t i = 0; i < cuda->stream_count; i++)
         BF_VISIT_CALL(visit, cudaStreamSynchronize(cuda->streams[i]));
     return bf_visit_end(&visit) == BF_OK ? BF_OK : BF_DEVICE_LOST;
@@ -59,7 +48,7 @@ static cudaError_t create_memory_pool(bf_cuda *cuda) {
 /* A failed call may leave anything in its output, so each result is kept only after success. */
 static bf_status set_up(bf_cuda *cuda, bool plain_malloc, bf_error *error) {
     bf_visit visit = bf_visit_begin(cuda, false);
-    BF_VISIT_CALL(visit, check_for_capture(cuda));
+    bf_visit_refuse_capture(&visit);
     /* Kernels load on first use, which takes memory. Asking about one loads it now. */
     struct cudaFuncAttributes attributes;
     for (size_t i = 0; bf_kernel_at(i); i++)
@@ -119,7 +108,8 @@ bf_status bf_cuda_create(const bf_cuda_config *config, bf_cuda **created, bf_err
     cuda->backend = (bf_backend){.struct_size = sizeof(bf_backend),
                                  .context = cuda,
                                  .admit_step = admit_step,
-                                 .recover = recover};
+                                 .recover = recover,
+                                 .confirm_work = bf_cuda_refuse_capture};
     bf_cuda_add_memory(&cuda->backend);
     bf_cuda_add_kernels(&cuda->backend);
     status = set_up(cuda, config->plain_malloc, error);

@@ -10,13 +10,15 @@ bf_status bf_cuda_absorb(cudaError_t error) {
 bf_status bf_cuda_settle(bf_status status) {
     if (status == BF_OK || status == BF_DEVICE_LOST) return status;
     (void)cudaGetLastError();
-    /* Synchronising would end a capture that the caller could still finish. */
+    /* Synchronising would end a capture that the caller could still finish. One on a non-blocking
+     * stream cannot be asked about without that stream, and shows only in that way. */
     enum cudaStreamCaptureStatus capture;
     cudaError_t error = cudaStreamIsCapturing(cudaStreamLegacy, &capture);
     if (error != cudaErrorStreamCaptureImplicit) error = cudaDeviceSynchronize();
     if (bf_cuda_absorb(error) == BF_DEVICE_LOST) return BF_DEVICE_LOST;
-    bool is_capturing =
-        error == cudaErrorStreamCaptureImplicit || error == cudaErrorStreamCaptureUnsupported;
+    bool is_capturing = error == cudaErrorStreamCaptureImplicit ||
+                        error == cudaErrorStreamCaptureUnsupported ||
+                        error == cudaErrorStreamCaptureInvalidated;
     return is_capturing ? BF_FAILED : status;
 }
 

@@ -12,8 +12,12 @@ static void release(void *context, void *block, size_t bytes) {
     bf_visit_end(&visit);
 }
 
+/* Inside a capture, the block would be the graph's, and have no memory behind it in the cache. That
+ * is asked first, since ordering the streams would draw the others into the capture. */
 static bf_status allocate(void *context, size_t bytes, void **block) {
     const bf_cuda *cuda = context;
+    bf_status asked = bf_cuda_refuse_capture(context);
+    if (asked != BF_OK) return asked;
     bf_visit visit = bf_visit_begin(cuda, true);
     BF_VISIT_CALL(visit, cuda->memory_pool ? cudaMallocFromPoolAsync(
                                                  block, bytes, cuda->memory_pool, cuda->streams[0])

@@ -14,6 +14,19 @@ bf_visit bf_visit_begin(const bf_cuda *cuda, bool is_ordered) {
     return visit;
 }
 
+static cudaError_t check_for_capture(cudaStream_t stream) {
+    enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaError_t error = cudaStreamIsCapturing(stream, &capture);
+    bool is_captured = error == cudaSuccess ? capture != cudaStreamCaptureStatusNone
+                                            : error == cudaErrorStreamCaptureImplicit;
+    return is_captured ? cudaErrorStreamCaptureUnsupported : error;
+}
+
+void bf_visit_refuse_capture(bf_visit *visit) {
+    for (size_t i = 0; i < visit->cuda->stream_count; i++)
+        BF_VISIT_CALL(*visit, check_for_capture(visit->cuda->streams[i]));
+}
+
 bf_status bf_visit_end(bf_visit *visit) {
     const bf_cuda *cuda = visit->cuda;
     if (visit->is_ordered) BF_VISIT_CALL(*visit, cudaEventRecord(cuda->event, cuda->streams[0]));
@@ -24,4 +37,10 @@ bf_status bf_visit_end(bf_visit *visit) {
         BF_VISIT_CALL(*visit, restored);
     }
     return bf_cuda_absorb(visit->error);
+}
+
+bf_status bf_cuda_refuse_capture(void *cuda) {
+    bf_visit visit = bf_visit_begin(cuda, false);
+    bf_visit_refuse_capture(&visit);
+    return bf_visit_end(&visit);
 }

@@ -18,7 +18,15 @@ typedef struct bf_visit {
  * the visit comes after the other streams' earlier work, and before their later work. */
 bf_visit bf_visit_begin(const bf_cuda *cuda, bool is_ordered);
 
+/* Fails the visit with cudaErrorStreamCaptureUnsupported if a stream is being captured, and leaves
+ * that capture valid. Each stream is asked, since the legacy one knows only of blocking streams. */
+void bf_visit_refuse_capture(bf_visit *visit);
+
 /* Restores the caller's device, and leaves the last error clear. */
 bf_status bf_visit_end(bf_visit *visit);
+
+/* A visit that only looks for a capture, for a bf_cuda. Work in a capture succeeds, and never runs.
+ */
+bf_status bf_cuda_refuse_capture(void *cuda);
 
 #endif

@@ -1,6 +1,7 @@
 #include "backend.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/error.h"
 
@@ -28,7 +29,7 @@ static bf_status host_admit_step(void *context, bf_error *error) {
 
 static void host_measure(void *context, int64_t *free_bytes, int64_t *total_bytes) {}
 
-static bf_status host_recover(void *context) {
+static bf_status host_succeed(void *context) {
     return BF_OK;
 }
 
@@ -57,12 +58,16 @@ static bf_status host_finite(void *context, const bf_tensor *tensors, size_t cou
 bf_status bf_backend_complete(const bf_backend *given, bf_backend *complete, bf_error *error) {
     static const bf_backend empty = BF_BACKEND_INIT;
     if (!given) given = &empty;
-    if (!BF_IS_WHOLE(bf_backend, given, finite))
+    /* The first release's table ended before confirm_work. */
+    size_t first_bytes = offsetof(bf_backend, confirm_work);
+    if (given->struct_size < first_bytes)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the back end from BF_BACKEND_INIT");
     if (!given->allocate != !given->release ||
         !given->allocate_snapshot != !given->release_snapshot)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "a back end needs both allocate and release");
-    *complete = *given;
+    *complete = empty;
+    memcpy(complete, given,
+           BF_IS_WHOLE(bf_backend, given, confirm_work) ? sizeof *given : first_bytes);
     if (!given->allocate) complete->allocate = host_allocate;
     if (!given->release) complete->release = host_release;
     if (!given->trim) complete->trim = host_trim;
@@ -71,11 +76,12 @@ bf_status bf_backend_complete(const bf_backend *given, bf_backend *complete, bf_
     if (!given->can_reach) complete->can_reach = host_can_reach;
     if (!given->admit_step) complete->admit_step = host_admit_step;
     if (!given->measure) complete->measure = host_measure;
-    if (!given->recover) complete->recover = host_recover;
+    if (!given->recover) complete->recover = host_succeed;
     if (!given->zero) complete->zero = host_zero;
     if (!given->copy) complete->copy = host_copy;
     if (!given->accumulate) complete->accumulate = host_accumulate;
     if (!given->norm) complete->norm = host_norm;
     if (!given->finite) complete->finite = host_finite;
+    if (!complete->confirm_work) complete->confirm_work = host_succeed;
     return BF_OK;
 }

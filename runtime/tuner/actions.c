@@ -52,6 +52,11 @@ static int64_t count_slices_to_run(const bf_run *run) {
     return slices;
 }
 
+static bf_status confirm(const bf_run *run, bf_status returned) {
+    const bf_backend *backend = &run->tuner->registry.backend;
+    return returned == BF_OK ? backend->confirm_work(backend->context) : returned;
+}
+
 static bf_status run_slice(bf_run *run) {
     const bf_step_state *step = run->step;
     bool evaluates = step->request.evaluates;
@@ -74,7 +79,7 @@ static bf_status run_slice(bf_run *run) {
                       .slices = run->slices_to_run,
                       .attempt = step->attempts,
                       .remedies = step->batch.remedies.levels};
-    status = run->job.run_slice(run->job.user, &slice);
+    status = confirm(run, run->job.run_slice(run->job.user, &slice));
     if (status != BF_OK || evaluates) return status;
     return bf_registry_accumulate(&run->tuner->registry, weight);
 }
@@ -117,7 +122,7 @@ static void update(bf_run *run, bf_outcome *outcome) {
         run->parameters_saved = true;
     }
     outcome->undoable = run->parameters_saved;
-    outcome->status = run->job.update(run->job.user);
+    outcome->status = confirm(run, run->job.update(run->job.user));
 }
 
 static bf_status restore(const bf_run *run) {

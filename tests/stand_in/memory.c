@@ -92,6 +92,9 @@ cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
 /* A pool can reuse what was freed earlier on the same stream. */
 cudaError_t cudaMallocFromPoolAsync(void **ptr, size_t size, cudaMemPool_t memPool,
                                     cudaStream_t stream) {
+    /* A captured allocation succeeds, but its address has memory only while the graph runs. */
+    *ptr = blocks;
+    if (stand_in_is_capturing()) return stand_in_enter();
     if (size > stand_in_free_bytes(memPool->device)) stand_in_release_idle();
     return allocate(ptr, size, memPool->device, true);
 }

@@ -43,12 +43,16 @@ typedef struct bf_backend {
                             size_t count, double keep, double scale);
     bf_status (*norm)(void *context, const bf_tensor *tensors, size_t count, double *norm);
     bf_status (*finite)(void *context, const bf_tensor *tensors, size_t count, bool *finite);
+
+    /* Runs after each slice and each update that succeeded, and should not wait. A failure counts
+     * as theirs: it says that their work will not happen, as when it was only recorded. */
+    bf_status (*confirm_work)(void *context);
 } bf_backend;
 
 #define BF_BACKEND_INIT                                                                            \
     {                                                                                              \
         sizeof(bf_backend), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,      \
-            NULL, NULL, NULL, NULL                                                                 \
+            NULL, NULL, NULL, NULL, NULL                                                           \
     }
 
 #endif
