@@ -35,6 +35,13 @@ foreach(name arguments coupling diagnosis drill exactness host journal kernels m
   add_c_test(${name} test_support)
 endforeach()
 
+# A locale with a decimal comma. Where it cannot be made, the one test that needs it skips.
+if(NOT EXISTS "${CMAKE_CURRENT_BINARY_DIR}/comma/LC_NUMERIC")
+  execute_process(COMMAND localedef -i de_DE -f ISO-8859-1 "${CMAKE_CURRENT_BINARY_DIR}/comma"
+                  OUTPUT_QUIET ERROR_QUIET)
+endif()
+set_tests_properties(options PROPERTIES ENVIRONMENT "LOCPATH=${CMAKE_CURRENT_BINARY_DIR}")
+
 if(TARGET batchfit_cli)
   add_c_test(replay test_support batchfit_cli)
 endif()
