@@ -203,7 +203,7 @@ TEST(a_forked_child_is_refused_and_may_destroy_the_tuner_and_make_its_own) {
         config.pool = run->pool;
         bf_tuner_create(&config, &run->tuner, NULL);
         run->limit = 256;
-        _Exit(rig_step(run));
+        _Exit(rig_step(run) != BF_OK);
     }
     assert_refusals("forked from", CALLS - 1);
     rig_run(run, 1);
