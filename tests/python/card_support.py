@@ -107,6 +107,8 @@ class Card:
             reset_peak_memory_stats=lambda _=None: self._call("reset_peak"),
             empty_cache=lambda: self._call("empty_cache"),
             synchronize=lambda _=None: None,
+            get_rng_state=lambda _: None,
+            set_rng_state=lambda *_: None,
             is_current_stream_capturing=lambda: False,
         )
         Inventory.accelerators = lambda _: [torch.device("cuda", 0)]
@@ -114,6 +116,8 @@ class Card:
 
 def _run(program, arguments, total_mib, settings):
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+    # Sharing segments with other processes would need NVIDIA's management library.
+    os.environ["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = "0"
     # The allocator prints a line for each allocation that fails.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     torch.set_num_threads(1)

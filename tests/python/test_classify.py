@@ -14,6 +14,8 @@ MESSAGES = {
         "RESOURCE_EXHAUSTED: no room",
         "Failed to allocate 12 MiB for the workspace",
         "std::bad_alloc",
+        "OOM when allocating a tensor of 4 rows",
+        "CUDA OOM on rank 3",
         "out of memory; for tips see the shared memory guide",
     ],
     "too_large": [
@@ -21,12 +23,17 @@ MESSAGES = {
         "numel exceeds INT_MAX",
         "no seed when the batch size exceeds (65535)",
         "cudaErrorInvalidConfiguration",
+        "integer out of range",
     ],
     "suspect": [
         "could not create a primitive",
         "FIND was unable to find an engine",
         "CUBLAS_STATUS_NOT_INITIALIZED",
         "CUDNN_STATUS_NOT_SUPPORTED.",
+        "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED_CUDART",
+        "CUBLAS_STATUS_EXECUTION_FAILED when calling cublasSgemm",
+        "Expected mha_graph->execute(handle, pack, workspace).is_good() to be true",
+        "Expected mha_graph.execute(handle, pack, workspace).is_good() to be true",
     ],
     "device_lost": [
         "CUDA_ERROR_ILLEGAL_ADDRESS",
@@ -37,6 +44,9 @@ MESSAGES = {
     "other": [
         "could not create a primitive descriptor for a convolution",
         "the room is full of zoom lenses",
+        "no label 'OOM' in the table",
+        "cannot read runs/oom/3.png",
+        "unable to mmap 4096 bytes from file </torch_1_2>: Cannot allocate memory (12)",
         "invalid configuration: no such layer",
         "the kernel is out of shared memory",
         "unable to allocate shared memory(shm) for file",

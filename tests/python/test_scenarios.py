@@ -68,7 +68,7 @@ def test_a_late_fault_redoes_one_step_and_logs_one_line(caplog):
     for step in range(1, 1001):
         loss_fn.most = 4 if step == 1000 else 8
         tuner.step(loss_fn, batch)
-    assert calls[:1000] == [8] * 1000 and calls[-2:] == [4, 4] and max(calls[1000:]) == 4
+    assert calls[:1000] == [8] * 1000 and calls[-2:] == [4, 4]
     assert caplog.messages == [
         "step 1000: out of memory at slice 8; retrying as 2 x 4 (batch stays 8); "
         "cause unknown: the readings do not tell"

@@ -52,13 +52,14 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
     # Memory of other kinds, which no slice size frees.
     (
         "other",
-        _any_of("(out of|allocate|resource:) shared memory", "dataloader worker"),
+        _any_of("(out of|allocate|resource:) shared memory", "dataloader worker", "unable to mmap"),
     ),
     (
         "out_of_memory",
         _any_of(
             "out of (device |host |gpu )?memory",
-            r"\boom\b",
+            "oom when allocating",
+            "(cuda|gpu|hip|device) oom\\b",
             "cuda error memory allocation",
             "alloc(ation)? (failed|failure)",
             "bad alloc",
@@ -78,6 +79,7 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
             r"batch size (exceeds|must be (less|smaller) than).{0,20}6553[56]",
             r"\bint(32)? max\b",
             r"numeric limits<int(32 t)?>::max",
+            "integer out of range",
             "invalid configuration argument",
             "error invalid configuration",
             r"2 (\*\*|\^) 3[12]\b.{0,20}elements",
@@ -88,8 +90,9 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
         _any_of(
             "internal assert failed.{0,120}cachingallocator",
             "device not ready",
-            "cublas status (not initialized|internal error)",
-            "cudnn status (internal error|not initialized|not supported(?!_))",
+            "cublas status (not initialized|internal error|execution failed)",
+            "cudnn status (internal error|execution failed|not initialized|not supported(?!_))",
+            r"mha graph.{1,2}execute",
             "cufft internal error",
             "cusolver status internal error",
             "(cusolverdn|cublas|cusparse)create",

@@ -12,6 +12,16 @@ def worst_of(exact: Collection[bool | None]) -> bool | None:
     return False if False in exact else None if None in exact else True
 
 
+class _ReadLate:
+    """A flag that may be a tensor, whose device is waited for only when it is read."""
+
+    def __get__(self, result: object, _owner: object = None) -> bool:
+        return result is not None and bool(vars(result)["updated"])
+
+    def __set__(self, result: object, value: bool | Tensor) -> None:
+        vars(result)["updated"] = value
+
+
 @dataclass
 class Result:
     """What one call did. Tensors are detached, and cover the whole batch."""
@@ -23,7 +33,7 @@ class Result:
     outputs: Any = None
     slices: tuple[int, ...] = ()
     attempts: int = 1
-    updated: bool = False
+    updated: _ReadLate = _ReadLate()
     """False after a skip, a loss-scale overflow or `backward`. Drive schedulers from this."""
     skipped: bool = False
     grad_norm: Tensor | None = None

@@ -430,7 +430,7 @@ class Tuner:
         return {
             "version": STATE_VERSION if any("remedies" in job for job in jobs.values()) else 1,
             "jobs": jobs,
-            "overflows": self._updater.overflows,
+            "overflows": int(self._updater.scaling.overflows),
             "copies_slices": self._batches.copies_slices,
         }
 
@@ -448,6 +448,6 @@ class Tuner:
             self._machine.import_jobs(state["jobs"])
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise OptionError(f"the tuner's state_dict is damaged: {error}") from None
-        self._updater.overflows = overflows
+        self._updater.scaling.overflows = overflows
         self._batches.copies_slices = copies_slices
         self._changes.trust_next_model()

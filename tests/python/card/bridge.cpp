@@ -5,6 +5,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/PeerToPeerAccess.h>
 
 namespace c10::cuda::_internal {
 // libtorch_cuda calls this at its start.
@@ -59,6 +60,7 @@ extern "C" {
 const char *card_install() {
     static Bridge bridge;
     c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
+    c10::cuda::detail::init_p2p_access_cache(1);
     c10::SetCPUAllocator(&bridge, UINT8_MAX);
     return attempt([] { cache::init(1); });
 }

@@ -34,12 +34,6 @@ def read_refusal(error: BaseException | None) -> tuple[int, int]:
     return refused, stranded
 
 
-def release_pinned_memory() -> None:
-    """PyTorch would keep what is no longer used for good."""
-    if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
-        torch._C._host_emptyCache()
-
-
 class Devices:
     """The accelerators that hold the model. With none, every method is cheap."""
 

@@ -61,7 +61,7 @@ def place_of(frame: FrameType) -> Place:
     code, offset = frame.f_code, frame.f_lasti
     # Hashing a code object goes through all that it holds.
     if (known := _PLACES.get((id(code), offset))) is None:
-        positions = getattr(code, "co_positions", tuple)()
+        positions: Any = getattr(code, "co_positions", tuple)()
         place = code.co_filename, frame.f_lineno, next(islice(positions, offset // 2, None), None)
         known = _PLACES[id(code), offset] = place, code
     return known[0]

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._data.batch import Batch
-from .._data.loss import BatchLoss, Shares, Terms, objective_of, weigh
+from .._data.loss import WHOLLY, BatchLoss, Shares, Terms, objective_of, weigh
 from .._errors import Error
 from .._remedies.eager import running_eagerly
 from .figures import Figures, measure
@@ -100,6 +100,9 @@ class Stage:
 
     def whole_shares(self) -> Shares:
         """Those that the samples would have as one slice."""
+        if self.is_trial:
+            # As its reference, even where a wrong hint gives these samples no weight.
+            return WHOLLY
         data = self.whole() if self.loss.hints.weight is not None else None
         return self.loss.shares_of(data, None, self.samples / self._samples_in_all)
 

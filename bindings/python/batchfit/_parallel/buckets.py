@@ -1,5 +1,6 @@
 """Sums and broadcasts tensors through buckets that are set aside beforehand."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,12 +47,15 @@ class Buckets:
             shape = (self._turns, self.bucket_bytes)
             self._storage[device] = torch.zeros(shape, dtype=torch.uint8, device=device)
 
-    def warm_up(self) -> None:
-        """NCCL takes memory the first time that it uses each of its algorithms."""
-        for storage in self._storage.values():
-            for part in (storage[0, :_ALIGNMENT], storage[0]):
-                dist.all_reduce(part.view(torch.float32), group=self._group)
-                dist.broadcast(part, self._first_rank, self._group)
+    def warm_up(self, dtypes: Sequence[torch.dtype]) -> None:
+        """NCCL picks an algorithm by size and type, and takes memory the first time that it uses
+        each. No later collective is larger than a bucket."""
+        sizes = [_ALIGNMENT << shift for shift in range(self.bucket_bytes.bit_length() - 3)]
+        for storage, size in itertools.product(self._storage.values(), sizes):
+            part = storage[0, :size]
+            for dtype in dtypes:
+                dist.all_reduce(part.view(dtype), group=self._group)
+            dist.broadcast(part, self._first_rank, self._group)
 
     def _make_plan(self, layout: Layout) -> list[_Bucket]:
         kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
@@ -89,8 +93,9 @@ class Buckets:
     def _pass_on(
         self, tensors: Sequence[torch.Tensor], start: Callable[[torch.Tensor], Any]
     ) -> None:
-        def land(work: Any, bucket: _Bucket, members: list[torch.Tensor]) -> None:
-            work.wait()
+        def land(works: list[Any], bucket: _Bucket, members: list[torch.Tensor]) -> None:
+            for work in works:
+                work.wait()
             if bucket.views:
                 torch._foreach_copy_(members, bucket.views)
 
@@ -101,8 +106,9 @@ class Buckets:
             members = [tensors[index] for index in bucket.members]
             if bucket.views:
                 torch._foreach_copy_(bucket.views, members)
-            work = start(_flatten(members[0]) if bucket.flat is None else bucket.flat)
-            under_way.append((work, bucket, members))
+            flat = _flatten(members[0]) if bucket.flat is None else bucket.flat
+            pieces = flat.split(self.bucket_bytes // flat.itemsize)
+            under_way.append((list(map(start, pieces)), bucket, members))
         for each in under_way:
             land(*each)
 

@@ -73,7 +73,7 @@ class Replicas:
             rank, reason = min(self.sync_points.reasons.items())
             raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
         if not self._has_met:
-            self.buckets.warm_up()
+            self.buckets.warm_up(self._summed_types)
         self._has_met = True
         while self._strangers:
             tensor = self._strangers.pop()
@@ -95,6 +95,8 @@ class Replicas:
         keeping = [wrapper for wrapper in wrappers if not shares_buffers(wrapper)]
         self._own_buffers = {id(module) for wrapper in keeping for module in wrapper.modules()}
         self._set_aside(inventory)
+        types = [p.dtype for p in inventory.parameters if p.is_floating_point()]
+        self._summed_types = list(dict.fromkeys([torch.float32, *types]))
         for wrapper in wrappers:
             if wrapper not in self._equal:
                 for each in (wrapper, *wrapper.parameters(), *wrapper.buffers()):

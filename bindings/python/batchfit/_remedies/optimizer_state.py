@@ -188,11 +188,6 @@ class OptimizerState:
             map(id, parameters_of([optimizer]))
         )
 
-    def bytes_fetched_for(self, optimizer: Optimizer, parameter: torch.Tensor) -> int:
-        if computes_in_place(parameter):
-            return 0
-        return sum(t.nbytes for t in _state_of(optimizer, parameter) if _is_parked(t))
-
     @contextmanager
     def at_hand(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> Iterator[None]:
         """Goes around the step of these parameters."""

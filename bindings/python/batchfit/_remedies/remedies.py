@@ -15,7 +15,7 @@ from .eager import running_eagerly
 from .failure import RemedyFailed
 from .recompute import Recompute
 from .saved_tensors import CAN_STACK_HOOKS, is_refusal_of_hooks
-from .streaming import can_stream, cut_into_runs, has_many_tensor_step, step_in_runs
+from .streaming import can_stream, has_many_tensor_step, step_in_runs
 
 __all__ = ["NARROW_TYPES", "OFFERS", "Offer", "Remedies", "RemedyFailed"]
 
@@ -49,6 +49,7 @@ OFFERS = (
         helps_evaluation=True,
     ),
 )
+_OF_UPDATE = [offer.name for offer in OFFERS if offer.helps_update]
 
 
 def _gains_by_streaming(optimizer: Optimizer) -> bool:
@@ -129,32 +130,20 @@ class Remedies:
         finally:
             self._changes_slices = True
 
-    def streams(self, optimizer: Optimizer) -> bool:
+    def _streams(self, optimizer: Optimizer) -> bool:
         """Whether its update's temporaries are those of its largest parameter alone."""
         if self._state.holds_part_of(optimizer):
             return can_stream(optimizer)
         return bool(self._levels.get("single_tensor_update")) and _gains_by_streaming(optimizer)
 
-    def fetched_bytes(self, optimizer: Optimizer) -> dict[torch.device, int]:
-        """The most offloaded state that its update, with the gradients that are there now, has on
-        each device at once. Temporaries come on top."""
-        most: dict[torch.device, int] = {}
-        if not self._state.holds_part_of(optimizer):
-            return most
-        runs = [parameters_of([optimizer])]
-        if can_stream(optimizer):
-            runs = [run for g in optimizer.param_groups for run in cut_into_runs(optimizer, g)]
-        for run in runs:
-            for device in {p.device for p in run}:
-                each = [
-                    self._state.bytes_fetched_for(optimizer, p) for p in run if p.device == device
-                ]
-                most[device] = max(most.get(device, 0), sum(each))
-        return most
+    @property
+    def update_levels(self) -> tuple[int, ...]:
+        """Of those that change how much memory the update takes."""
+        return tuple([self._levels.get(name, 0) for name in _OF_UPDATE])
 
     def step_optimizer(self, optimizer: Optimizer) -> None:
         """In place of `optimizer.step()`. It never raises RemedyFailed."""
-        if self.streams(optimizer):
+        if self._streams(optimizer):
             with self._state.own_step():
                 step_in_runs(optimizer, partial(self._state.at_hand, optimizer))
         elif self._state.holds_part_of(optimizer):

@@ -12,6 +12,8 @@ from .._core import UNKNOWN, host_room_bytes
 from .._data.nest import is_array, is_scalar
 
 _CHECKED_FROM_BYTES = 16 << 20
+# PyTorch rounds each pinned block up to a power of two, and never gives it back.
+_MAX_PINNED_BYTES = 128 << 20
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _layout_of = attrgetter("shape", "dtype", "is_cuda")
 
@@ -30,11 +32,11 @@ def _distinct_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided(sides, tensor.stride())
 
 
-def allocate_like(tensor: torch.Tensor) -> torch.Tensor:
+def allocate_like(tensor: torch.Tensor, is_pinned: bool = False) -> torch.Tensor:
     """Outside PyTorch's allocator of device or CPU memory, which is the one that runs short."""
     if tensor.is_cuda:
         # With other strides, each copy would need a temporary on the device.
-        return torch.empty_like(tensor, device="cpu", pin_memory=True)
+        return torch.empty_like(tensor, device="cpu", pin_memory=is_pinned)
     return torch.frombuffer(bytearray(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
 
 
@@ -90,15 +92,17 @@ class TensorSnapshot:
 
     def _replace_storage(self) -> None:
         self._layout, self._copies = [], []
-        self._check_room(sum(source.nbytes for source in self._sources))
-        self._copies = [allocate_like(source) for source in self._sources]
+        needed_bytes = sum(source.nbytes for source in self._sources)
+        self._check_room(needed_bytes)
+        is_pinned = needed_bytes <= _MAX_PINNED_BYTES
+        self._copies = [allocate_like(source, is_pinned) for source in self._sources]
         self._layout = list(map(_layout_of, self._sources))
         # Only CUDA's copies go to pinned memory, and are sure to keep their order.
-        self._is_async = all(source.is_cuda for source in self._sources)
+        self._is_async = is_pinned and all(source.is_cuda for source in self._sources)
 
     @staticmethod
     def _check_room(needed_bytes: int) -> None:
-        # A quarter more, since pinned blocks are rounded up and the program needs some too.
+        # A quarter more, since the program needs some too.
         room = host_room_bytes() if needed_bytes >= _CHECKED_FROM_BYTES else UNKNOWN
         if room != UNKNOWN and needed_bytes * 1.25 > room:
             raise MemoryError(f"it needs {needed_bytes >> 20} MiB, and {room >> 20} MiB are left")

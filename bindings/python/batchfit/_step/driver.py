@@ -30,13 +30,14 @@ from .._errors import Error, OptionError, TornUpdate, logger, summarise
 from .._exactness.errors import without_variables
 from .._exactness.finding import Doubt
 from .._exactness.passes import Pass, Work
+from .._remedies.eager import running_eagerly
 from .._remedies.remedies import Remedies
 from .._results import Result
-from .._rollback.modes import SavedModes
 from .._update.updater import Updater
 from .failures import Failures
 from .jobs import Job
 from .machine import log_messages
+from .modes import SavedModes
 from .offers import Levels
 from .reclaim import Reclaimer
 from .turns import Turn, Turns
@@ -210,11 +211,14 @@ class Driver:
 
     def around_pass(self) -> AbstractContextManager[object]:
         """Goes around every pass's forward and backward, in every kind of call."""
-        return self._with_remedies() if self._in_force else self.current.around
+        # A CUDA graph would overwrite the gradients and outputs of the slice before.
+        is_eager = self._job.slices > 1 and self._devices.replay_graphs()
+        return self._with_changes(is_eager) if is_eager or self._in_force else self.current.around
 
     @contextmanager
-    def _with_remedies(self) -> Iterator[None]:
-        with self.current.around, self._remedies.around_slice():
+    def _with_changes(self, is_eager: bool) -> Iterator[None]:
+        compiling = running_eagerly() if is_eager else _NOTHING
+        with compiling, self.current.around, self._remedies.around_slice():
             yield
 
     def end_pass(self, error: BaseException | None) -> bool:

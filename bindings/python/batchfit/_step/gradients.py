@@ -233,7 +233,7 @@ class GradientJob(Job):
         return None if outputs is None else outputs.join()
 
     def scale(self, objective: torch.Tensor) -> torch.Tensor:
-        return self._updater.scale(objective)
+        return self._updater.scaling.scale(objective)
 
     def rescale_gradients(self, factor: float) -> None:
         assert self.slicing.check is not None
@@ -278,7 +278,7 @@ class GradientJob(Job):
         self.sharing.commit()
         self._updater.note_pending(None if self.updates else self.result)
         if self.updates:
-            self._updater.commit(self.inventory, self.result)
+            self._updater.commit(self.inventory)
             self.inventory.clear_gradients()
 
     def skip(self) -> None:

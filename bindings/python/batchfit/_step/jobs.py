@@ -121,7 +121,7 @@ class UpdateJob(Job):
         self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
 
     def commit(self, counts: tuple[int, ...]) -> None:
-        self._updater.commit(self.inventory, self.result)
+        self._updater.commit(self.inventory)
         self.sharing.commit()
         self.skip()
 

@@ -23,8 +23,6 @@ def create_machine(
 ) -> _core.Machine:
     texts = []
     for name, value in options.items():
-        if isinstance(value, float):
-            value = f"{value:f}"
         if name.lower() == "remedies" and isinstance(value, (list, tuple, set, frozenset)):
             value = ",".join(map(str, value)) or "none"
         if value is not None:

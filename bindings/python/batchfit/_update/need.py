@@ -1,58 +1,146 @@
-"""How much memory an optimizer's update takes, beyond its state."""
+"""How much memory an optimizer's update takes, beyond its state.
 
-from collections.abc import Mapping, Sequence
+An update that runs without a snapshot must not run out of memory. So the first one is watched for
+the temporaries that it holds at once. Before each later one, blocks of those sizes are allocated
+and freed, which leaves them in the allocator's cache, where no other process can take them. They
+are the blocks that the update would take anyway, so this flushes no cache that it would not.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._classify import classify
-from .._remedies.remedies import Remedies
-from .._remedies.streaming import has_many_tensor_step
+from .._inventory import Inventory
+from .._remedies.streaming import has_many_tensor_step, unwrap
 
 # Bytes, beside an empty tensor on their device: the quickest way to ask for them.
-Needs = list[tuple[torch.Tensor, int]]
+Blocks = list[tuple[torch.Tensor, int]]
 
+# CUDA's allocator serves blocks up to this size from a pool of their own.
+_SMALL_BYTES = 1 << 20
 _SCALAR_SLACK_BYTES = 4096
+_RADAM_WARM_UP_STEPS = 5
 
 
-def needs_of(nbytes: Mapping[torch.device, int]) -> Needs:
-    return [(torch.empty(0, dtype=torch.uint8, device=at), need) for at, need in nbytes.items()]
+def blocks_of(sizes: Iterable[tuple[torch.device, int]]) -> Blocks:
+    return [(torch.empty(0, dtype=torch.uint8, device=at), nbytes) for at, nbytes in sizes]
 
 
-def estimate_need(optimizers: Sequence[torch.optim.Optimizer], remedies: Remedies) -> Needs:
-    """The temporaries of an update. Too high an estimate only costs a snapshot."""
-    needs: dict[torch.device, int] = {}
-    for optimizer in optimizers:
-        streams = remedies.streams(optimizer)
-        for device, fetched in remedies.fetched_bytes(optimizer).items():
-            needs[device] = needs.get(device, 0) + fetched
-        for group in optimizer.param_groups:
-            copies_gradient = bool(group.get("maximize")) or (
-                bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
-            )
-            is_sgd = type(optimizer) is torch.optim.SGD
-            if group.get("fused") or (is_sgd and not copies_gradient and not group["nesterov"]):
-                continue
-            copies = copies_gradient + (
-                1 if is_sgd or isinstance(optimizer, torch.optim.Adam) else 2
-            )
-            at_once = not streams and ("foreach" not in group or has_many_tensor_step(group))
-            sizes: dict[torch.device, list[int]] = {}
-            for parameter in group["params"]:
-                if parameter.requires_grad:
-                    sizes.setdefault(parameter.device, []).append(parameter.nbytes)
-            for device, each in sizes.items():
-                # One tensor's temporaries live on while the next one's are made.
-                need = max(copies * sum(each) * at_once, (copies + 2) * max(each))
-                needs[device] = needs.get(device, 0) + need + _SCALAR_SLACK_BYTES
-    return needs_of(needs)
+def count_bytes(blocks: Blocks) -> int:
+    return sum(nbytes for _, nbytes in blocks)
 
 
-def can_reserve(needs: Needs) -> bool:
+def can_reserve(blocks: Blocks) -> bool:
     try:
-        for empty, need in needs:
-            empty.new_empty(need)
+        held = [empty.new_empty(nbytes) for empty, nbytes in blocks]
     except RuntimeError as error:
         if classify(error) != "out_of_memory":
             raise
         return False
+    del held
     return True
+
+
+def _storages_in(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _storages_in(value)
+        elif type(value) in (torch.Tensor, torch.nn.Parameter):
+            dense = value._values() if value.is_sparse else value
+            if torch._C._has_storage(dense):
+                yield dense.untyped_storage()
+
+
+class _Allocation(NamedTuple):
+    """`first` and `last` number the calls of PyTorch between which it has lived."""
+
+    device: torch.device
+    nbytes: int
+    first: int
+    last: int
+
+
+def _find_peak(allocations: Sequence[_Allocation]) -> list[int]:
+    """The sizes of those that hold the most together."""
+    changes = [(each.first, each.nbytes) for each in allocations]
+    changes += [(each.last + 1, -each.nbytes) for each in allocations]
+    held, peak = 0, (0, 0)
+    for call, change in sorted(changes):
+        held += change
+        peak = max(peak, (held, call))
+    return [each.nbytes for each in allocations if each.first <= peak[1] <= each.last]
+
+
+class Temporaries(TorchFunctionMode):
+    """Notes the memory that calls of PyTorch return and that is let go of again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls = 0
+        self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._freed: list[_Allocation] = []
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        returned = function(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            self._note(returned, [*args, *(kwargs or {}).values()])
+        return returned
+
+    def _note(self, returned: Any, given: list[Any]) -> None:
+        self._calls += 1
+        known = set(map(id, _storages_in(given)))
+        for storage in _storages_in([returned]):
+            if id(storage) not in known and id(storage) not in self._watched:
+                begun = _Allocation(storage.device, storage.nbytes(), self._calls, 0)
+                note_end = partial(self._note_end, id(storage), begun)
+                self._watched[id(storage)] = weakref.ref(storage, note_end)
+
+    def _note_end(self, key: int, begun: _Allocation, _reference: object) -> None:
+        self._watched.pop(key, None)
+        self._freed.append(begun._replace(last=self._calls))
+
+    def find_blocks(self, inventory: Inventory, updated: Collection[int]) -> Blocks:
+        """For the updates that follow this one. `updated` has the id of each parameter that has
+        had an earlier one. Small blocks are joined, since each costs time in every step."""
+        self._watched.clear()
+        scale = _expect_growth(inventory, updated)
+        sizes: list[tuple[torch.device, int]] = []
+        for device in dict.fromkeys(parameter.device for parameter in inventory.optimized):
+            freed = [each for each in self._freed if each.device == device]
+            large = _find_peak([each for each in freed if each.nbytes > _SMALL_BYTES])
+            small = _find_peak([each for each in freed if each.nbytes <= _SMALL_BYTES])
+            if large or small:
+                whole, rest = divmod(math.ceil(sum(small) * scale), _SMALL_BYTES)
+                found = [math.ceil(nbytes * scale) for nbytes in large] + [_SMALL_BYTES] * whole
+                sizes += [(device, nbytes) for nbytes in (*found, rest + _SCALAR_SLACK_BYTES)]
+        return blocks_of(sizes)
+
+
+def _is_warming_up(optimizer: torch.optim.Optimizer) -> bool:
+    """Tensor by tensor, RAdam takes twice as much once it starts to adapt its rate."""
+    return (
+        isinstance(unwrap(optimizer), torch.optim.RAdam)
+        and not all(map(has_many_tensor_step, optimizer.param_groups))
+        and any(
+            state["step"] <= _RADAM_WARM_UP_STEPS for state in optimizer.state.values() if state
+        )
+    )
+
+
+def _expect_growth(inventory: Inventory, updated: Collection[int]) -> float:
+    """Experts that this update has passed over may all take part in the next."""
+    stepped = sum(p.numel() for p in inventory.optimized if p.grad is not None)
+    known = sum(p.numel() for p in inventory.optimized if id(p) in updated or p.grad is not None)
+    return max(known / (stepped or 1), 1) * (1 + any(map(_is_warming_up, inventory.optimizers)))

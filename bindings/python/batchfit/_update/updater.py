@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._errors import Error, OneWarning, logger
-from .._inventory import Inventory, parameters_of
+from .._errors import Error, OneWarning
+from .._inventory import Inventory
 from .._remedies.remedies import Remedies
 from .._results import Result, worst_of
 from .._rollback.gradients import clip_gradients
 from .._rollback.optimizers import OptimizerParts
 from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
-from .need import Needs, can_reserve, estimate_need
+from .need import Blocks, Temporaries, can_reserve, count_bytes
+from .scaling import Scaling
 
-_INTERRUPTIBLE = nullcontext()
+_NOTHING = nullcontext()
 
 
 def _count_states(optimizers: Sequence[torch.optim.Optimizer]) -> int:
@@ -38,14 +39,13 @@ class Updater:
         max_grad_norm: float | None,
         before_update: Callable[[], object] | None,
     ) -> None:
-        self.scaler = scaler
+        self.scaling = Scaling(scaler)
         self.max_grad_norm = max_grad_norm
         self.before_update = before_update
         self._guard = guard
         self._remedies = remedies
         self._levels: Mapping[str, int] = {}
         self.undoable = True
-        self.overflows = 0
         self.has_pending = False
         """Whether `tuner.backward` has left gradients for a later update."""
         self.is_pending_exact: bool | None = True
@@ -64,13 +64,13 @@ class Updater:
         """For other parameters or optimizers, whose update has not been seen yet."""
         self._updated: set[int] = set()
         self._state_count = 0
-        self._needs: Needs | None = None
+        # By the levels of the remedies, on which they depend.
+        self._needs: dict[tuple[int, ...], Blocks] = {}
+        self._measured: Blocks | None = None
 
     def begin_attempt(self, levels: Mapping[str, int], guard: int) -> None:
         """Takes the machine's choices. The guard `auto` saves an update that may fail."""
-        self._guard = guard
-        if levels != self._levels:
-            self._levels, self._needs = levels, None
+        self._guard, self._levels = guard, levels
 
     def refuse_accumulating(self, inventory: Inventory) -> None:
         """accelerate's optimizer passes over updates there, so the gradient would be lost."""
@@ -97,9 +97,6 @@ class Updater:
         self.has_pending = result is not None
         self.is_pending_exact = result is None or worst_of([self.is_pending_exact, result.exact])
 
-    def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss if self.scaler is None else self.scaler.scale(loss)
-
     def _find_newcomers(self, inventory: Inventory) -> list[int]:
         """The parameters that get their first update, whose need is unknown."""
         if _count_states(inventory.optimizers) < self._state_count:
@@ -119,9 +116,8 @@ class Updater:
             return False
         if self._guard == _core.GUARD_SNAPSHOT or newcomers:
             return True
-        if self._needs is None:
-            self._needs = estimate_need(optimizers, self._remedies)
-        return bool(self._needs) and not can_reserve(self._needs)
+        need = self._needs.get(self._remedies.update_levels)
+        return need is None or (bool(need) and not can_reserve(need))
 
     def guard_update(self, inventory: Inventory, is_wanted: bool | None) -> None:
         """Takes a snapshot if one is wanted, which ranks settle together."""
@@ -138,10 +134,11 @@ class Updater:
             changed = [p for p in inventory.optimized if p.grad is not None]
         else:  # The callback can give any parameter a gradient.
             changed = [p for p in inventory.optimized if p.requires_grad]
-        scales = [getattr(self.scaler, name, None) for name in ("_scale", "_growth_tracker")]
         snapshot = self._spare or Snapshot()
         try:
-            snapshot.save([*changed, *parts.contents, *scales], shallow=parts.containers)
+            snapshot.save(
+                [*changed, *parts.contents, *self.scaling.state], shallow=parts.containers
+            )
             self._snapshot = snapshot
         except NoRoom as error:
             self._warn_of_no_room(error)
@@ -152,7 +149,7 @@ class Updater:
 
     @property
     def prepares_gradients(self) -> bool:
-        steps = (self.scaler, self.before_update, self.max_grad_norm)
+        steps = (self.scaling.scaler, self.before_update, self.max_grad_norm)
         return any(step is not None for step in steps)
 
     @property
@@ -161,72 +158,53 @@ class Updater:
         return self._snapshot is not None or self.prepares_gradients
 
     def apply(self, inventory: Inventory, result: Result, before_step: Callable[[], None]) -> None:
-        scaled = [] if self.scaler is None else self._unscale(inventory.optimizers)
+        optimizers, scaling = inventory.optimizers, self.scaling
+        is_new = bool(self._newcomers) or self._remedies.update_levels not in self._needs
+        scaling.unscale(optimizers)
         if self.before_update is not None:
             self.before_update()
         if self.max_grad_norm is not None:
             result.grad_norm = clip_gradients(inventory.clipped_parameters(), self.max_grad_norm)
-        overflowed = bool(scaled) and self._has_overflowed(scaled)
+        updated = scaling.judge(optimizers, may_defer=not (is_new or self._levels))
+        is_watched = is_new and updated is True
+        temporaries = Temporaries() if is_watched else None
         before_step()
-        self.undoable = self._snapshot is not None or not inventory.optimizers
-        with _INTERRUPTIBLE if self.undoable else self.held_interruptions:
-            self._step(inventory.optimizers, scaled, overflowed)
-        result.updated = not overflowed
+        self.undoable = self._snapshot is not None or not optimizers
+        with _NOTHING if self.undoable else self.held_interruptions:
+            # An overflow in one optimizer holds all back, so that no update is partial.
+            with temporaries or _NOTHING:
+                self._step(() if updated is False else optimizers)
+            scaling.update()
+        result.updated = updated
+        self._measured = temporaries.find_blocks(inventory, self._updated) if temporaries else None
 
-    def commit(self, inventory: Inventory, result: Result) -> None:
-        """Once it is sure that the update stands, which another rank may still prevent."""
-        if not result.updated:
-            self.overflows += 1
-            logger.info(
-                "the loss scale overflowed, so there was no update (%d so far)", self.overflows
-            )
-            return
-        self._updated.update(self._newcomers)
-        self._state_count = _count_states(inventory.optimizers)
-        if self._newcomers:
-            self._needs = None
-
-    def _unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[torch.optim.Optimizer]:
-        if not self.scaler.is_enabled():
-            return []
-        scaled = [o for o in optimizers if any(p.grad is not None for p in parameters_of([o]))]
-        for optimizer in scaled:
-            self.scaler.unscale_(optimizer)
-        return scaled
-
-    def _has_overflowed(self, scaled: list[torch.optim.Optimizer]) -> bool:
-        return any(
-            found.item() for o in scaled for found in self.scaler._found_inf_per_device(o).values()
-        )
-
-    def _step(
-        self,
-        optimizers: Sequence[torch.optim.Optimizer],
-        scaled: list[torch.optim.Optimizer],
-        overflowed: bool,
-    ) -> None:
-        """An overflow in one optimizer holds all back, so that no update is partial."""
+    def _step(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         try:
             self.is_stepping = True
-            for optimizer in () if overflowed else optimizers:
+            for optimizer in optimizers:
                 if self._levels:
                     self._remedies.step_optimizer(optimizer)
                 else:
-                    optimizer.step()
+                    self.scaling.step(optimizer)
         finally:
             self.is_stepping = False
-        if scaled:
-            self.scaler.update()
+
+    def commit(self, inventory: Inventory) -> None:
+        """Once it is sure that the update stands, which another rank may still prevent."""
+        if not self.scaling.commit():
+            return
+        self._updated.update(self._newcomers)
+        self._state_count = _count_states(inventory.optimizers)
+        if self._measured is not None:
+            levels = self._remedies.update_levels
+            need = max(self._needs.get(levels, []), self._measured, key=count_bytes)
+            self._needs = {**({} if self._newcomers else self._needs), levels: need}
 
     def roll_back(self) -> None:
         if self._snapshot is not None:
             self._snapshot.restore()
         self.release()
-        if self.scaler is not None and self.scaler.is_enabled():
-            # Left as unscaled, the scaler would pass the retry's scaled gradients on as they are.
-            self.scaler._per_optimizer_states.clear()
-            if self.scaler._growth_tracker is None:
-                self.scaler._scale = None
+        self.scaling.roll_back()
 
     def release(self) -> None:
         if self._snapshot is not None:

@@ -16,7 +16,7 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
         with steps.slice(step, part) as current, torch.set_grad_enabled(wants_gradients):
             returned = steps.run(step, part.batch, *arguments)
             if step != "predict_step" and (loss := loss_in(returned)) is not None:
-                current.set_loss(loss)
+                current.loss = loss.detach()
         logged = {entry.name: entry.value for entry in current.entries if entry.is_formula}
         part.report((logged or None) if current.loss is None else current.loss, {step: returned})
 

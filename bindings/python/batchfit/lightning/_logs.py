@@ -35,13 +35,13 @@ class Slice:
     loss: torch.Tensor | None = None
     entries: list[Entry] = field(default_factory=list)
 
-    def set_loss(self, loss: torch.Tensor) -> None:
-        self.loss = loss.detach()
-        for entry in self.entries:
-            if isinstance(entry.value, float):
-                entry.is_loss = entry.value == loss.item()
-            else:
-                entry.is_loss = entry.address == loss.data_ptr()
+    def logs_loss(self, entry: Entry) -> bool:
+        """It may wait for the device, and so is asked only of a batch that has been cut."""
+        if self.loss is None:
+            return False
+        if isinstance(entry.value, float):
+            return entry.value == self.loss.item()
+        return entry.address == self.loss.data_ptr()
 
 
 def _widen(value: Any) -> Any:
@@ -94,10 +94,8 @@ class Merger:
         if all(size is not None for size in sizes) and not self._is_fixed(sizes, slices):
             options["batch_size"] = sum(sizes)
             weights = [float(size) for size in sizes]
-        pairs = zip(slices, entries, strict=True)
-        is_loss = any(e.is_loss for e in entries) and all(
-            e.is_loss or not s.weight for s, e in pairs
-        )
+        found = [each.logs_loss(entry) for each, entry in zip(slices, entries, strict=True)]
+        is_loss = any(found) and all(f or not s.weight for f, s in zip(found, slices, strict=True))
         value = merge_losses(slices, self._is_sum) if is_loss else self._value(entries, weights)
         return replace(first, value=value, options=options, is_loss=is_loss)
 

@@ -128,7 +128,7 @@ class Training:
                 part.report(outputs={_STEP: {}})
                 self._before_backward(part, None)
             else:
-                current.set_loss(loss)
+                current.loss = loss.detach()
                 loss, ranks = loss / window, self._count_divisor() // window
                 before = partial(self._before_backward, part, loss)
                 part.backward((loss / ranks if ranks > 1 else loss, {_STEP: others}), before)

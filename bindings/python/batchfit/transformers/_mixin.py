@@ -214,7 +214,7 @@ class TrainerMixin(_Base):
             parameter.grad = gradient
         # accelerate does not see a fused optimizer's overflow, so there the schedule moves on.
         is_fused = getattr(self.tuner.optimizer, "_step_supports_amp_scaling", False)
-        holds_schedule = result.skipped or not (result.updated or is_fused)
+        holds_schedule = result.skipped or not (is_fused or result.updated)
         self.optimizer._is_overflow = holds_schedule  # type: ignore[union-attr]
         return result
 
