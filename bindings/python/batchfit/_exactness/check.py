@@ -44,7 +44,8 @@ class Check:
         self.doubt: Doubt | None = None
         self.obstacle: str | None = None
         self.unsaved: list[Cell] = []
-        self._reasons: set[str] = set()
+        # Each reason that has been looked into, with the method that it was about.
+        self._settled: list[tuple[str, Any]] = []
         self._rejected: list[Any] = []
         self._pending: set[int] = set()
 
@@ -89,7 +90,8 @@ class Check:
     def run(self, batch: Batch, room: Room) -> Work[None]:
         """Brings the finding up to date, as far as this plan's slices need that."""
         finding, doubt, rollback = self.finding, self.doubt, self.program.rollback
-        if doubt is not None and not doubt.rejects_method and doubt.reason in self._reasons:
+        question = doubt.reason if doubt else "", finding.method
+        if doubt is not None and not doubt.rejects_method and question in self._settled:
             self.obstacle, self.doubt = doubt.reason, None
         is_new_shape = finding.is_exact and not room.shapes <= finding.shapes
         if self.obstacle or not (self.doubt or finding.is_due or is_new_shape):
@@ -112,7 +114,7 @@ class Check:
         finally:
             for restore in restores:
                 restore()
-        self._reasons.update([doubt.reason] if doubt else [])
+        self._settled.append(question)
         self.doubt = None
         finding.postpone()
         # A change that leaves the same values when it is repeated has done no harm.

@@ -84,7 +84,7 @@ class Finding:
     spreads: dict[tuple[Key, str], float] = field(default_factory=dict)
     signs_of_life: set[tuple[Key, str]] = field(default_factory=set)
     shapes: set[str] = field(default_factory=set)
-    traits: set[object] = field(default_factory=set)
+    traits: set[str] = field(default_factory=set)
     ragged_paths: set[Path] = field(default_factory=set)
     is_escalated: bool = False
     may_try_whole: bool = False

@@ -14,6 +14,7 @@ from functools import partial
 import torch
 
 from .._data.batch import Batch
+from .._data.nest import spell
 from .figures import MEANS, Figures
 from .finding import Doubt, Finding
 from .places import Path, spell_path
@@ -97,9 +98,9 @@ def find_ragged(watches: Sequence[Watch], samples: Sequence[int]) -> set[Path]:
     }
 
 
-def find_traits(batch: Batch, first: int, count: int) -> set[object]:
+def find_traits(batch: Batch, first: int, count: int) -> set[str]:
     """Of the masks and labels among some samples."""
-    traits: set[object] = set()
+    traits: set[str] = set()
     for tensor, _, path, is_shared in batch.tensors[:_MAX_WATCHED_TENSORS]:
         dim = min(batch.layout.dim, tensor.ndim - 1)
         if is_shared or tensor.is_sparse or tensor.is_nested or tensor.is_complex():
@@ -109,9 +110,9 @@ def find_traits(batch: Batch, first: int, count: int) -> set[object]:
                 tensor.detach().narrow(dim, first, count).aminmax()
             ).tolist()
             has_negative = lowest < 0 and not tensor.is_floating_point()
-            traits.update(
-                [(path, "varies")] * (lowest < highest), [(path, "negative")] * has_negative
-            )
+            name = spell("batch", path)
+            traits.update([f"different values in {name}"] * (lowest < highest))
+            traits.update([f"negative values in {name}"] * has_negative)
     return traits
 
 
@@ -131,7 +132,7 @@ class Vigil:
         if new := find_traits(batch, 0, batch.samples) - known:
             spans = [span for span in self._spans if new & find_traits(batch, *span)]
             raise Doubt(
-                "the batch holds values of a kind that no trial has",
+                f"no trial has seen {min(new)}",
                 spans[:2] or [(self._spans[-1][0], 0)],
                 accept=lambda: self._finding.traits.update(new),
             )
