@@ -15,6 +15,9 @@ import sys
 import zlib
 from pathlib import Path
 
+# MKL would keep a buffer for each shape that it has multiplied, and those use up a cap.
+os.environ["MKL_DISABLE_FAST_MM"] = "1"
+
 import batchfit
 import torch
 from plain import PlainLoop
@@ -53,8 +56,6 @@ def parse_arguments(
     for name, least in {"cap_mib": 0, "batch": 1, "steps": 0, "test_samples": 16}.items():
         if getattr(args, name) < least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
-    # MKL would keep a buffer for each shape that it has multiplied, and those use up a cap.
-    os.environ["MKL_DISABLE_FAST_MM"] = "1"
     if args.device == "cpu":
         # DataParallel would take any GPU that it can see.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 ROOT = Path(__file__).parents[2]
 
@@ -108,6 +109,16 @@ def random_bits():
 
 def logged(caplog, words):
     return [record for record in caplog.records if words in record.getMessage()]
+
+
+class CountingWaits(TorchFunctionMode):
+    """Counts the calls that would wait for a device."""
+
+    waits = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.waits += function.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__")
+        return function(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Real faults on a GPU, and the arithmetic of its readings on a mock."""
 
 import copy
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,8 +12,10 @@ import torch
 from batchfit._devices.memory import Devices
 from support import (
     as_bits,
+    assert_same_weights,
     classifier,
     gpu_room,
+    limited,
     logged,
     make_batch,
     mlp,
@@ -49,6 +52,33 @@ def test_readings_count_the_cache_as_free_and_respect_the_fraction(monkeypatch):
     assert devices.read() == (400, 500, 150, 100)
     stats["num_alloc_retries"] = 1
     assert [devices.have_flushed(), devices.have_flushed()] == [True, False]
+
+
+def test_other_accelerators_are_read_through_the_common_interface(monkeypatch):
+    names = (
+        "allocated_bytes.all.current",
+        "allocated_bytes.all.peak",
+        "reserved_bytes.all.current",
+    )
+    figures = dict(zip(names, (100, 100, 300), strict=True))
+    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: figures)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (600, 1000))
+    monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda _: 1.0)
+    assert Devices([torch.device("xpu", 0)]).read() == (800, 1000, -1, 100)
+
+
+def test_slices_run_eagerly_where_cuda_graphs_are_replayed(monkeypatch):
+    monkeypatch.setattr(Devices, "replay_graphs", lambda _: True)
+    model, runs = mlp(), []
+
+    def compiler(graph, _inputs):
+        return lambda *inputs: (runs.append(1), graph(*inputs))[1]
+
+    loss_fn = classifier(torch.compile(model, backend=compiler))
+    tuner_for(model, max_slice=4, exact="off").step(loss_fn, make_batch(8))
+    assert not runs
+    tuner_for(model).step(loss_fn, make_batch(8))
+    assert runs == [1]
 
 
 @pytest.fixture
@@ -205,3 +235,42 @@ def test_a_real_second_process_is_named(caplog):
     assert logged(caplog, "likely cause: another process")
     assert tuner.step(*work).slices == (64,)
     torch.cuda.empty_cache()
+
+
+@needs_gpu
+def test_slices_of_a_model_with_cuda_graphs_give_the_plain_weights():
+    model = mlp(dtype=torch.float32).cuda()
+    plain, batch = copy.deepcopy(model), [t.cuda() for t in make_batch(8, torch.float32)]
+    loss_fn = limited(classifier(torch.compile(model, mode="reduce-overhead")), 8)
+    tuner = tuner_for(model)
+    for loss_fn.most in (8, 8, 8, 4, 4, 2):
+        tuner.step(loss_fn, batch)
+        plain_step(sgd(plain), classifier(plain), batch)
+    assert_same_weights(model, plain, 1e-4)
+
+
+ASYNC = """
+import batchfit, torch
+model = torch.nn.Linear(1, 1).cuda()
+tuner = batchfit.Tuner(model, torch.optim.Adam(model.parameters()), max_wait_seconds=0)
+def loss_fn(rows):
+    torch.empty(len(rows) * torch.cuda.mem_get_info()[1] // 6, dtype=torch.uint8, device="cuda")
+    return model(rows).mean()
+assert tuner.step(loss_fn, torch.ones(8, 1).cuda()).slices == (4, 4)
+"""
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", ["backend:cudaMallocAsync", "expandable_segments:True"])
+def test_other_allocators_real_faults_are_survived(settings):
+    torch.cuda.empty_cache()
+    environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": settings}
+    subprocess.run([sys.executable, "-c", ASYNC], env=environment, check=True)
+
+
+@needs_gpu
+def test_a_large_snapshot_pins_no_memory():
+    model = nn.Linear(8192, 8192).cuda()
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    tuner_for(model).step(lambda rows: model(rows).mean(), torch.ones(2, 8192).cuda())
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before < 16 * MIB

@@ -7,6 +7,7 @@ import batchfit
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.nn.functional as F
 from batchfit.lightning import BatchFit
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelCheckpoint, OnExceptionCheckpoint
 from lightning_support import (
@@ -30,7 +31,7 @@ from lightning_support import (
     make_trainer,
     overriding,
 )
-from support import examples, out_of_memory, random_bits
+from support import CountingWaits, examples, out_of_memory, random_bits
 from torch import nn
 
 BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -385,3 +386,35 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         exec(code, names)
         names["trainer"].fit(Plain(), loader(make_batches(2, samples=4)))
         assert names["trainer"].global_step > 0
+
+
+class LoggingNumbers(Plain):
+    def training_step(self, batch, batch_idx):
+        self.log("constant", 0.5)
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_batch_that_runs_whole_waits_for_the_device_no_more_than_in_stock_lightning():
+    def count_waits(batches, *callbacks):
+        trainer = make_trainer(*callbacks)
+        with CountingWaits() as counting:
+            trainer.fit(LoggingNumbers(), loader(make_batches(batches)))
+        return counting.waits
+
+    stock = count_waits(6) - count_waits(3)
+    assert count_waits(6, BatchFit()) - count_waits(3, BatchFit()) <= stock
+
+
+class LoggingWithoutLoss(Plain):
+    def validation_step(self, batch, batch_idx):
+        logits, labels = self(batch[0]), batch[1].masked_fill(batch[1] == 0, -100)
+        self.log("mean", F.cross_entropy(logits, labels))
+        self.log("sum", F.cross_entropy(logits, labels, reduction="sum"))
+
+
+def test_what_a_sliced_validation_step_only_logs_is_the_whole_batchs():
+    def validate(*callbacks):
+        batches = loader(make_batches())
+        return make_trainer(*callbacks).validate(LoggingWithoutLoss(), batches, verbose=False)
+
+    assert_close(validate(BatchFit(max_slice=5)), validate())

@@ -344,3 +344,23 @@ def coupled(rank, memory, picks):
 @pytest.mark.parametrize(("count", "picks"), [(2, False), (3, True)])
 def test_the_coupled_step_takes_the_loss_over_all_ranks_embeddings(run_ranks, count, picks):
     assert_identical(run_ranks(count, coupled, picks))
+
+
+def note_collectives(_rank, _memory):
+    sizes, all_reduce = [], torch.distributed.all_reduce
+    torch.distributed.all_reduce = lambda flat, **settings: (
+        sizes.append(flat.nbytes),
+        all_reduce(flat, **settings),
+    )[1]
+    model = torch.nn.Linear(3000, 3000)
+    group = torch.distributed.group.WORLD
+    tuner = batchfit.Tuner(model, torch.optim.SGD(model.parameters(), 1), process_group=group)
+    warmed, before = sizes[:], model.weight.detach().clone()
+    tuner.step(lambda rows: model(rows).sum(), torch.ones(1, 3000))
+    return warmed, sizes[len(warmed) :], torch.allclose(model.weight, before - 1)
+
+
+def test_no_sum_is_larger_than_those_of_the_warm_up(run_ranks):
+    for warmed, later, is_right in run_ranks(2, note_collectives):
+        assert is_right and sum(later) > 2 * max(warmed)
+        assert all(any(size <= each <= 2 * size for each in warmed) for size in later)

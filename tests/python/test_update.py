@@ -3,12 +3,15 @@
 import copy
 import signal
 import time
+from contextlib import suppress
+from functools import partial
 
 import batchfit
 import pytest
 import torch
 from batchfit._rollback import snapshot
 from support import (
+    CountingWaits,
     as_bits,
     classifier,
     limited,
@@ -185,3 +188,70 @@ def test_a_gradient_from_before_update_is_applied_once():
     )
     assert tuner.step(classifier(model), make_batch(4)).attempts == 2
     assert unused.bias == expected
+
+
+def scaled_run(tunes, fused):
+    """The third step overflows. Gives the waits for a value in each step, and how it ends."""
+    torch.manual_seed(0)
+    model, batch = mlp(dtype=torch.float32), make_batch(8, torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler, waits, results = torch.amp.GradScaler("cpu"), [], []
+    tuner = batchfit.Tuner(model, optimizer, scaler=scaler)
+    for factor in (1, 1, torch.inf, 1):
+        with CountingWaits() as counting:
+            if tunes:
+                results.append(tuner.step(lambda b, f=factor: classifier(model)(b) * f, batch))
+            else:
+                scaler.scale(classifier(model)(batch) * factor).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        waits.append(counting.waits)
+    told = [result.updated for result in results], tuner.state_dict()["overflows"]
+    return waits[1:], as_bits([model, optimizer, scaler]), told
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loss_scaler_waits_for_the_device_no_more_than_in_the_plain_loop(fused):
+    *found, told = scaled_run(True, fused)
+    *expected, _ = scaled_run(False, fused)
+    assert found == expected and (sum(found[0]) == 0) == fused
+    assert told == ([True, True, False, True], 1)
+
+
+def test_the_need_of_an_update_that_grows_is_reserved_in_advance(memory):
+    """RAdam's sixth step takes twice the temporaries of its first."""
+    steps = []
+    for copies in range(3, 12):
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(2)))
+        optimizer = torch.optim.RAdam(model.parameters())
+        tuner = batchfit.Tuner(model, optimizer, max_wait_seconds=0, remedies="none")
+        step = partial(tuner.step, lambda x, net=model: net(x).sum(), torch.ones(1, 256))
+        for _ in range(5):
+            step()
+        with suppress(batchfit.GaveUp), memory.room(model[0].weight.nbytes * (copies + 0.2)):
+            step()
+        steps.append({int(state["step"]) for state in optimizer.state.values()})
+    assert steps == [{5}] * 3 + [{6}] * 6
+
+
+def test_experts_that_were_first_updated_apart_are_reserved_for_together(memory):
+    experts = nn.ModuleList(nn.Linear(256, 256, bias=False) for _ in range(8))
+    optimizer = torch.optim.Adam(experts.parameters(), foreach=True)
+    tuner = batchfit.Tuner(experts, optimizer, max_wait_seconds=0)
+    for expert in experts:
+        tuner.step(lambda x, net=expert: net(x).sum(), torch.ones(1, 256))
+    with memory.room(experts[0].weight.nbytes * 13):
+        result = tuner.step(lambda x: sum(net(x).sum() for net in experts), torch.ones(1, 256))
+    assert result.remedies == ("single_tensor_update",)
+    assert {int(state["step"]) for state in optimizer.state.values()} == {2}
+
+
+def test_only_a_small_snapshot_is_pinned(monkeypatch):
+    asked, allocate = [], snapshot.allocate_like
+    monkeypatch.setattr(
+        snapshot, "allocate_like", lambda t, pin: (asked.append(pin), allocate(t))[1]
+    )
+    for mib in (1, 129):
+        snapshot.TensorSnapshot().save([torch.empty(mib << 20, dtype=torch.uint8)])
+    assert asked == [True, False]
