@@ -220,7 +220,7 @@ def test_a_loss_scaler_waits_for_the_device_no_more_than_in_the_plain_loop(fused
 
 
 def test_the_need_of_an_update_that_grows_is_reserved_in_advance(memory):
-    """RAdam's sixth step takes twice the temporaries of its first."""
+    """RAdam's sixth step takes five temporaries, and its first two."""
     steps = []
     for copies in range(3, 12):
         model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(2)))
@@ -232,7 +232,7 @@ def test_the_need_of_an_update_that_grows_is_reserved_in_advance(memory):
         with suppress(batchfit.GaveUp), memory.room(model[0].weight.nbytes * (copies + 0.2)):
             step()
         steps.append({int(state["step"]) for state in optimizer.state.values()})
-    assert steps == [{5}] * 3 + [{6}] * 6
+    assert steps == [{5}] * 4 + [{6}] * 5
 
 
 def test_experts_that_were_first_updated_apart_are_reserved_for_together(memory):

@@ -10,6 +10,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -113,34 +114,37 @@ class Temporaries(TorchFunctionMode):
 
     def find_blocks(self, inventory: Inventory, updated: Collection[int]) -> Blocks:
         """For the updates that follow this one. `updated` has the id of each parameter that has
-        had an earlier one. Small blocks are joined, since each costs time in every step."""
+        had an earlier one."""
         self._watched.clear()
-        scale = _expect_growth(inventory, updated)
         sizes: list[tuple[torch.device, int]] = []
         for device in dict.fromkeys(parameter.device for parameter in inventory.optimized):
             freed = [each for each in self._freed if each.device == device]
-            large = _find_peak([each for each in freed if each.nbytes > _SMALL_BYTES])
-            small = _find_peak([each for each in freed if each.nbytes <= _SMALL_BYTES])
-            if large or small:
-                whole, rest = divmod(math.ceil(sum(small) * scale), _SMALL_BYTES)
-                found = [math.ceil(nbytes * scale) for nbytes in large] + [_SMALL_BYTES] * whole
-                sizes += [(device, nbytes) for nbytes in (*found, rest + _SCALAR_SLACK_BYTES)]
+            found = _find_peak([each for each in freed if each.nbytes > _SMALL_BYTES])
+            found += _find_peak([each for each in freed if each.nbytes <= _SMALL_BYTES])
+            if found:
+                sizes += [(device, n) for n in _join_small(_expect(found, inventory, updated))]
         return blocks_of(sizes)
 
 
+def _join_small(sizes: list[int]) -> list[int]:
+    """Each block costs time in every step."""
+    whole, rest = divmod(sum(size for size in sizes if size <= _SMALL_BYTES), _SMALL_BYTES)
+    large = [size for size in sizes if size > _SMALL_BYTES]
+    return [*large, *[_SMALL_BYTES] * whole, rest + _SCALAR_SLACK_BYTES]
+
+
 def _is_warming_up(optimizer: torch.optim.Optimizer) -> bool:
-    """Tensor by tensor, RAdam takes twice as much once it starts to adapt its rate."""
     return (
         isinstance(unwrap(optimizer), torch.optim.RAdam)
         and not all(map(has_many_tensor_step, optimizer.param_groups))
-        and any(
-            state["step"] <= _RADAM_WARM_UP_STEPS for state in optimizer.state.values() if state
-        )
+        and any(each["step"] <= _RADAM_WARM_UP_STEPS for each in optimizer.state.values() if each)
     )
 
 
-def _expect_growth(inventory: Inventory, updated: Collection[int]) -> float:
-    """Experts that this update has passed over may all take part in the next."""
+def _expect(sizes: list[int], inventory: Inventory, updated: Collection[int]) -> list[int]:
+    """Later updates may need more. Experts that this one has passed over may all take part in the
+    next. And tensor by tensor, RAdam takes three more temporaries once it adapts its rate."""
     stepped = sum(p.numel() for p in inventory.optimized if p.grad is not None)
-    known = sum(p.numel() for p in inventory.optimized if id(p) in updated or p.grad is not None)
-    return max(known / (stepped or 1), 1) * (1 + any(map(_is_warming_up, inventory.optimizers)))
+    idle = sum(p.numel() for p in inventory.optimized if p.grad is None and id(p) in updated)
+    more = islice(cycle(sorted(sizes, reverse=True)), math.ceil(len(sizes) * idle / (stepped or 1)))
+    return [*sizes, *more, *[max(sizes)] * 3 * any(map(_is_warming_up, inventory.optimizers))]
