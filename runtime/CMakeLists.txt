@@ -21,6 +21,7 @@ set(sources
   core/causes.c core/drill.c core/error.c core/exactness.c core/jobs.c core/knowledge.c core/ladder.c core/machine.c
   core/observations.c core/options.c core/plan.c core/remedies.c core/remedy_search.c
   core/search.c core/status.c core/text.c core/votes.c
+  core/pace.c core/packing.c core/padded.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
   host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c

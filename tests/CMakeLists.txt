@@ -30,7 +30,7 @@ function(add_c_test name)
 endfunction()
 
 foreach(name arguments coupling diagnosis drill exactness host journal kernels machine options
-        own_memory ownership plan policy_hooks policy_loading pool profile profile_kills profile_sharing
+        own_memory ownership packing plan policy_hooks policy_loading pool profile profile_kills profile_sharing
         properties ranks recovery remedies remedy_settings search shipped_policies soak verdicts)
   add_c_test(${name} test_support)
 endforeach()

@@ -4,6 +4,7 @@
 
 #include <batchfit/step.h>
 
+#include "pace.h"
 #include "search.h"
 
 enum { BF_MAX_JOBS = 32 };
@@ -23,6 +24,7 @@ typedef struct bf_job_record {
     bool is_recalled;     /* from the profile */
     uint64_t journaled;   /* the hash of the knowledge that the journal ends with, or 0 */
     bf_stats stats;
+    bf_pace pace;
     bf_search search;
 } bf_job_record;
 

@@ -101,6 +101,11 @@ static const option table[] = {
      CHOICE,
      FIELD(exact),
      .choices = {"prefer", "require", "off"}},
+    {{"optimize", "memory or speed", "memory",
+      "With speed, a padded batch is cut and trimmed also when it fits, if that is faster."},
+     CHOICE,
+     FIELD(optimize),
+     .choices = {"memory", "speed"}},
 };
 
 _Static_assert(BF_COUNT(table) == BF_OPTION_COUNT, "BF_OPTION_COUNT must match the table");

@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "text.h"
 
-enum { BF_OPTION_COUNT = 16, BF_PATH_BYTES = 4096 };
+enum { BF_OPTION_COUNT = 17, BF_PATH_BYTES = 4096 };
 
 /* A later source wins, in whichever order they are read. */
 typedef enum bf_source {
@@ -20,6 +20,7 @@ typedef enum bf_source {
 enum { BF_EXHAUSTED_GIVE_UP, BF_EXHAUSTED_SKIP };
 enum { BF_GUARD_AUTO, BF_GUARD_SNAPSHOT, BF_GUARD_NONE };
 enum { BF_EXACT_PREFER, BF_EXACT_REQUIRE, BF_EXACT_OFF };
+enum { BF_OPTIMIZE_MEMORY, BF_OPTIMIZE_SPEED };
 
 typedef struct bf_options {
     bf_slice_rules rules;
@@ -31,6 +32,7 @@ typedef struct bf_options {
     int on_exhausted;
     int update_guard;
     int exact;
+    int optimize;
     int log; /* the highest bf_log_level that is shown */
     bf_source sources[BF_OPTION_COUNT];
     char remedies[BF_PATH_BYTES]; /* only a host knows the names: see bf_offers_allow */

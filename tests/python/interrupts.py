@@ -57,6 +57,7 @@ def read_modes(model):
         torch.is_grad_enabled(),
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
+        torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
         torch._dynamo.eval_frame._stance.stance,
         signal.getsignal(signal.SIGINT),

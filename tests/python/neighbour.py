@@ -58,13 +58,13 @@ def train(card, make, steps):
         torch.manual_seed(1)
         return (make_batch() for _ in range(steps))
 
-    optimizer = torch.optim.SGD(plain.parameters(), 0.02, momentum=0.9)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.002, momentum=0.9)
     for batch in batches():
         plain_step(optimizer, lambda b: loss(plain, b), batch)
     need_bytes = card.budget.used_bytes
     torch.cuda.empty_cache()
 
-    optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.9)
     tuner = batchfit.Tuner(model, optimizer, max_wait_seconds=0)
     chance, counts, reserved, held, share = random.Random(0), Counter(), [], [], 0.5
     for step, batch in enumerate(batches()):

@@ -61,6 +61,7 @@ class _Settings(TypedDict):
     watches_peak: bool
     max_wait_seconds: float
     checks: bool
+    wants_speed: bool
 
 class Machine:
     def __init__(
@@ -128,6 +129,14 @@ class Machine:
     def counts(self, samples: int = ..., /) -> tuple[int, ...]:
         """Of every slice in this attempt, or of the like for another number of samples."""
 
+    def pack(
+        self, sizes: bytes, padded_size: int, multiple: int, may_overfill: bool, /
+    ) -> list[int]:
+        """The samples in each slice of a padded batch, whose sizes are 64-bit integers. It is
+        empty if the batch is to run whole."""
+
+    def times_whole(self) -> bool: ...
+    def note_pace(self, slices: int, area: int, padded_size: int, seconds: float, /) -> None: ...
     def ending(self) -> tuple[int, int]:
         """The step's status and attempts."""
 

@@ -10,6 +10,7 @@ from ._data.batch import Batch, Split
 from ._data.layouts import Batches, Cutting
 from ._data.loss import NO_HINTS, Hints, ShareFn, Weight
 from ._data.outputs import Device
+from ._data.padding import Lengths, read_lengths
 from ._devices.memory import Devices
 from ._errors import EmptyBatch, Error, OptionError
 from ._inventory import Inventory, check_models, check_optimizers, warn_of_updates_in_backward
@@ -107,7 +108,10 @@ class Tuner:
         self._rollback = Rollback(
             devices, check_tracked(() if track is None else track), on_roll_back
         )
-        self._batches, self._findings = Batches(settings["checks"]), Findings(machine)
+        self._batches, self._findings = (
+            Batches(settings["checks"]),
+            Findings(machine, devices.synchronise),
+        )
         self._tools = Tools(self._rollback, Float32Accumulation(remedies), updater)
         self._parallelism = choose_parallelism(
             group,
@@ -177,6 +181,7 @@ class Tuner:
         function: Any,
         cutting: Cutting,
         hints: Hints,
+        lengths: Lengths = None,
     ) -> Gradients:
         with self._parallelism.attending():
             inventory = self._take_inventory()
@@ -193,6 +198,8 @@ class Tuner:
                 self._parallelism.accept_empty(error)
                 kind, batches = cast("type[Gradients]", IdleJob), [Batch.of_nothing()]
             slicing.warn_of_uncut(batches)
+            if lengths is not None and kind is not IdleJob:
+                slicing.lengths = [read_lengths(batch, lengths) for batch in batches]
             if updates := call != "backward":
                 self._updater.refuse_pending(inventory)
                 self._updater.refuse_accumulating(inventory)
@@ -210,10 +217,12 @@ class Tuner:
         hints: Hints | None,
         output_device: Device,
         pad_value: float | None,
+        lengths: Lengths,
     ) -> MapJob:
         inventory = self._take_inventory()
         slicing = Slicing(self._findings, inventory, f"map {name}", function, hints or NO_HINTS)
         batch = self._batches.open(cutting, slicing.layout)
+        slicing.lengths = None if lengths is None else [read_lengths(batch, lengths)]
         job = MapJob(inventory, batch, self._rollback, slicing, hints, output_device, pad_value)
         job.function = function
         self._driver.begin(job, name)
@@ -232,6 +241,7 @@ class Tuner:
         size: int | None = None,
         name: str = "train",
         pad_value: float | None = None,
+        lengths: Lengths = None,
     ) -> Result:
         """Runs forward, backward and the update on one batch, in as many slices as it takes.
 
@@ -247,10 +257,12 @@ class Tuner:
             size: Grows with the memory that a sample needs. By default, its bytes.
             name: Steps of each name are tuned on their own.
             pad_value: Fills outputs that differ in shape between slices.
+            lengths: Each sample's length without padding, or a function of the batch that gives
+                them. An `attention_mask` in the batch gives them too.
         """
         cutting = batch, split, samples, size
         hints = NO_HINTS if weight is None and reduction == "mean" else Hints(weight, reduction)
-        job = self._begin_gradients(GradientJob, "step", name, loss_fn, cutting, hints)
+        job = self._begin_gradients(GradientJob, "step", name, loss_fn, cutting, hints, lengths)
         job.pad_value = pad_value
         return self._driver.run()
 
@@ -267,11 +279,12 @@ class Tuner:
         size: int | None = None,
         name: str = "backward",
         pad_value: float | None = None,
+        lengths: Lengths = None,
     ) -> Result:
         """As `step`, but adds to the gradients that are there, and does not update."""
         cutting = batch, split, samples, size
         hints = Hints(weight, reduction)
-        job = self._begin_gradients(GradientJob, "backward", name, loss_fn, cutting, hints)
+        job = self._begin_gradients(GradientJob, "backward", name, loss_fn, cutting, hints, lengths)
         job.pad_value = pad_value
         return self._driver.run()
 
@@ -299,7 +312,9 @@ class Tuner:
         size: int | None = None,
         name: str | None = None,
         pad_value: float | None = None,
+        lengths: Lengths = None,
         share: ShareFn | None = None,
+        reorders: bool = False,
     ) -> Attempts:
         """Does what the method named `mode` does, with a loop of yours in place of its function:
 
@@ -311,18 +326,20 @@ class Tuner:
 
         The update is made as the loop ends, and leaving the loop early rolls the step back. The
         other arguments are that method's. Only `map` moves outputs to `output_device`.
-        `share(slice, batch)` is one more hint: the factor on a slice's loss.
+        `share(slice, batch)` is one more hint: the factor on a slice's loss. With `reorders`, a
+        padded batch may be sorted by length, so `part.first` must not serve as an index.
         """
         if mode not in _NAMES:
             raise OptionError(f"mode must be 'step', 'backward' or 'map', not {mode!r}")
         cutting, name = (batch, split, samples, size), _NAMES[mode] if name is None else name
         hints = Hints(weight, reduction, share)
+        job: MapJob | GradientJob
         if mode == "map":
-            return Attempts(
-                self._driver, self._begin_map(name, None, cutting, hints, output_device, pad_value)
-            )
-        job = self._begin_gradients(GradientJob, mode, name, None, cutting, hints)
-        job.pad_value = pad_value
+            job = self._begin_map(name, None, cutting, hints, output_device, pad_value, lengths)
+        else:
+            job = self._begin_gradients(GradientJob, mode, name, None, cutting, hints, lengths)
+            job.pad_value = pad_value
+        job.slicing.reorders = reorders
         return Attempts(self._driver, job)
 
     @_takes_turn
@@ -358,6 +375,7 @@ class Tuner:
         size: int | None = None,
         name: str = "eval",
         pad_value: float | None = None,
+        lengths: Lengths = None,
     ) -> Any:
         """Runs `fn` over a batch without gradients, and returns its outputs, joined.
 
@@ -365,7 +383,7 @@ class Tuner:
         where they are.
         """
         cutting = batch, split, samples, size
-        self._begin_map(name, fn, cutting, None, output_device, pad_value)
+        self._begin_map(name, fn, cutting, None, output_device, pad_value, lengths)
         return self._driver.run().outputs
 
     @_takes_turn

@@ -1,6 +1,7 @@
 /* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
 #include "knowledge.h"
 
+#include "core/padded.h"
 #include "core/status.h"
 #include "core/votes.h"
 #include "cuda/codes.h"
@@ -254,6 +255,46 @@ static PyObject *counts(PyObject *self, PyObject *const *arguments, Py_ssize_t g
     return tuple;
 }
 
+static PyObject *pack(PyObject *self, PyObject *arguments) {
+    const char *sizes;
+    Py_ssize_t bytes;
+    long long padded_size;
+    long long multiple;
+    int may_overfill;
+    if (!has_begun(self) || !PyArg_ParseTuple(arguments, "y#LLp", &sizes, &bytes, &padded_size,
+                                              &multiple, &may_overfill))
+        return NULL;
+    bf_padded padded = {(const void *)sizes, bytes / (Py_ssize_t)sizeof(int64_t), padded_size,
+                        multiple, may_overfill};
+    bf_packing packing;
+    PyObject *list = PyList_New(0);
+    int64_t first = bf_padded_pack(machine_of(self), &padded, &packing) ? 0 : padded.samples;
+    while (list && first < padded.samples) {
+        int64_t count = bf_packing_count(&packing, first);
+        PyObject *item = PyLong_FromLongLong(count);
+        if (!item || PyList_Append(list, item) != 0) Py_CLEAR(list);
+        Py_XDECREF(item);
+        first += count;
+    }
+    return list;
+}
+
+static PyObject *times_whole(PyObject *self, PyObject *unused) {
+    if (!has_begun(self)) return NULL;
+    return PyBool_FromLong(bf_pace_times_whole(&machine_of(self)->step.job->pace));
+}
+
+static PyObject *note_pace(PyObject *self, PyObject *arguments) {
+    long long figures[3];
+    double seconds;
+    if (!has_begun(self) ||
+        !PyArg_ParseTuple(arguments, "LLLd", &figures[0], &figures[1], &figures[2], &seconds))
+        return NULL;
+    bf_pace_note(&machine_of(self)->step.job->pace, (bf_packed){figures[0], figures[1]}, figures[2],
+                 seconds);
+    Py_RETURN_NONE;
+}
+
 static PyObject *ending(PyObject *self, PyObject *unused) {
     const bf_step_state *step = &machine_of(self)->step;
     return Py_BuildValue("iL", step->status, (long long)step->attempts);
@@ -292,10 +333,11 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("{si sN sd sN}", "update_guard", machine->options->update_guard,
+    return Py_BuildValue("{si sN sd sN sN}", "update_guard", machine->options->update_guard,
                          "watches_peak", PyBool_FromLong(wants_peak), "max_wait_seconds",
                          machine->options->max_wait_seconds, "checks",
-                         PyBool_FromLong(machine->options->exact != BF_EXACT_OFF));
+                         PyBool_FromLong(machine->options->exact != BF_EXACT_OFF), "wants_speed",
+                         PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED));
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
@@ -383,6 +425,9 @@ static PyMethodDef methods[] = {
     {"report_votes", report_votes, METH_VARARGS, NULL},
     {"blamed_rank", blamed_rank, METH_NOARGS, NULL},
     {"counts", (PyCFunction)(void (*)(void))counts, METH_FASTCALL, NULL},
+    {"pack", pack, METH_VARARGS, NULL},
+    {"times_whole", times_whole, METH_NOARGS, NULL},
+    {"note_pace", note_pace, METH_VARARGS, NULL},
     {"ending", ending, METH_NOARGS, NULL},
     {"attempt", attempt, METH_NOARGS, NULL},
     {"reclaim_depth", reclaim_depth, METH_NOARGS, NULL},

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -117,7 +117,7 @@ class Batch:
         self._bytes = 0
         self._lengths: dict[int, Path] = {}
         self._anchored = 0
-        self.lists_samples = False
+        self.lists_samples = self.lists_tensors = False
         self._lists: tuple[int, ...] = ()
         self._kept: torch.Tensor | None = None
         # Each with its version, its path, and whether every slice sees all of it.
@@ -216,7 +216,9 @@ class Batch:
         self.lists_samples = True
         before = self._lengths, self._split, self.layout, self.longest_list
         self._lengths, self._split, self.layout = {}, lambda *_: None, USUAL
+        known = len(self.tensors)
         self._survey(list(marked.items), path)
+        self.lists_tensors |= len(self.tensors) > known
         self._lengths, self._split, self.layout, self.longest_list = before
         self._lengths.setdefault(len(marked.items), path)
 
@@ -279,6 +281,15 @@ class Batch:
     def whole(self) -> Any:
         return self.cut(0, self.samples)
 
+    def _rows(self, first: int, count: int) -> Sequence[int]:
+        return range(first, first + count)
+
+    def _cut_items(self, items: Any, first: int, count: int) -> Any:
+        return items[first : first + count]
+
+    def rows_of(self, tensor: torch.Tensor, dim: int, first: int, count: int) -> torch.Tensor:
+        return tensor.narrow(dim, first, count)
+
     def _cut_tensor(self, tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
         if (
             count < self.samples
@@ -299,14 +310,15 @@ class Batch:
         if isinstance(value, Whole):
             return self._own(value.value, MAX_DEPTH - 1) if self._copies else value.value
         if isinstance(value, PerSample):
-            return [self._own(value.items[i], 0) for i in range(first, first + count)]
+            return [self._own(value.items[i], 0) for i in self._rows(first, count)]
         if is_array(value):
-            dim, rows = self._dim_of(value), slice(first, first + count)
-            return self._own(value if dim is None else value[(*[slice(None)] * dim, rows)], 0)
+            if (dim := self._dim_of(value)) is not None:
+                value = self._cut_items(value.swapaxes(0, dim), first, count).swapaxes(0, dim)
+            return self._own(value, 0)
         if _is_list_of_samples(value):
-            return value[first : first + count]
+            return self._cut_items(value, first, count)
         if id(value) in self._lists:
-            return self._own(value[first : first + count], 0)
+            return self._own(self._cut_items(value, first, count), 0)
         if (entries := entries_of(value)) is None:
             return value
         return rebuild(value, [self._cut(child, first, count) for _, child in entries])

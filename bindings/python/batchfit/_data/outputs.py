@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .._markers import PerSample, Whole
 from .nest import MAX_DEPTH, Path, entries_of, is_array, rebuild, spell
 
 Device = torch.device | str | None
+Form = frozenset[tuple[Path, object]]
 
 
 def _has_rows(value: Any) -> bool:
@@ -24,6 +26,22 @@ def _lists_samples(value: Any) -> bool:
     return not any(
         item is None or isinstance(item, tuple) or hasattr(item, "shape") for item in value
     )
+
+
+def leaves_of(value: Any, opens_all: bool, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Unless it `opens_all`, a marked value or a list of samples counts as one."""
+    is_one = not opens_all and (isinstance(value, (Whole, PerSample)) or _lists_samples(value))
+    if is_one or (entries := entries_of(value)) is None:
+        yield path, value
+        return
+    for key, child in entries:
+        yield from leaves_of(child, opens_all, (*path, key))
+
+
+def form_of(outputs: Any) -> Form:
+    """What is where, whatever the number of samples."""
+    leaves = leaves_of(outputs, opens_all=False)
+    return frozenset((path, getattr(x, "ndim", type(x))) for path, x in leaves if x is not None)
 
 
 def _join_padded(parts: list[Any], pad_value: float) -> Any:
@@ -55,12 +73,17 @@ class Outputs:
         self._counts_rows = counts_rows
         self._parts: list[Any] = []
         self.counts: list[int] = []
+        self._places: list[int] | None = None
 
     def put(self, index: int, count: int, value: Any, is_only: bool) -> None:
         """Drops what an earlier attempt left from this index on."""
         self.drop_from(index)
         self._parts.append(self._detach(value, is_only, 0))
         self.counts.append(count)
+
+    @property
+    def first(self) -> Any:
+        return self._parts[0]
 
     def drop_from(self, index: int) -> None:
         del self._parts[index:], self.counts[index:]
@@ -82,7 +105,9 @@ class Outputs:
         # Hugging Face models return their attention cache unasked. It is large, and not joinable.
         return None if type(value).__name__.endswith("Cache") else value
 
-    def join(self) -> Any:
+    def join(self, order: Sequence[int] | None = None) -> Any:
+        """`order` has the place in the batch of each sample that has run."""
+        self._places = None if order is None else sorted(range(len(order)), key=order.__getitem__)
         return self._join(self._parts, ())
 
     def _join(self, parts: list[Any], path: Path) -> Any:
@@ -97,7 +122,7 @@ class Outputs:
             for part, count in zip(parts, self.counts, strict=True):
                 if len(part) != count and (self._counts_rows or len(parts) > 1):
                     raise self._refuse(path, f"has {len(part)} rows for {count} samples")
-            return self._concatenate(parts, path)
+            return self._put_in_order(self._concatenate(parts, path))
         if entries_of(first) is None:
             return self._join_scalars(parts, path)
         tables = [dict(entries_of(part) or ()) for part in parts]
@@ -105,6 +130,11 @@ class Outputs:
             raise self._refuse(path, "differs in keys or length between slices")
         joined = [self._join([table[key] for table in tables], (*path, key)) for key in tables[0]]
         return rebuild(first, joined)
+
+    def _put_in_order(self, rows: Any) -> Any:
+        if self._places is None:
+            return rows
+        return [rows[at] for at in self._places] if isinstance(rows, list) else rows[self._places]
 
     def _concatenate(self, parts: list[Any], path: Path) -> Any:
         if isinstance(parts[0], list):

@@ -51,6 +51,7 @@ class Bench:
         self._clear_known_gradients = clear_gradients
         self.samples = sum(count for _, count in spans)
         self.draws = Draws()
+        self.notes: list[Any] | None = None
         self._random_state = self.random_state_after = program.rollback.save_random()
         generators = [*program.rollback.state.generators, *(finding.generators or ())]
         self.foreign = ForeignGenerators(generators)
@@ -100,6 +101,7 @@ class Bench:
                 is_trial=True,
                 retains_graph=self.finding.retains_graph,
                 is_weighed=True,
+                notes=self.notes,
             )
 
     @contextmanager

@@ -14,6 +14,8 @@ is rolled back, the check runs on the samples in question, and the step starts a
 twice makes that step's slices inexact. Besides, a short trial repeats at growing intervals.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._data.batch import Batch
@@ -89,13 +91,38 @@ class Check:
 
     def run(self, batch: Batch, room: Room) -> Work[None]:
         """Brings the finding up to date, as far as this plan's slices need that."""
-        finding, doubt, rollback = self.finding, self.doubt, self.program.rollback
+        finding, doubt = self.finding, self.doubt
         question = doubt.reason if doubt else "", finding.method
         if doubt is not None and not doubt.rejects_method and question in self._settled:
             self.obstacle, self.doubt = doubt.reason, None
         is_new_shape = finding.is_exact and not room.shapes <= finding.shapes
         if self.obstacle or not (self.doubt or finding.is_due or is_new_shape):
             return
+        with self.trying():
+            try:
+                yield from self._renew(batch.copying(), room)
+            except Exception as error:
+                # What has been found stands, and smaller slices would not make room for a trial.
+                if not (is_fault(error) and finding.is_exact and not room.has_gradient):
+                    raise
+                finding.shapes |= room.shapes
+                if doubt is not None:
+                    self.obstacle = f"{doubt.reason}, and there is no room for another"
+            self._settled.append(question)
+            self.doubt = None
+            finding.postpone()
+            finding.blank_paddings = {}
+        # A change that leaves the same values when it is repeated has done no harm.
+        self.unsaved = [
+            c
+            for c in self.unsaved
+            if not (finding.is_exact and finding.rules.get(id_of(c)) == FLOWS)
+        ]
+
+    @contextmanager
+    def trying(self) -> Iterator[Callable[[], None]]:
+        """Goes around trials, and gives them a way to clear the gradients."""
+        finding, rollback = self.finding, self.program.rollback
         if finding.generators is None:
             values = walk([("", self.program.function)], _MAX_SEARCHED_VALUES)
             finding.generators = [value for _, value in values if is_generator(value)]
@@ -103,26 +130,10 @@ class Check:
         self._pending = {id(leaf) for leaf in self.program.leaves if leaf.grad is not None}
         self._clear_gradients()
         try:
-            yield from self._renew(batch.copying(), room)
-        except Exception as error:
-            # What has been found stands, and smaller slices would not make room for a trial.
-            if not (is_fault(error) and finding.is_exact and not room.has_gradient):
-                raise
-            finding.shapes |= room.shapes
-            if doubt is not None:
-                self.obstacle = f"{doubt.reason}, and there is no room for another"
+            yield self._clear_gradients
         finally:
             for restore in restores:
                 restore()
-        self._settled.append(question)
-        self.doubt = None
-        finding.postpone()
-        # A change that leaves the same values when it is repeated has done no harm.
-        self.unsaved = [
-            c
-            for c in self.unsaved
-            if not (finding.is_exact and finding.rules.get(id_of(c)) == FLOWS)
-        ]
         rollback.settle()
         rollback.gradients.restore()
         rollback.state.restore_random()

@@ -1,7 +1,7 @@
 """What is known about slicing one program, and what may put that in doubt."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from .. import _core
 from .._data.batch import Layout
 from .._data.loss import Hints
+from .._data.outputs import Form
 from .._errors import Error
 from .._inventory import Inventory
 from .._rollback.attributes import Cell
@@ -92,6 +93,14 @@ class Finding:
     least_effort: int = 0
     """Of the methods that the latest trial on the whole batch has not ruled out."""
 
+    # Which kinds of padding count.
+    blank_paddings: dict[Hashable, Form] = field(default_factory=dict)
+    """Those that do not, each with the outputs that its trial has seen."""
+    refused_paddings: set[Hashable] = field(default_factory=set)
+    trims_from_step: int = 0
+    may_overfill: bool = True
+    """Whether memory has gone with the positions, so that short samples can share a slice."""
+
     steps: int = 1
     due_step: int = 0
 
@@ -106,6 +115,11 @@ class Finding:
     def postpone(self) -> None:
         if self.is_due:
             self.due_step = min(self.steps * _GROWTH, self.steps + MAX_INTERVAL)
+
+    def pause_trimming(self) -> None:
+        """What has been found on trimmed batches goes with it."""
+        fresh = Finding(steps=self.steps, trims_from_step=self.steps + MAX_INTERVAL)
+        vars(self).update(vars(fresh), may_try_whole=self.may_try_whole)
 
     def draft(self, layout: Layout, multiple: int) -> "Finding":
         """A copy that trials may change."""

@@ -29,6 +29,8 @@ class Pass:
     retains_graph: bool = False
     is_weighed: bool = False
     """Whether its loss must go through `take` before it is differentiated."""
+    notes: list[Any] | None = None
+    """Gains what else the pass has computed, where a trial compares that."""
 
     def take_data(self) -> Any:
         """The pass lets go of it, so that a copy is freed as soon as it has been used."""

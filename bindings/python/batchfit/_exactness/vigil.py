@@ -107,7 +107,7 @@ def find_traits(batch: Batch, first: int, count: int) -> set[str]:
             continue
         if tensor.numel() and tensor.size(dim) == batch.samples and not batch.lists_samples:
             lowest, highest = torch.stack(
-                tensor.detach().narrow(dim, first, count).aminmax()
+                batch.rows_of(tensor.detach(), dim, first, count).aminmax()
             ).tolist()
             has_negative = lowest < 0 and not tensor.is_floating_point()
             name = spell("batch", path)

@@ -22,7 +22,7 @@ class Part:
     A fault ends that block without an exception, and the loop goes on with another attempt.
 
     Attributes:
-        first: The slice's first sample.
+        first: The slice's first sample. With `reorders`, how many come before it.
         count: Its number of samples.
         index: Its place among the slices, from 0.
         slices: How many slices the batch takes, if nothing more fails.
@@ -68,6 +68,12 @@ class Part:
         """In place of `backward`, in an evaluation or for a slice without a loss. A part that is
         not weighed may also have run its own backward. The loss and outputs go into the result."""
         self._take(self._report, loss, outputs)
+
+    def note(self, value: Any) -> None:
+        """Names something else that the block has computed, such as a figure to log. A batch is
+        trimmed only if that stays the same too."""
+        if self._has_begun and not self._has_ended and self._pass.notes is not None:
+            self._pass.notes.append(value)
 
     def _weigh(self, returned: Any) -> torch.Tensor | None:
         if self._job.evaluates:

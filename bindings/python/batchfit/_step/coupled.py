@@ -44,6 +44,7 @@ class CoupledJob(GradientJob):
         self._loss_fn = loss_fn
         self._for_loss = for_loss or (lambda data: data)
         self._counts = self.slicing.machine.counts
+        self.slicing.trims = False
         self._has_graph = False
         self._random_states: list[list[Restore]] = []
         # For each tensor of the embeddings, the gradient of each slice's rows.

@@ -212,7 +212,7 @@ class Driver:
     def around_pass(self) -> AbstractContextManager[object]:
         """Goes around every pass's forward and backward, in every kind of call."""
         # A CUDA graph would overwrite the gradients and outputs of the slice before.
-        is_eager = self._job.slices > 1 and self._devices.replay_graphs()
+        is_eager = self.current.slices > 1 and self._devices.replay_graphs()
         return self._with_changes(is_eager) if is_eager or self._in_force else self.current.around
 
     @contextmanager

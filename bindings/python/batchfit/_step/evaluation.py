@@ -11,6 +11,7 @@ from .._data.batch import Batch
 from .._data.layouts import MAX_FIELDS
 from .._data.loss import WHOLLY, BatchLoss, Hints, Shares, Terms, weigh
 from .._data.outputs import Device, Outputs
+from .._data.padding import Trimmed
 from .._exactness.errors import is_of_cutting, without_variables
 from .._exactness.figures import measure
 from .._exactness.finding import Doubt, Finding, Program
@@ -25,6 +26,7 @@ from .._remedies.eager import running_eagerly
 from .._rollback.rollback import Rollback
 from .batch_norm import aging_by_slice
 from .jobs import Job
+from .slices import spans_of
 from .slicing import Slicing
 
 
@@ -64,7 +66,10 @@ class MapJob(Job):
         self._kept: list[_Kept] = []
         self._may_check = slicing.wants_check
         is_in_doubt = not batch.is_plain or batch.longest_list > MAX_FIELDS
-        self._has_reason = hints is not None or is_in_doubt or slicing.finding is not None
+        wants_trimming = slicing.lengths is not None or slicing.wants_speed
+        is_known = slicing.finding is not None
+        self._has_reason = hints is not None or is_in_doubt or is_known or wants_trimming
+        self._trimmed: Trimmed | None = None
         slicing.wants_check &= self._has_reason
 
     def unpack(self, returned: Any) -> tuple[Terms, Any]:
@@ -93,12 +98,12 @@ class MapJob(Job):
             contexts += [running_eagerly()] * self.slicing.finding.runs_eagerly + [watch]
         # A slice of a tensor that has a graph, or what `split` makes of it, must get none.
         with torch.no_grad():
-            data = (self.batch.copying() if watch else self.batch).cut(*span)
+            data = (self._trimmed or (self.batch.copying() if watch else self.batch)).cut(*span)
         around = contexts[0] if len(contexts) == 1 else entering(contexts)
         return Pass(data, *span, self.index, self.slices, take, around, is_trial=is_trial)
 
     def _find_shares(self, finding: Finding | None) -> Shares:
-        batch, share = self.batch, self.count / self.batch.samples
+        batch, share = self._trimmed or self.batch, self.count / self.batch.samples
         if (
             finding is not None
             and finding.is_exact
@@ -114,6 +119,34 @@ class MapJob(Job):
         return Watch(finding.sites, finding.paths, substitute, is_trial=False)
 
     def work(self) -> Work[None]:
+        slicing = self.slicing
+        if self.slices == 1 and slicing.wants_speed:
+            return self._run_for_speed()
+        if self.first == 0:
+            trimming = slicing.trimming if self.slices > 1 and self.is_exact else None
+            self._trimmed = None if trimming is None else trimming.batches[0]
+        return self._run_slice()
+
+    def _run_for_speed(self) -> Work[None]:
+        slicing = self.slicing
+        yield from slicing.check_for_speed(self.batches, self.min_slice, self._describe)
+        trimming = slicing.trimming
+        assert trimming is not None
+        counts = trimming.pack(0, slicing.finding)
+        self._trimmed = trimming.batches[0] if counts else None
+        if counts:
+            yield from trimming.time_slices(0, counts, self._run_slices(counts))
+        else:
+            yield from trimming.time_whole(0, slicing.finding, self._run_slice())
+
+    def _run_slices(self, counts: list[int]) -> Work[None]:
+        """In place of the machine's one."""
+        self.slices = len(counts)
+        for index, span in enumerate(spans_of(counts)):
+            self.index, (self.first, self.count) = index, span
+            yield from self._run_slice()
+
+    def _run_slice(self) -> Work[None]:
         self._outputs.drop_from(self.index)
         del self._kept[self.index :]
         self.batch.refuse_edited(shared_only=True)
@@ -138,11 +171,14 @@ class MapJob(Job):
                 raise
             self._has_reason = True
             raise Doubt("a slice has failed", [span], error=without_variables(error)) from None
+        if self._trimmed is not None and self.first == 0:
+            assert self.slicing.trimming is not None and finding is not None
+            self.slicing.trimming.watch_outputs(0, finding, self._outputs.first)
         if self.index == self.slices - 1:
             yield from self._finish(finding if has_totals else None)
 
     def _finish(self, finding: Finding | None) -> Work[None]:
-        self.result.outputs = self._outputs.join()
+        self.result.outputs = self._outputs.join(self._trimmed.order if self._trimmed else None)
         self.result.slices = tuple(self._outputs.counts)
         if not self.is_exact:
             self.result.exact = self.slicing.settle(self.is_exact, self.rollback, False)

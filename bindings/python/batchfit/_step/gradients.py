@@ -13,6 +13,7 @@ from .._data.loss import BatchLoss, Hints, Shares, Terms
 from .._data.nest import spell
 from .._data.outputs import Outputs
 from .._errors import BatchError, Error
+from .._exactness.errors import is_fault
 from .._exactness.finding import Program
 from .._exactness.passes import Pass, Work
 from .._inventory import Inventory
@@ -67,6 +68,9 @@ class GradientJob(Job):
         self._samples_in_all = self._samples_weighed = 0
         self._outputs: Outputs | None = None
         self._attempt: Work[None] | None = None
+        # Where trimming has cut the batch that the machine plans for in another way.
+        self._own_counts: tuple[int, ...] = ()
+        self._order: list[int] | None = None
         self._inputs = []
         for batch in batches:
             for tensor, _, path, _ in batch.tensors:
@@ -130,6 +134,8 @@ class GradientJob(Job):
             self._accumulation.begin(self.inventory.parameters, 1 if in_one_pass else self.slices)
 
     def _run_attempt(self) -> Work[None]:
+        if self.slices == 1 and self.slicing.wants_speed and self.rollback.gradients.is_whole:
+            yield from self.slicing.check_for_speed(self.batches, self.min_slice, self.describe)
         self.begin_gradients()
         self._is_last_batch = True
         if self.has_micro_batches:
@@ -140,7 +146,7 @@ class GradientJob(Job):
             samples_in_all = self._samples_in_all * batch.samples / self._samples_weighed
             yield from self._run_batch(0, self.loss, samples_in_all)
             self.result.outputs = self.join_outputs()
-            if self.slices > 1:
+            if self.slices > 1 or self._own_counts:
                 self.result.own_losses = (self.loss.own(batch.samples / samples_in_all),)
         for _ in range(self._slices_to_end):
             yield None
@@ -164,12 +170,45 @@ class GradientJob(Job):
         counts = (
             (batch.samples,) if self.slices == 1 else self.slicing.machine.counts(batch.samples)
         )
-        check = self.slicing.check
-        if len(counts) == 1 or not self.is_exact or check is None:
-            return self._run_as_given(micro_batch, counts, loss, samples_in_all)
-        return ExactSlices(
-            self, check.program, check.finding, batch, counts, loss, samples_in_all, micro_batch
-        ).run_all()
+        slicing, self._order = self.slicing, None
+        check, trimming = slicing.check, slicing.trimming if self.is_exact else None
+        if trimming is not None and (packed := trimming.pack(micro_batch, slicing.finding)):
+            work = self._run_trimmed(micro_batch, packed, max(counts), loss, samples_in_all)
+            return trimming.time_slices(micro_batch, packed, work) if slicing.wants_speed else work
+        if len(counts) > 1 and self.is_exact and check is not None:
+            return ExactSlices(
+                self, check.program, check.finding, batch, counts, loss, samples_in_all, micro_batch
+            ).run_all()
+        work = self._run_as_given(micro_batch, counts, loss, samples_in_all)
+        if trimming is not None and slicing.wants_speed and len(counts) == 1:
+            return trimming.time_whole(micro_batch, slicing.finding, work)
+        return work
+
+    def _run_trimmed(
+        self,
+        micro_batch: int,
+        counts: list[int],
+        planned_slice: int,
+        loss: BatchLoss,
+        samples_in_all: float,
+    ) -> Work[None]:
+        check, trimming = self.slicing.check, self.slicing.trimming
+        assert check is not None and trimming is not None
+        batch, finding = trimming.batches[micro_batch], check.finding
+        assert batch is not None
+        self._order = batch.order
+        if self.batches[micro_batch] is self.batch:
+            self._own_counts = tuple(counts)
+        slices = ExactSlices(
+            self, check.program, finding, batch, counts, loss, samples_in_all, micro_batch
+        )
+        try:
+            yield from slices.run_all()
+        except Exception as error:
+            finding.may_overfill &= not (is_fault(error) and slices.span[1] > planned_slice)
+            raise
+        if self._outputs is not None:
+            trimming.watch_outputs(micro_batch, finding, self._outputs.first)
 
     def _run_as_given(
         self, micro_batch: int, counts: Sequence[int], loss: BatchLoss, samples_in_all: float
@@ -230,7 +269,7 @@ class GradientJob(Job):
 
     def join_outputs(self) -> Any:
         outputs, self._outputs = self._outputs, None
-        return None if outputs is None else outputs.join()
+        return None if outputs is None else outputs.join(self._order)
 
     def scale(self, objective: torch.Tensor) -> torch.Tensor:
         return self._updater.scaling.scale(objective)
@@ -266,15 +305,16 @@ class GradientJob(Job):
     def drop_attempt(self) -> None:
         self.result = Result()
         self._has_failed = True
-        self.slicing.has_whole_failed |= self.slices == 1
+        self.slicing.may_try_whole |= self.slices == 1
         self._outputs = self._attempt = None
+        self._own_counts = ()
         self.loss.restart()
         self._accumulation.release()
         if self.updates:
             self.inventory.clear_gradients()
 
     def commit(self, counts: tuple[int, ...]) -> None:
-        self.result.slices = counts if self.has_samples else ()
+        self.result.slices = (self._own_counts or counts) if self.has_samples else ()
         self.sharing.commit()
         self._updater.note_pending(None if self.updates else self.result)
         if self.updates:

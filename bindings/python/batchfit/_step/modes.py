@@ -5,10 +5,19 @@ from traceback import clear_frames
 
 import torch
 from torch.overrides import _pop_mode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils import _python_dispatch
 
 from .._remedies.saved_tensors import CAN_STACK_HOOKS, hooks_in_force
 from .._replace import count_replacements, undo_replacements
+
+
+def _clear_dispatch_flags() -> None:
+    """While one of them is set, torch.compile leaves all code as it is."""
+    names = vars(_python_dispatch)
+    names.update(
+        {name: False for name, flag in names.items() if name.startswith("_is_in_") and flag is True}
+    )
+    names.get("set_is_in_mode_without_ignore_compile_internals", bool)(False)
 
 
 class SavedModes:
@@ -28,9 +37,9 @@ class SavedModes:
         while torch._C._len_torch_function_stack() > self._function_modes:
             _pop_mode()
         while torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
-            mode = _get_current_dispatch_mode()
-            assert mode is not None
-            mode.__exit__(None, None, None)
+            _python_dispatch._pop_mode()
+        if not self._dispatch_modes:
+            _clear_dispatch_flags()
         while CAN_STACK_HOOKS and hooks_in_force() not in (self._hooks, None):
             torch._C._autograd._pop_saved_tensors_default_hooks()
         torch.set_grad_enabled(self._has_grad)

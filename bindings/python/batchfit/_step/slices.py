@@ -53,7 +53,7 @@ class ExactSlices(Stage):
         self._vigil = Vigil(finding, [(0, self.samples)] if self._is_in_one_pass else self.spans)
         self._merger = Merger([] if self._is_in_one_pass else finding.merged_cells(), self.shares)
         self._random_states: dict[int, list[Restore]] = {}
-        self._span = self.spans[0]
+        self.span = self.spans[0]
         self._gradients: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
     def rescale(self, factor: float) -> None:
@@ -67,8 +67,8 @@ class ExactSlices(Stage):
         contexts: list[AbstractContextManager[object]],
         counts: bool,
     ) -> Work[None]:
-        self._span = self.spans[index or 0]
-        first, count = (0, self.samples) if index is None else self._span
+        self.span = self.spans[index or 0]
+        first, count = (0, self.samples) if index is None else self.span
         self._random_states[first] = self.program.rollback.save_random()
         self.batch.refuse_edited(shared_only=True)
         if counts and index:
@@ -142,16 +142,16 @@ class ExactSlices(Stage):
         except Doubt as raised:
             doubt = raised
         except ActivationsNeeded:
-            doubt = Doubt("the function differentiates within itself", [self._span])
+            doubt = Doubt("the function differentiates within itself", [self.span])
         except Exception as error:
             if not is_of_cutting(error):
                 raise
             doubt = Doubt(
-                f"a slice has raised {error!r}", [self._span], error=without_variables(error)
+                f"a slice has raised {error!r}", [self.span], error=without_variables(error)
             )
         else:
             return
-        doubt.spans = doubt.spans or [self._span]
+        doubt.spans = doubt.spans or [self.span]
         if self._is_in_one_pass:
             doubt.spans = self.spans[:1]
         doubt.micro_batch = self._micro_batch

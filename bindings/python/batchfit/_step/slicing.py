@@ -7,16 +7,21 @@ from typing import Any
 from .. import _core
 from .._data.batch import USUAL, Batch, Layout
 from .._data.loss import Hints
-from .._errors import logger
+from .._data.padding import Trimmed
+from .._errors import BatchError, logger
 from .._exactness.check import Check
+from .._exactness.errors import is_of_cutting
 from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Work
 from .._exactness.windows import Room
 from .._inventory import Inventory
 from .._rollback.attributes import name_cell
 from .._rollback.rollback import Rollback
+from .trimming import Trimming, allows_trimming
 
 _MAX_FINDINGS = 64
+# In one call. The machine would end it a few later.
+_MAX_DOUBTS_FOR_SPEED = 5
 _training_of = attrgetter("training")
 
 _BATCH_NORM = "BatchNorm normalises over the slice"
@@ -47,9 +52,10 @@ def _place_of(function: Any) -> object:
 class Findings:
     """One for each tuner. Programs are told apart by name, function, hints and modules' modes."""
 
-    def __init__(self, machine: _core.Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: _core.Machine, synchronise: Callable[[], None]) -> None:
+        self.machine, self.synchronise = machine, synchronise
         self.checks = machine.settings()["checks"]
+        self.wants_speed = self.checks and machine.settings()["wants_speed"]
         self.by_program: dict[Hashable, Finding] = {}
         self._warnings: set[tuple[str, str]] = set()
 
@@ -69,7 +75,14 @@ class Slicing:
 
     Attributes:
         wants_check: An evaluation is checked only where there is a reason to.
+        lengths: Of the samples in each micro-batch, if the caller has given them.
+        reorders: Whether the caller can do without the samples' order.
     """
+
+    lengths: list[list[int]] | None = None
+    trims = reorders = True
+    trimming: Trimming | None = None
+    _doubts = 0
 
     def __init__(
         self, findings: Findings, inventory: Inventory, name: str, function: Any, hints: Hints
@@ -78,10 +91,10 @@ class Slicing:
         self._inventory = inventory
         self._program = name, function, hints
         self.machine = findings.machine
-        self.wants_check = findings.checks
+        self.wants_check, self.wants_speed = findings.checks, findings.wants_speed
         self.check: Check | None = None
         self._doubt: Doubt | None = None
-        self.has_whole_failed = False
+        self.may_try_whole = False
         self.finding = findings.by_program.get(self._key()) if findings.by_program else None
         if self.finding is not None:
             self.finding.steps += 1
@@ -126,6 +139,42 @@ class Slicing:
 
     def doubt(self, doubt: Doubt) -> None:
         self._doubt = doubt
+        self._doubts += 1
+
+    def _open_trimming(self, batches: Sequence[Batch]) -> Trimming:
+        self.trimming = self.trimming or Trimming(
+            self.machine,
+            batches,
+            self.lengths,
+            self.trims,
+            self.reorders,
+            self._findings.synchronise,
+        )
+        return self.trimming
+
+    def check_for_speed(
+        self, batches: Sequence[Batch], min_slice: int, describe: Callable[[], Program]
+    ) -> Work[None]:
+        """For batches that the machine would run whole. It leaves their layout as it is."""
+        trimming = self._open_trimming(batches)
+        if self._doubts > _MAX_DOUBTS_FOR_SPEED or not trimming.would_cut(self.finding):
+            trimming.recall(None)
+            return
+        self.may_try_whole = True
+        yield from self.run_check(list(batches), min_slice, describe)
+
+    def _check_trimmed(self, check: Check, batch: Trimmed, min_slice: int) -> Work[bool]:
+        """Tells whether trimming may go on. Groups that it finds may have been torn apart."""
+        finding = check.finding
+        multiple = finding.multiple
+        try:
+            yield from check.run(batch, self.room_for(batch, min_slice))
+        except Exception as error:
+            if not (is_of_cutting(error) or isinstance(error, BatchError)):
+                raise
+            check.program.rollback.settle()
+            return False
+        return check.obstacle is None and allows_trimming(finding) and finding.multiple == multiple
 
     def run_check(
         self, batches: list[Batch], min_slice: int, describe: Callable[[], Program]
@@ -133,17 +182,27 @@ class Slicing:
         """It may lay the batches out another way."""
         if self.finding is None:
             self.finding = self._findings.add(self._key())
-        finding = self.finding
-        finding.may_try_whole |= self.has_whole_failed
+        finding, trimming = self.finding, self._open_trimming(batches)
+        finding.may_try_whole |= self.may_try_whole
         self.check = check = self.check or Check(describe(), finding)
         if self._doubt is not None:
             check.note(self._doubt)
             self._doubt = None
-        largest = max(batches, key=lambda batch: batch.samples)
-        batch = largest if check.doubt is None else batches[check.doubt.micro_batch]
-        yield from check.run(batch, self.room_for(batch, min_slice))
+        if check.doubt is None:
+            trimming.recall(check)
+        largest = max(range(len(batches)), key=lambda index: batches[index].samples)
+        index = largest if check.doubt is None else check.doubt.micro_batch
+        batch, trimmed = batches[index], trimming.batches[index]
+        if trimmed is not None and not (yield from self._check_trimmed(check, trimmed, min_slice)):
+            finding.pause_trimming()
+            self.check, trimmed = (check := Check(check.program, finding)), None
+            trimming.recall(None)
+        if trimmed is None:
+            yield from check.run(batch, self.room_for(batch, min_slice))
         if finding.layout is not None and finding.layout != batch.layout:
             batches[:] = [each.laid_out(finding.layout) for each in batches]
+        if trimming.is_padded:
+            yield from trimming.try_out(check, min_slice)
         if finding.hints_miss is not None:
             self._findings.warn(_WRONG_HINT, finding.hints_miss)
         for cell in finding.drifting if finding.is_exact else ():
@@ -155,7 +214,12 @@ class Slicing:
         counts: Sequence[int] = self.machine.counts(batch.samples)
         least, multiple = self.machine.rules()
         multiple = max(multiple, self.finding.multiple if self.finding else 0)
-        return Room(batch.samples, min(counts), max(counts), max(least, min_slice), multiple)
+        least, smallest, largest = max(least, min_slice), min(counts), max(counts)
+        if self.trimming is not None and self.trimming.is_padded:
+            # Trimmed slices may be of any size, also where the plan is the whole batch.
+            smallest = 1
+            largest = largest if len(counts) > 1 else min(largest, 4 * max(least, multiple))
+        return Room(batch.samples, smallest, largest, least, multiple)
 
     def settle(self, is_exact: bool | None, rollback: Rollback, has_failed: bool) -> bool | None:
         """For the attempt that has run through. Gives its result's `exact`, and warns."""

@@ -27,6 +27,7 @@ class BatchFit(Callback):
         split: `split(batch, first, count)` cuts a batch that the usual rule cannot.
         samples: Counts a batch's samples, if the batch does not show them.
         size: Gives a number that grows with the memory that a batch's samples need.
+        lengths: Gives the length of each sample of a batch, without its padding.
         verify: Checks on the first batch that slicing does not change the gradient.
         options: Passed to the Tuner: `track`, `on_roll_back`, `on_give_up` and any option.
     """
@@ -39,10 +40,17 @@ class BatchFit(Callback):
         split: Split | None = None,
         samples: Callable[[Any], int] | None = None,
         size: Callable[[Any], int] | None = None,
+        lengths: Callable[[Any], Any] | None = None,
         verify: bool = False,
         **options: Any,
     ) -> None:
-        functions = {"weight": weight, "split": split, "samples": samples, "size": size}
+        functions = {
+            "weight": weight,
+            "split": split,
+            "samples": samples,
+            "size": size,
+            "lengths": lengths,
+        }
         for name, function in functions.items():
             if function is not None and not callable(function):
                 raise OptionError(f"{name} must be a function of a batch, not {function!r}")
@@ -51,7 +59,7 @@ class BatchFit(Callback):
                 f"reduction must be 'mean', or 'sum' without a weight=, not {reduction!r}"
             )
         _refusals.check_options(options)
-        self._settings = Settings(weight, reduction, split, samples, size, verify)
+        self._settings = Settings(weight, reduction, split, samples, size, lengths, verify)
         self._options = options
         self._state: dict[str, Any] | None = None
         self._progress = Progress()

@@ -21,7 +21,7 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
         part.report((logged or None) if current.loss is None else current.loss, {step: returned})
 
     with steps.call(keeps_slices=True):
-        cutting = steps.settings.cutting(batch)
+        cutting = steps.settings.cutting(batch) | steps.settings.trimming()
         if step != "predict_step":
             cutting.update(weight=steps.settings.weight, reduction=steps.settings.reduction)
         attempts = steps.tuner.attempts(batch, mode="map", output_device=None, name=step, **cutting)

@@ -34,6 +34,7 @@ class Settings:
     split: Split | None
     samples: Callable[[Any], int] | None
     size: Callable[[Any], int] | None
+    lengths: Callable[[Any], Any] | None
     verify: bool
 
     def cutting(self, batch: Any) -> dict[str, Any]:
@@ -42,6 +43,9 @@ class Settings:
             "samples": None if self.samples is None else self.samples(batch),
             "size": None if self.size is None else self.size(batch),
         }
+
+    def trimming(self) -> dict[str, Any]:
+        return {"lengths": self.lengths, "reorders": True}
 
 
 def loss_in(returned: Any) -> torch.Tensor | None:
@@ -127,6 +131,7 @@ class Steps:
             trial = Slice(first, count, count)
             with self.held(trial.entries):
                 yield trial
+            part.note([entry.value for entry in trial.entries])
             return
         if self._keeps_slices:
             self._mark_slice(first)
@@ -140,14 +145,13 @@ class Steps:
             self._merge(step, first + count)
 
     def _mark_slice(self, first: int) -> None:
-        is_retry = bool(self.slices) and self.slices[-1].first == first
-        if is_retry and first == 0:
+        if first == 0:
             self._forget()
-        elif is_retry:
+        elif self.slices[-1].first == first:
             self.slices.pop()
             self._before_slice.restore()
             self._metrics.twins = self._twins_before_slice.copy()
-        elif first > 0:
+        else:
             self._twins_before_slice = self._metrics.twins.copy()
             self._before_slice.save(self._metrics.twins.values())
 

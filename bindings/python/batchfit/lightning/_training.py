@@ -97,7 +97,9 @@ class Training:
             self._keep_gradients()
             self._clear_gradients()
         with self._steps.call():
-            attempts = self._steps.tuner.attempts(batch, mode=mode, **self._arguments_for(batch))
+            attempts = self._steps.tuner.attempts(
+                batch, mode=mode, **self._arguments_for(batch), **self._steps.settings.trimming()
+            )
             for part in attempts:
                 self._has_tried = False
                 with part:

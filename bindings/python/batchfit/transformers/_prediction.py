@@ -14,7 +14,9 @@ def predict_in_slices(
     tuner: Tuner, batch: MicroBatch, predict: Callable[[Any], Predicted], **arguments: Any
 ) -> Predicted:
     """A batch that fits is not joined, so its outputs may be anything."""
-    attempts = tuner.attempts(batch.marked, mode="map", output_device=None, **arguments)
+    attempts = tuner.attempts(
+        batch.marked, mode="map", output_device=None, reorders=True, **arguments
+    )
     for part in attempts:
         with part:
             whole = None

@@ -21,7 +21,9 @@ class Window:
         self._accelerator = accelerator
 
     def step(self, tuner: Tuner, **hints: Any) -> Result:
-        attempts = tuner.attempts(MicroBatches([each.marked for each in self._batches]), **hints)
+        attempts = tuner.attempts(
+            MicroBatches([each.marked for each in self._batches]), reorders=True, **hints
+        )
         for part in attempts:
             with part:
                 inputs = self._batches[part.micro_batch].unmark(part.batch)
