@@ -292,7 +292,7 @@ def run_every_optimizer(card):
         if kind is torch.optim.SparseAdam:
             model, batch = nn.Embedding(4096, 256, sparse=True), torch.arange(2048)
         else:
-            shapes = [(64, 16384), (16384, 64)] * 2
+            shapes = [(64, 16384), (16384, 64), (64, 6000), (6000, 32)]
             model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in shapes))
             batch = torch.randn(4, 64)
         take_step = step(model, kind(model.parameters(), lr=1e-4, **settings))
@@ -325,3 +325,42 @@ def test_on_a_card_that_just_holds_the_plain_loop_no_optimizer_pays_anything(set
 @pytest.mark.parametrize("make", [neighbour.resnet, neighbour.llama])
 def test_training_beside_a_restless_neighbour_gives_the_plain_weights(make):
     neighbour.check(make, 30)
+
+
+def update_beside_a_neighbour(card):
+    """Gives how the second step ends in each room. The blocks differ, so their order matters."""
+    endings = []
+    for own_mib in range(78, 106, 2):
+        card.leave(1024 * MIB)
+        model = nn.ParameterList(torch.ones(rows, 256) for rows in (1500, 12000))
+        tuner = tuner_for(model, torch.optim.Adam(model.parameters()), remedies="none")
+        step = partial(tuner.step, lambda x, net=model: x.sum() * sum(w.sum() for w in net))
+        step(torch.ones(1))
+        gc.collect()
+        torch.cuda.empty_cache()
+        card.leave(own_mib * MIB)
+        try:
+            endings.append(step(torch.ones(1)).updated)
+        except batchfit.GaveUp:
+            endings.append(False)
+        del model, tuner, step
+        gc.collect()
+    return endings
+
+
+def test_an_update_whose_blocks_were_reserved_never_tears():
+    assert set(run_on_card(update_beside_a_neighbour)) == {False, True}
+
+
+def take_turns(card):
+    experts = nn.ModuleList(nn.Linear(1024, 1024, bias=False) for _ in range(8))
+    tuner = tuner_for(experts, torch.optim.Adam(experts.parameters()))
+    for turn in range(24):
+        if turn == 8:
+            card.leave(card.budget.used_bytes + 2 * MIB)
+        tuner.step(lambda x, net=experts[turn % 8]: net(x).sum(), torch.ones(1, 1024))
+    return card.statistics.flushes
+
+
+def test_idle_parameters_are_not_reserved_for():
+    assert run_on_card(take_turns) == 0

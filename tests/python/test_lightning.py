@@ -32,6 +32,8 @@ from lightning_support import (
     overriding,
 )
 from support import CountingWaits, examples, out_of_memory, random_bits
+from test_trimming import WIDTH, Tagger, pool, pooled, tokens
+from test_trimming import make_batch as make_padded
 from torch import nn
 
 BY_VALUE = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}
@@ -418,3 +420,38 @@ def test_what_a_sliced_validation_step_only_logs_is_the_whole_batchs():
         return make_trainer(*callbacks).validate(LoggingWithoutLoss(), batches, verbose=False)
 
     assert_close(validate(BatchFit(max_slice=5)), validate())
+
+
+class Tagging(Plain):
+    def __init__(self, logs_padding):
+        super().__init__()
+        self.net, self.logs_padding, self.widths = Tagger(), logs_padding, []
+        # Out of the tuner's sight, since a list that grows would stop the sorting.
+        self.widths = self.widths.append, self.widths.copy
+
+    def training_step(self, batch, batch_idx):
+        self.widths[0](batch["ids"].size(1))
+        loss, figure = tokens(self.net, batch), self.net(batch) if self.logs_padding else None
+        self.log("loss", loss, batch_size=len(batch["ids"]))
+        self.log("figure", pooled(self.net, batch) if figure is None else figure.mean())
+        return loss
+
+    validation_step = training_step
+
+    def predict_step(self, batch):
+        return pool(self.net, batch)
+
+
+@pytest.mark.parametrize("logs_padding", [False, True])
+def test_a_padded_batch_is_trimmed_unless_what_it_logs_reads_the_padding(logs_padding):
+    def run(*callbacks):
+        module, batches = Tagging(logs_padding), loader([make_padded(step) for step in range(2)])
+        trainer = make_trainer(*callbacks, max_epochs=1)
+        trainer.fit(module, batches)
+        width = module.widths[1]()[-1]
+        scores = trainer.validate(module, batches, verbose=False)
+        return width, [module.state_dict(), scores, trainer.predict(module, batches)]
+
+    (width, found), (_, expected) = run(BatchFit(optimize="speed")), run()
+    torch.testing.assert_close(found, expected)
+    assert (width == WIDTH) == logs_padding

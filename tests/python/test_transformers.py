@@ -290,3 +290,32 @@ def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['accelerate'] = None; import batchfit.transformers"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "batchfit[transformers]" in run.stderr.splitlines()[-1]
+
+
+def short_texts():
+    """One in eight is long."""
+    rows = []
+    for index, row in enumerate(texts(32)):
+        mask = row["attention_mask"] * (torch.arange(LENGTH) < (4 if index % 8 else LENGTH))
+        labels = row["input_ids"].where(mask > 0, -100)
+        rows.append(
+            {"input_ids": row["input_ids"] * mask, "attention_mask": mask, "labels": labels}
+        )
+    return rows
+
+
+@pytest.mark.parametrize("options", [{"optimize": "speed"}, SLICED])
+@pytest.mark.parametrize("is_classifier", [False, True])
+def test_trimmed_slices_give_the_stock_run_and_predictions(tmp_path, options, is_classifier):
+    data, widths = short_texts(), []
+    if is_classifier:
+        data = [{**row, "labels": row["input_ids"][0] % 2} for row in data]
+    model = bert_classifier if is_classifier else llama
+    make = partial(build, tmp_path, model, data, eval_strategy="epoch", num_train_epochs=1)
+    ours, stock = make(batchfit=options), trained(make())
+    ours.model.register_forward_pre_hook(
+        lambda _, __, inputs: widths.append(inputs["input_ids"].size(1)), with_kwargs=True
+    )
+    assert_same(outcome(trained(ours)), outcome(stock))
+    assert widths[-1] < LENGTH / 2
+    assert_same(ours.predict(data)[:2], stock.predict(data)[:2])

@@ -247,6 +247,51 @@ def test_experts_that_were_first_updated_apart_are_reserved_for_together(memory)
     assert {int(state["step"]) for state in optimizer.state.values()} == {2}
 
 
+def orthogonalise(grad):
+    gram = grad @ grad.T
+    return grad + (gram + gram @ gram) @ grad
+
+
+class Compiled(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self._direction = torch.jit.trace(orthogonalise, torch.ones(2, 2))
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(self._direction(weight.grad), alpha=1e-9)
+
+
+def turn_on_decay(optimizer):
+    optimizer.param_groups[0]["weight_decay"] = 0.1
+
+
+@pytest.mark.filterwarnings("ignore:.*jit:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("kind", "is_sparse", "change"),
+    [
+        (Compiled, False, repr),
+        (torch.optim.SGD, False, turn_on_decay),
+        (torch.optim.SparseAdam, True, repr),
+    ],
+)
+def test_an_update_that_needs_more_than_was_seen_does_not_tear(memory, kind, is_sparse, change):
+    endings = set()
+    for halves in range(2, 24):
+        model = nn.Embedding(256, 256, sparse=is_sparse)
+        tuner = batchfit.Tuner(model, kind(model.parameters()), max_wait_seconds=0, remedies="none")
+        step = partial(tuner.step, lambda rows, net=model: net(rows).sum())
+        step(torch.arange(8)[None])
+        change(tuner.optimizer)
+        try:
+            with memory.room(model.weight.nbytes * (halves + 0.3) / 2):
+                endings.add(step(torch.arange(256 if is_sparse else 8)[None]).updated)
+        except batchfit.GaveUp:
+            endings.add(False)
+    assert endings == {False, True}
+
+
 def test_only_a_small_snapshot_is_pinned(monkeypatch):
     asked, allocate = [], snapshot.allocate_like
     monkeypatch.setattr(

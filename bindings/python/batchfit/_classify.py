@@ -90,6 +90,7 @@ _PATTERNS: list[tuple[Kind, re.Pattern[str]]] = [
         _any_of(
             "internal assert failed.{0,120}cachingallocator",
             "device not ready",
+            "ur result error out of resources",
             "cublas status (not initialized|internal error|execution failed)",
             "cudnn status (internal error|execution failed|not initialized|not supported(?!_))",
             r"mha graph.{1,2}execute",

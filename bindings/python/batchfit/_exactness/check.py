@@ -80,6 +80,8 @@ class Check:
         if doubt and doubt.error is not None and not self._cuts_anew(found, batch, room):
             raise doubt.error
         found.is_escalated = bool(self._rejected)
+        # The next trials take other samples, on which they might pass.
+        self._rejected += search.outdone
         vars(finding).update(vars(found), due_step=finding.due_step)
         if doubt is not None and doubt.accept is not None:
             doubt.accept()

@@ -242,7 +242,9 @@ class Examination:
             for paths in trial.paths:
                 finding.paths.update(paths)
                 finding.compiled_paths.update(path for path, is_in in paths.items() if is_in)
-                constant = paths.keys() - finding.compiled_paths
+                # A trial's sandbox calls operators of its own.
+                constant = {p for p in paths if not isinstance(p[1], torch._ops.OpOverload)}
+                constant -= finding.compiled_paths
                 before = finding.constant_paths
                 finding.constant_paths = constant if before is None else before & constant
             note_spreads(finding, trial.figures, trial.spans)

@@ -51,6 +51,9 @@ class Search:
     Args:
         rejected: The methods that real slices have spoken against.
         unsaved: Gains what forward changes and reads, and no rollback had saved.
+
+    Attributes:
+        outdone: The methods that have failed where a dearer one has passed.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Search:
         self.finding = finding
         self.doubt = doubt
         self._rejected = rejected
+        self.outdone: list[Any] = []
         self._unsaved = unsaved
         self._clear_gradients = clear_gradients
 
@@ -117,15 +121,19 @@ class Search:
         least_effort, draft.hints_miss = 0 if has_whole else draft.least_effort, None
         if has_whole:
             draft.least_effort = _BEYOND_ALL_METHODS
+        outdone: list[Any] = []
         for method in examination.list_methods():
             is_allowed = method not in self._rejected and method.effort >= least_effort
             if is_allowed and (yield from examination.test(method)):
                 examination.adopt(method)
+                self.outdone = outdone
                 draft.least_effort = min(draft.least_effort, method.effort)
                 return True
             if method is GIVEN:
                 misses = [miss.reason for miss in examination.misses]
                 draft.hints_miss = next(iter(misses), self.doubt.reason if self.doubt else None)
+            elif is_allowed:
+                outdone.append(method)
         return False
 
     def _draft(self, batch: Batch, multiple: int, is_same_layout: bool) -> Finding:

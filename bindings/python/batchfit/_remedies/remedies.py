@@ -139,7 +139,8 @@ class Remedies:
     @property
     def update_levels(self) -> tuple[int, ...]:
         """Of those that change how much memory the update takes."""
-        return tuple([self._levels.get(name, 0) for name in _OF_UPDATE])
+        levels = tuple([self._levels.get(name, 0) for name in _OF_UPDATE])
+        return levels if any(levels) else ()
 
     def step_optimizer(self, optimizer: Optimizer) -> None:
         """In place of `optimizer.step()`. It never raises RemedyFailed."""

@@ -8,7 +8,7 @@ import torch
 from .. import _core
 from .._devices.garbage import Collector
 from .._devices.memory import Devices, read_refusal
-from .._update.need import blocks_of, can_reserve
+from .._update.need import can_reserve, holding
 from .jobs import Job
 
 
@@ -32,7 +32,7 @@ def _count_holdings(job: Job) -> tuple[int, int, int, bool]:
         _count_bytes(parameters),
         _count_bytes(trained),
         sum(_count_bytes(state.values()) for state in states if isinstance(state, dict)),
-        can_reserve(blocks_of(still_to_come.items())),
+        can_reserve(holding(still_to_come.items())),
     )
 
 

@@ -1,136 +1,66 @@
 """How much memory an optimizer's update takes, beyond its state.
 
-An update that runs without a snapshot must not run out of memory. So the first one is watched for
-the temporaries that it holds at once. Before each later one, blocks of those sizes are allocated
-and freed, which leaves them in the allocator's cache, where no other process can take them. They
-are the blocks that the update would take anyway, so this flushes no cache that it would not.
-"""
+An update that runs without a snapshot must not run out of memory. So the first of each kind is
+watched. Before each later one, its blocks are taken and freed in the same order. That leaves them
+in the allocator's cache, where no other process can take them, and flushes no cache that the update
+itself would not."""
 
-import math
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import cycle, islice
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from operator import le
+from typing import NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from .._classify import classify
 from .._inventory import Inventory
 from .._remedies.streaming import has_many_tensor_step, unwrap
+from .temporaries import Temporaries, Temporary
 
-# Bytes, beside an empty tensor on their device: the quickest way to ask for them.
-Blocks = list[tuple[torch.Tensor, int]]
+# A block's number, an empty tensor on its device, and its bytes, or 0 to free it.
+Rehearsal = list[tuple[int, torch.Tensor, int]]
 
 # CUDA's allocator serves blocks up to this size from a pool of their own.
 _SMALL_BYTES = 1 << 20
 _SCALAR_SLACK_BYTES = 4096
 _RADAM_WARM_UP_STEPS = 5
+_MAX_NEEDS = 16
+_SETTINGS = ("weight_decay", "momentum", "nesterov", "maximize", "amsgrad", "foreach", "fused")
 
 
-def blocks_of(sizes: Iterable[tuple[torch.device, int]]) -> Blocks:
-    return [(torch.empty(0, dtype=torch.uint8, device=at), nbytes) for at, nbytes in sizes]
+def _empty_on(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device)
 
 
-def count_bytes(blocks: Blocks) -> int:
-    return sum(nbytes for _, nbytes in blocks)
+def holding(sizes: Iterable[tuple[torch.device, int]]) -> Rehearsal:
+    """All at once."""
+    return [(-1 - index, _empty_on(at), nbytes) for index, (at, nbytes) in enumerate(sizes)]
 
 
-def can_reserve(blocks: Blocks) -> bool:
+def can_reserve(rehearsal: Rehearsal) -> bool:
+    held: dict[int, torch.Tensor | None] = {}
     try:
-        held = [empty.new_empty(nbytes) for empty, nbytes in blocks]
+        for block, empty, nbytes in rehearsal:
+            held[block] = empty.new_empty(nbytes) if nbytes else None
     except RuntimeError as error:
         if classify(error) != "out_of_memory":
             raise
         return False
-    del held
     return True
 
 
-def _storages_in(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _storages_in(value)
-        elif type(value) in (torch.Tensor, torch.nn.Parameter):
-            dense = value._values() if value.is_sparse else value
-            if torch._C._has_storage(dense):
-                yield dense.untyped_storage()
+def _list_events(temporaries: Sequence[Temporary]) -> list[tuple[int, Temporary, bool]]:
+    events = [(each.taken, each, True) for each in temporaries]
+    return sorted(events + [(each.freed, each, False) for each in temporaries], key=lambda e: e[0])
 
 
-class _Allocation(NamedTuple):
-    """`first` and `last` number the calls of PyTorch between which it has lived."""
-
-    device: torch.device
-    nbytes: int
-    first: int
-    last: int
-
-
-def _find_peak(allocations: Sequence[_Allocation]) -> list[int]:
-    """The sizes of those that hold the most together."""
-    changes = [(each.first, each.nbytes) for each in allocations]
-    changes += [(each.last + 1, -each.nbytes) for each in allocations]
-    held, peak = 0, (0, 0)
-    for call, change in sorted(changes):
-        held += change
-        peak = max(peak, (held, call))
-    return [each.nbytes for each in allocations if each.first <= peak[1] <= each.last]
-
-
-class Temporaries(TorchFunctionMode):
-    """Notes the memory that calls of PyTorch return and that is let go of again."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._calls = 0
-        self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._freed: list[_Allocation] = []
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        returned = function(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            self._note(returned, [*args, *(kwargs or {}).values()])
-        return returned
-
-    def _note(self, returned: Any, given: list[Any]) -> None:
-        self._calls += 1
-        known = set(map(id, _storages_in(given)))
-        for storage in _storages_in([returned]):
-            if id(storage) not in known and id(storage) not in self._watched:
-                begun = _Allocation(storage.device, storage.nbytes(), self._calls, 0)
-                note_end = partial(self._note_end, id(storage), begun)
-                self._watched[id(storage)] = weakref.ref(storage, note_end)
-
-    def _note_end(self, key: int, begun: _Allocation, _reference: object) -> None:
-        self._watched.pop(key, None)
-        self._freed.append(begun._replace(last=self._calls))
-
-    def find_blocks(self, inventory: Inventory, updated: Collection[int]) -> Blocks:
-        """For the updates that follow this one. `updated` has the id of each parameter that has
-        had an earlier one."""
-        self._watched.clear()
-        sizes: list[tuple[torch.device, int]] = []
-        for device in dict.fromkeys(parameter.device for parameter in inventory.optimized):
-            freed = [each for each in self._freed if each.device == device]
-            found = _find_peak([each for each in freed if each.nbytes > _SMALL_BYTES])
-            found += _find_peak([each for each in freed if each.nbytes <= _SMALL_BYTES])
-            if found:
-                sizes += [(device, n) for n in _join_small(_expect(found, inventory, updated))]
-        return blocks_of(sizes)
-
-
-def _join_small(sizes: list[int]) -> list[int]:
-    """Each block costs time in every step."""
-    whole, rest = divmod(sum(size for size in sizes if size <= _SMALL_BYTES), _SMALL_BYTES)
-    large = [size for size in sizes if size > _SMALL_BYTES]
-    return [*large, *[_SMALL_BYTES] * whole, rest + _SCALAR_SLACK_BYTES]
+def _join_small(temporaries: Sequence[Temporary]) -> list[int]:
+    """Into a few blocks, since each costs time in every step."""
+    held = peak = 0
+    for _, each, is_taken in _list_events([t for t in temporaries if t.nbytes <= _SMALL_BYTES]):
+        held += each.nbytes if is_taken else -each.nbytes
+        peak = max(peak, held)
+    whole, rest = divmod(peak + _SCALAR_SLACK_BYTES, _SMALL_BYTES)
+    return [*[_SMALL_BYTES] * whole, rest] if temporaries else []
 
 
 def _is_warming_up(optimizer: torch.optim.Optimizer) -> bool:
@@ -141,10 +71,87 @@ def _is_warming_up(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def _expect(sizes: list[int], inventory: Inventory, updated: Collection[int]) -> list[int]:
-    """Later updates may need more. Experts that this one has passed over may all take part in the
-    next. And tensor by tensor, RAdam takes three more temporaries once it adapts its rate."""
-    stepped = sum(p.numel() for p in inventory.optimized if p.grad is not None)
-    idle = sum(p.numel() for p in inventory.optimized if p.grad is None and id(p) in updated)
-    more = islice(cycle(sorted(sizes, reverse=True)), math.ceil(len(sizes) * idle / (stepped or 1)))
-    return [*sizes, *more, *[max(sizes)] * 3 * any(map(_is_warming_up, inventory.optimizers))]
+def _guess_unseen(watched: Temporaries, inventory: Inventory, sizes: list[int]) -> list[int]:
+    """Tensor by tensor, RAdam takes three more temporaries once it adapts its rate."""
+    if watched.has_missed_some:
+        return [*sizes, *sizes, *[max(sizes)] * 2]
+    return [max(sizes)] * 3 * any(map(_is_warming_up, inventory.optimizers))
+
+
+def _plan(watched: Temporaries, inventory: Inventory, stepped: list[torch.Tensor]) -> Rehearsal:
+    held: list[tuple[torch.device, int]] = []
+    replayed: Rehearsal = []
+    for device in dict.fromkeys(parameter.device for parameter in stepped):
+        own, empty = [each for each in watched.found if each.device == device], _empty_on(device)
+        unseen = _guess_unseen(
+            watched, inventory, [p.nbytes for p in stepped if p.device == device]
+        )
+        held += [(device, nbytes) for nbytes in (*_join_small(own), *unseen)]
+        large = _list_events([each for each in own if each.nbytes > _SMALL_BYTES])
+        replayed += [(each.taken, empty, each.nbytes * is_taken) for _, each, is_taken in large]
+    return holding(held) + replayed
+
+
+def _list_stepped(inventory: Inventory) -> list[torch.Tensor]:
+    return [parameter for parameter in inventory.optimized if parameter.grad is not None]
+
+
+def _list_sizes(stepped: list[torch.Tensor]) -> list[int]:
+    return sorted((parameter.nbytes for parameter in stepped), reverse=True)
+
+
+def _list_sparse(stepped: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [p.grad for p in stepped if p.grad is not None and p.grad.is_sparse]
+
+
+class Need(NamedTuple):
+    rehearsal: Rehearsal
+    sizes: list[int]
+    """Of the parameters that took part, largest first."""
+    sparse_rows: int
+    """The different rows that its sparse gradients had."""
+
+    def covers(self, sizes: list[int]) -> bool:
+        return len(sizes) <= len(self.sizes) and all(map(le, sizes, self.sizes))
+
+    def scaled(self, inventory: Inventory) -> Rehearsal:
+        """Every entry of a sparse gradient may be for another row."""
+        if not self.sparse_rows:
+            return self.rehearsal
+        entries = sum(grad._nnz() for grad in _list_sparse(_list_stepped(inventory)))
+        factor = max(entries / self.sparse_rows, 1)
+        return [(block, empty, int(nbytes * factor)) for block, empty, nbytes in self.rehearsal]
+
+
+def measure(watched: Temporaries, inventory: Inventory) -> Need:
+    """Once the update is over. It takes no memory of a device."""
+    watched.stop()
+    stepped = _list_stepped(inventory)
+    rows = sum(
+        len({*zip(*grad._indices().tolist(), strict=True)}) for grad in _list_sparse(stepped)
+    )
+    return Need(_plan(watched, inventory, stepped), _list_sizes(stepped), rows)
+
+
+class Needs:
+    """Those of the updates so far, by the remedies and settings that they depend on."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, list[Need]] = {}
+
+    @staticmethod
+    def kind_of(inventory: Inventory, levels: tuple[int, ...]) -> Hashable:
+        groups = (group for optimizer in inventory.optimizers for group in optimizer.param_groups)
+        return levels, *[tuple(map(bool, map(group.get, _SETTINGS))) for group in groups]
+
+    def find(self, kind: Hashable, inventory: Inventory, updated: int) -> Need | None:
+        """`updated` counts the parameters that have ever had an update. Some may now be idle."""
+        known = self._known.get(kind)
+        if not known or (len(known) == 1 and len(known[0].sizes) >= updated):
+            return known[0] if known else None
+        sizes = _list_sizes(_list_stepped(inventory))
+        return next((need for need in known if need.covers(sizes)), None)
+
+    def add(self, kind: Hashable, need: Need) -> None:
+        others = [each for each in self._known.get(kind, []) if each.sizes != need.sizes]
+        self._known[kind] = sorted([*others, need], key=lambda each: sum(each.sizes))[-_MAX_NEEDS:]

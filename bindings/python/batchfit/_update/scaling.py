@@ -19,7 +19,8 @@ from .._replace import replacing
 def _takes_flag(optimizer: Optimizer) -> bool:
     """A wrapper or a subclass may do more in its step, which an overflow must hold back too."""
     is_stock = type(unwrap(optimizer)).__module__.startswith("torch.optim.")
-    return is_stock and all(group.get("fused") for group in optimizer.param_groups)
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return is_stock and is_fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 class Scaling:

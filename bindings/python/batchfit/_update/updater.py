@@ -1,6 +1,6 @@
 """The optimizer's update, whole or not at all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,8 +15,9 @@ from .._rollback.gradients import clip_gradients
 from .._rollback.optimizers import OptimizerParts
 from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
-from .need import Blocks, Temporaries, can_reserve, count_bytes
+from .need import Need, Needs, can_reserve, measure
 from .scaling import Scaling
+from .temporaries import Temporaries
 
 _NOTHING = nullcontext()
 
@@ -26,6 +27,14 @@ def _count_states(optimizers: Sequence[torch.optim.Optimizer]) -> int:
     for optimizer in optimizers:
         count += len(optimizer.state)
     return count
+
+
+def _list_tensors(inventory: Inventory) -> list[Any]:
+    states = [state for each in inventory.optimizers for state in each.state.values()]
+    return [
+        *[(parameter, parameter.grad) for parameter in inventory.optimized],
+        *[list(state.values()) for state in states if isinstance(state, dict)],
+    ]
 
 
 class Updater:
@@ -64,9 +73,10 @@ class Updater:
         """For other parameters or optimizers, whose update has not been seen yet."""
         self._updated: set[int] = set()
         self._state_count = 0
-        # By the levels of the remedies, on which they depend.
-        self._needs: dict[tuple[int, ...], Blocks] = {}
-        self._measured: Blocks | None = None
+        self._needs = Needs()
+        self._need: Need | None = None
+        self._measured: Need | None = None
+        self._kind: Hashable = None
 
     def begin_attempt(self, levels: Mapping[str, int], guard: int) -> None:
         """Takes the machine's choices. The guard `auto` saves an update that may fail."""
@@ -106,25 +116,27 @@ class Updater:
             return []
         return [id(p) for p in inventory.optimized if id(p) not in updated and p.grad is not None]
 
-    def wants_snapshot(self, inventory: Inventory) -> bool:
-        return self._wants_snapshot(inventory.optimizers, self._find_newcomers(inventory))
+    def _look_ahead(self, inventory: Inventory) -> None:
+        self._newcomers = self._find_newcomers(inventory)
+        self._kind = Needs.kind_of(inventory, self._remedies.update_levels if self._levels else ())
+        known = self._needs.find(self._kind, inventory, len(self._updated))
+        self._need = None if self._newcomers else known
 
-    def _wants_snapshot(
-        self, optimizers: Sequence[torch.optim.Optimizer], newcomers: list[int]
-    ) -> bool:
-        if self._guard == _core.GUARD_NONE or not optimizers:
+    def wants_snapshot(self, inventory: Inventory) -> bool:
+        self._look_ahead(inventory)
+        if self._guard == _core.GUARD_NONE or not inventory.optimizers:
             return False
-        if self._guard == _core.GUARD_SNAPSHOT or newcomers:
+        if self._guard == _core.GUARD_SNAPSHOT or self._need is None:
             return True
-        need = self._needs.get(self._remedies.update_levels)
-        return need is None or (bool(need) and not can_reserve(need))
+        return not can_reserve(self._need.scaled(inventory))
 
     def guard_update(self, inventory: Inventory, is_wanted: bool | None) -> None:
         """Takes a snapshot if one is wanted, which ranks settle together."""
         self.undoable, self._snapshot = True, None
-        self._newcomers = self._find_newcomers(inventory)
         if is_wanted is None:
-            is_wanted = self._wants_snapshot(inventory.optimizers, self._newcomers)
+            is_wanted = self.wants_snapshot(inventory)
+        else:
+            self._look_ahead(inventory)
         if is_wanted:
             self._take_snapshot(inventory)
 
@@ -159,7 +171,7 @@ class Updater:
 
     def apply(self, inventory: Inventory, result: Result, before_step: Callable[[], None]) -> None:
         optimizers, scaling = inventory.optimizers, self.scaling
-        is_new = bool(self._newcomers) or self._remedies.update_levels not in self._needs
+        is_new = self._need is None
         scaling.unscale(optimizers)
         if self.before_update is not None:
             self.before_update()
@@ -167,7 +179,7 @@ class Updater:
             result.grad_norm = clip_gradients(inventory.clipped_parameters(), self.max_grad_norm)
         updated = scaling.judge(optimizers, may_defer=not (is_new or self._levels))
         is_watched = is_new and updated is True
-        temporaries = Temporaries() if is_watched else None
+        temporaries = Temporaries(_list_tensors(inventory)) if is_watched else None
         before_step()
         self.undoable = self._snapshot is not None or not optimizers
         with _NOTHING if self.undoable else self.held_interruptions:
@@ -176,7 +188,7 @@ class Updater:
                 self._step(() if updated is False else optimizers)
             scaling.update()
         result.updated = updated
-        self._measured = temporaries.find_blocks(inventory, self._updated) if temporaries else None
+        self._measured = measure(temporaries, inventory) if temporaries else None
 
     def _step(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         try:
@@ -196,9 +208,7 @@ class Updater:
         self._updated.update(self._newcomers)
         self._state_count = _count_states(inventory.optimizers)
         if self._measured is not None:
-            levels = self._remedies.update_levels
-            need = max(self._needs.get(levels, []), self._measured, key=count_bytes)
-            self._needs = {**({} if self._newcomers else self._needs), levels: need}
+            self._needs.add(self._kind, self._measured)
 
     def roll_back(self) -> None:
         if self._snapshot is not None:
