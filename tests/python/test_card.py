@@ -330,14 +330,14 @@ def test_training_beside_a_restless_neighbour_gives_the_plain_weights(make):
 def update_beside_a_neighbour(card):
     """Gives how the second step ends in each room. The blocks differ, so their order matters."""
     endings = []
-    for own_mib in range(78, 106, 2):
+    for own_mib in (0, *range(70, 110, 4)):
         card.leave(1024 * MIB)
         model = nn.ParameterList(torch.ones(rows, 256) for rows in (1500, 12000))
         tuner = tuner_for(model, torch.optim.Adam(model.parameters()), remedies="none")
         step = partial(tuner.step, lambda x, net=model: x.sum() * sum(w.sum() for w in net))
         step(torch.ones(1))
-        gc.collect()
-        torch.cuda.empty_cache()
+        if own_mib:
+            torch.cuda.empty_cache()
         card.leave(own_mib * MIB)
         try:
             endings.append(step(torch.ones(1)).updated)
@@ -345,6 +345,7 @@ def update_beside_a_neighbour(card):
             endings.append(False)
         del model, tuner, step
         gc.collect()
+        torch.cuda.empty_cache()
     return endings
 
 
