@@ -103,7 +103,7 @@ class Tuner:
         settings, devices, remedies = machine.settings(), Devices([]), Remedies()
         levels = Levels(remedies)
         self._updater = updater = Updater(
-            settings["update_guard"], remedies, scaler, max_grad_norm, before_update
+            settings["update_guard"], devices, remedies, scaler, max_grad_norm, before_update
         )
         self._rollback = Rollback(
             devices, check_tracked(() if track is None else track), on_roll_back

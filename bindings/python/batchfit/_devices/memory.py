@@ -56,6 +56,11 @@ class Devices:
         before, self._flushes = self._flushes, self._count_flushes()
         return self._flushes > before
 
+    def read_caches(self) -> object:
+        """Equal as long as no allocator takes memory from its device, or gives any back."""
+        found = [gauge.read_statistics() for gauge in self._gauges]
+        return [(each.flushes, each.reserved_bytes) for each in found]
+
     def watch_peak(self) -> None:
         for gauge in self._gauges:
             gauge.watch_peak()

@@ -5,7 +5,7 @@ watched. Before each later one, its blocks are taken and freed in the same order
 in the allocator's cache, where no other process can take them, and flushes no cache that the update
 itself would not."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import le
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _SMALL_BYTES = 1 << 20
 _SCALAR_SLACK_BYTES = 4096
 _RADAM_WARM_UP_STEPS = 5
 _MAX_NEEDS = 16
+_MAX_REHEARSALS = 3
 _SETTINGS = ("weight_decay", "momentum", "nesterov", "maximize", "amsgrad", "foreach", "fused")
 
 
@@ -46,6 +47,20 @@ def can_reserve(rehearsal: Rehearsal) -> bool:
             raise
         return False
     return True
+
+
+def can_rely_on(rehearsal: Rehearsal, read_cache: Callable[[], object]) -> bool:
+    """A cache that has had to change will serve the same blocks in another way next time."""
+    if not rehearsal:
+        return True
+    after = read_cache()
+    for _ in range(_MAX_REHEARSALS):
+        if not can_reserve(rehearsal):
+            return False
+        before, after = after, read_cache()
+        if after == before:
+            return True
+    return False
 
 
 def _list_events(temporaries: Sequence[Temporary]) -> list[tuple[int, Temporary, bool]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _core
+from .._devices.memory import Devices
 from .._errors import Error, OneWarning
 from .._inventory import Inventory
 from .._remedies.remedies import Remedies
@@ -15,7 +16,7 @@ from .._rollback.gradients import clip_gradients
 from .._rollback.optimizers import OptimizerParts
 from .._rollback.snapshot import NoRoom, Snapshot
 from .interruptions import HeldInterruptions
-from .need import Need, Needs, can_reserve, measure
+from .need import Need, Needs, can_rely_on, measure
 from .scaling import Scaling
 from .temporaries import Temporaries
 
@@ -43,6 +44,7 @@ class Updater:
     def __init__(
         self,
         guard: int,
+        devices: Devices,
         remedies: Remedies,
         scaler: Any,
         max_grad_norm: float | None,
@@ -52,6 +54,7 @@ class Updater:
         self.max_grad_norm = max_grad_norm
         self.before_update = before_update
         self._guard = guard
+        self._devices = devices
         self._remedies = remedies
         self._levels: Mapping[str, int] = {}
         self.undoable = True
@@ -128,7 +131,7 @@ class Updater:
             return False
         if self._guard == _core.GUARD_SNAPSHOT or self._need is None:
             return True
-        return not can_reserve(self._need.scaled(inventory))
+        return not can_rely_on(self._need.scaled(inventory), self._devices.read_caches)
 
     def guard_update(self, inventory: Inventory, is_wanted: bool | None) -> None:
         """Takes a snapshot if one is wanted, which ranks settle together."""
