@@ -102,24 +102,16 @@ def uneven() -> list[bool]:
     def draw() -> torch.Tensor:
         return torch.empty(SAMPLES).log_normal_(3.9, 1).clamp(4, LONGEST).long()
 
-    slices = [1, 4, 8, 16, 32]
+    slices = [1, 4, 8, SAMPLES]
     (ours, plain, *hands), miss = race(draw, slices)
-    best = min(hands, key=sum)
-
-    def later(other: list[float]) -> str:
-        return f"{sum(ours[STEPS // 2 :]) / sum(other[STEPS // 2 :]):.3f} in the second half"
-
-    chosen = f"{slices[1 + hands.index(best)]} slices were the best"
+    note = (
+        f"weights {miss:.0e} apart; the first step, with its checks, took {ours[0] / plain[0]:.1f}"
+    )
+    rows = [("over the plain loop", plain, 0.4, note)]
+    for count, seconds in zip(slices[1:], hands, strict=True):
+        rows.append((f"over {count} slices by hand", seconds, 0.75, ""))
     return [
-        report(
-            "over the plain loop",
-            sum(ours) / sum(plain),
-            0.4,
-            f"{later(plain)}; weights {miss:.0e} apart",
-        ),
-        report(
-            "over accumulation by hand", sum(ours) / sum(best), 0.75, f"{later(best)}; {chosen}"
-        ),
+        report(name, sum(ours[1:]) / sum(other[1:]), most, text) for name, other, most, text in rows
     ]
 
 

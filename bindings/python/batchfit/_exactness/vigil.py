@@ -15,6 +15,7 @@ import torch
 
 from .._data.batch import Batch
 from .._data.nest import spell
+from .._data.padding import Trimmed
 from .figures import MEANS, Figures
 from .finding import Doubt, Finding
 from .places import Path, spell_path
@@ -124,11 +125,11 @@ class Vigil:
         self._spans = spans
         self._paths: set[Path] = set()
         self._watches: list[Watch] = []
-        self._is_telling = False
+        self._is_telling = self._is_trimmed = False
         self.figures: list[Figures] = []
 
     def open(self, batch: Batch) -> None:
-        known = self._finding.traits
+        known, self._is_trimmed = self._finding.traits, isinstance(batch, Trimmed)
         if new := find_traits(batch, 0, batch.samples) - known:
             spans = [span for span in self._spans if new & find_traits(batch, *span)]
             raise Doubt(
@@ -173,7 +174,9 @@ class Vigil:
             if tried < _AMPLE_SPREAD and _spread_of(values) > _SPREAD_GROWTH * tried + _NO_SPREAD:
                 raise self._doubt_spread(path, values)
         counts = [count for _, count in self._spans]
-        for path in (new := find_ragged(self._watches, counts) - finding.ragged_paths):
+        # In trimmed slices, no result is in proportion to the samples.
+        ragged = set() if self._is_trimmed else find_ragged(self._watches, counts)
+        for path in (new := ragged - finding.ragged_paths):
             sizes = [w.sizes.get(path, 0) / n for w, n in zip(self._watches, counts, strict=True)]
             doubt = self._doubt_spread(path, sizes)
             doubt.accept = lambda: finding.ragged_paths.update(new)
