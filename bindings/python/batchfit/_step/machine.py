@@ -23,6 +23,8 @@ def create_machine(
 ) -> _core.Machine:
     texts = []
     for name, value in options.items():
+        if name.lower() == "remedies" and isinstance(value, bool):
+            value = "all" if value else "none"
         if name.lower() == "remedies" and isinstance(value, (list, tuple, set, frozenset)):
             value = ",".join(map(str, value)) or "none"
         if value is not None:
