@@ -64,6 +64,8 @@ def test_the_manuals_examples_run():
         for code in examples(f"docs/{page}.md"):
             exec(code, names)
     assert names["logits"].shape == (8, 3)
+    for code in examples("docs/speed.md"):
+        exec(code, {"torch": torch, "batchfit": batchfit})
 
 
 def test_each_loop_that_drives_a_step_makes_the_plain_update():

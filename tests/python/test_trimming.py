@@ -138,6 +138,26 @@ def with_ragged_outputs(model, batch):
     return tokens(model, batch), batchfit.PerSample(model(batch)[batch["attention_mask"]])
 
 
+def strided(model, batch):
+    """It reads up to three positions past a sample's end."""
+    rows = model.embed(batch["ids"]).unfold(1, min(4, batch["ids"].size(1)), 4).sum((2, 3))
+    return (rows * batch["attention_mask"][:, ::4][:, : rows.size(1)]).sum(1).square().mean()
+
+
+def with_token_mean(model, batch):
+    return pooled(model, batch), tokens(model, batch).detach()
+
+
+def with_own_width(model, batch):
+    return tokens(model, batch), model(batch)[:, : int(batch["attention_mask"].sum(1).max())]
+
+
+def only_whole(model, batch):
+    if len(batch["ids"]) != 12:
+        raise ValueError("another batch size")
+    return tokens(model, batch)
+
+
 def contrastive(model, batch):
     rows = pool(model, batch)
     return F.cross_entropy(rows @ rows.roll(1, 1).T, torch.arange(len(rows)))
@@ -153,6 +173,10 @@ def contrastive(model, batch):
         fixed_width,
         with_logits,
         with_ragged_outputs,
+        strided,
+        with_token_mean,
+        with_own_width,
+        only_whole,
         contrastive,
     ],
 )
@@ -179,6 +203,43 @@ def test_a_program_that_starts_to_read_its_padding_is_noticed(later):
 
     shares = train(loss, [{**make_batch(step), "is_late": step == 2} for step in range(3)])
     assert shares[1] < shares[2] == 1
+
+
+def test_a_bias_of_zero_does_not_hide_the_padding():
+    model = nn.Sequential(nn.Embedding(9, 6, padding_idx=0), nn.Linear(6, 6), nn.ReLU()).double()
+    nn.init.zeros_(model[1].bias)
+    batches = [make_batch(step) for step in range(3)]
+    assert (
+        train(lambda net, b: net(b["ids"]).sum(1).square().mean() / 99, batches, model) == [1] * 3
+    )
+
+
+def test_a_shorter_sample_or_a_wider_batch_is_tried_before_it_is_trimmed():
+    def scaled(model, batch):
+        return pool(model, batch) * (2 if batch["ids"].size(1) > 32 else 1)
+
+    def third(model, batch):
+        return pool(model, batch) + model.embed(batch["ids"][:, 2]).sum(1, keepdim=True)
+
+    narrow = {name: part[:, :30] for name, part in make_batch().items()}
+    short = make_batch(lengths=[1, *LENGTHS[1:]])
+    for function, later in ((scaled, make_batch()), (third, short)):
+        model = Tagger()
+        tuner, watched = tuner_for(model, optimize="speed"), Watched(function, model)
+        tuner.map(watched, narrow if function is scaled else make_batch())
+        assert watched.areas[-1] < 12 * 30
+        torch.testing.assert_close(tuner.map(watched, later), function(model, later))
+
+
+def test_a_tracked_list_gets_the_samples_in_order():
+    seen = []
+
+    def loss(model, batch):
+        seen.extend(batch["attention_mask"].sum(1).tolist())
+        return tokens(model, batch)
+
+    train(loss, [make_batch()], optimize="speed", track=[seen])
+    assert seen[:12] == LENGTHS
 
 
 def test_pairs_stay_together():

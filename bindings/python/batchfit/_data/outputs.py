@@ -85,6 +85,15 @@ class Outputs:
     def first(self) -> Any:
         return self._parts[0]
 
+    @property
+    def have_one_shape(self) -> bool:
+        """Beyond the first dimension, or else a value to fill them with."""
+        shapes = {
+            tuple([leaf.shape[1:] for _, leaf in leaves_of(part, False) if _has_rows(leaf)])
+            for part in self._parts
+        }
+        return len(shapes) < 2 or self._pad_value is not None
+
     def drop_from(self, index: int) -> None:
         del self._parts[index:], self.counts[index:]
 

@@ -48,13 +48,18 @@ class Padding:
         self._starts, self._ends = starts, ends
 
     def columns(self, rows: Sequence[int], is_aligned: bool = True) -> tuple[int, int]:
-        """The first position that these samples need, and how many."""
+        """The first position that these samples need, and how many. Unless they are aligned, they
+        end with the last sample, so that a trial shows whatever reads past that."""
         start = max(min([self._starts[row] for row in rows]) - _MARGIN, 0)
-        end = max([self._ends[row] for row in rows]) + _MARGIN
-        count = max(min(end, self.width) - start, 1)
+        end = max([self._ends[row] for row in rows]) + _MARGIN * is_aligned
+        count = min(end, self.width) - start
         if is_aligned and self.width >= _ALIGNED_FROM:
             count = min(-(-count // _ALIGNMENT) * _ALIGNMENT, self.width)
         return min(start, self.width - count), count
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return list(map(operator.sub, self._ends, self._starts))
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -62,7 +67,7 @@ class Padding:
 
     def sort(self, multiple: int) -> list[int]:
         """Longest first. Groups of so many samples stay as they are, and a remainder comes last."""
-        samples, sizes = self.batch.samples, self.sizes
+        samples, sizes = self.batch.samples, self.lengths
         rest = samples - samples % multiple
         firsts = sorted(range(0, rest, multiple), key=lambda at: -max(sizes[at : at + multiple]))
         return [at + i for at in firsts for i in range(multiple)] + list(range(rest, samples))
@@ -78,9 +83,9 @@ class Padding:
         starts, ends = (
             torch.tensor(at, device="cpu")[:, None] for at in (self._starts, self._ends)
         )
-        is_padding = (positions < starts) | (positions >= ends)
+        is_padding = (positions < starts - _MARGIN) | (positions >= ends)
         shortest = int(is_padding.sum(1).argmax())
-        edge, found = (0 if self._starts[shortest] else -1), []
+        edge, found = (0 if self._starts[shortest] > _MARGIN else -1), []
         for path, tensor in _tensors_of(self.batch):
             if dims := self.dims_of(tensor):
                 values = tensor.detach().movedim(dims[0], 1)
@@ -108,6 +113,8 @@ def _by_lengths(batch: Batch, lengths: list[int]) -> list[Padding]:
     """At the end, or at the start."""
     tensors = sorted((tensor for _, tensor in _tensors_of(batch)), key=lambda t: -t.numel())
     width = next((size for t in tensors for size in t.shape[1:] if size >= max(lengths)), 0)
+    # Attention that masks every position out may take them all instead.
+    lengths = [length or width for length in lengths]
     if min(lengths) + _MARGIN >= width:
         return []
     samples = batch.samples

@@ -121,6 +121,12 @@ class Check:
             if not (finding.is_exact and finding.rules.get(id_of(c)) == FLOWS)
         ]
 
+    def give_up(self) -> None:
+        """On trimming, for a while, after trials that may have ended in an error."""
+        self.finding.pause_trimming()
+        with self.trying():
+            self.program.rollback.settle()
+
     @contextmanager
     def trying(self) -> Iterator[Callable[[], None]]:
         """Goes around trials, and gives them a way to clear the gradients."""

@@ -97,6 +97,8 @@ class Finding:
     blank_paddings: dict[Hashable, Form] = field(default_factory=dict)
     """Those that do not, each with the outputs that its trial has seen."""
     refused_paddings: set[Hashable] = field(default_factory=set)
+    tried_extents: dict[Hashable, tuple[int, int]] = field(default_factory=dict)
+    """The shortest sample and the widest batch that each kind's trials have had."""
     trims_from_step: int = 0
     may_overfill: bool = True
     """Whether memory has gone with the positions, so that short samples can share a slice."""

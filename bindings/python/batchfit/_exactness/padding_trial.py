@@ -2,10 +2,12 @@
 
 A few samples run as one slice twice: as they are, and with their padding cut off. The loss, each
 total and its count, the gradient, the state and the outputs must all come out the same. Together
-with exact slices, that makes trimmed slices exact."""
+with exact slices, that makes trimmed slices exact. A number for the whole batch that is not the
+loss must also be a mean over samples, since that is how slices' numbers are joined."""
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from .._data.nest import Path, is_array
 from .._data.outputs import Form, form_of, leaves_of
 from .._data.padding import Padding, Trimmed
 from .._markers import PerSample
+from .._replace import undoing
 from .bench import Bench, Run
 from .distance import distance, norm, sketch, tolerance_for
 from .errors import is_fault
@@ -24,6 +27,8 @@ from .finding import Finding, Program
 from .passes import Work
 from .state import Value
 from .totals import Kind
+
+_SMALL_WEIGHT = 0.02
 
 
 class _Left(NamedTuple):
@@ -35,6 +40,7 @@ class _Left(NamedTuple):
     ends: list[Value]
     outputs: dict[Path, Any]
     narrowest_bytes: int
+    means: dict[Path, float]
 
 
 def _run(bench: Bench, batch: Trimmed) -> Work[_Left]:
@@ -45,7 +51,13 @@ def _run(bench: Bench, batch: Trimmed) -> Work[_Left]:
         outcome = yield from run.run(0, WHOLLY)
         ends = list(map(Value, cells, starts))
     outputs = dict(leaves_of((run.outputs.first, bench.notes), opens_all=True))
-    return _Left(run, outcome.figures, starts, ends, outputs, outcome.watch.narrowest_bytes)
+    means = {
+        path: float(leaf)
+        for path, leaf in leaves_of((run.outputs.first, tuple(bench.notes)), opens_all=False)
+        if isinstance(leaf, float)
+        or (torch.is_tensor(leaf) and not leaf.ndim and leaf.is_floating_point())
+    }
+    return _Left(run, outcome.figures, starts, ends, outputs, outcome.watch.narrowest_bytes, means)
 
 
 def _is_same_output(left: Any, right: Any, tolerance: float) -> bool:
@@ -84,50 +96,98 @@ def _agree(plain: _Left, trimmed: _Left, tolerance: float) -> Iterator[bool]:
         yield _is_same_output(output, trimmed.outputs[path], tolerance)
 
 
-def _choose_rows(padding: Padding, least: int, multiple: int) -> Iterator[list[int]]:
-    """The shortest samples, some of the middle, and any whose padding is not blank."""
-    order = padding.sort(multiple)
+def _choose_rows(
+    padding: Padding, least: int, multiple: int, is_brief: bool
+) -> Iterator[list[int]]:
+    """The shortest samples, and any whose padding is not blank. Unless it is brief, also some of
+    the middle whose lengths suit no stride."""
+    order, lengths = padding.sort(multiple), padding.lengths
     last = (len(order) - least) // multiple * multiple
-    places = [last, len(order) // 2, *map(order.index, padding.odd_rows)]
+    rows = [min(order, key=lengths.__getitem__), *padding.odd_rows]
+    middle = sorted(order, key=lambda row: abs(lengths[row] - lengths[order[len(order) // 2]]))
+    for rest in () if is_brief else (1, 3, 2):
+        rows += [row for row in middle if lengths[row] % 4 == rest][:1]
+    places = [*map(order.index, rows), len(order) // 2]
     for first in dict.fromkeys(min(place // multiple * multiple, last) for place in places):
         rows = order[first : first + least]
         if padding.columns(rows, is_aligned=False)[1] < padding.width:
             yield rows
 
 
+@contextmanager
+def _without_zeros(program: Program) -> Iterator[None]:
+    """A bias or a gate that starts at 0 would hide what the padding does after the first update."""
+    trained = [p.data for p in program.leaves if isinstance(p, torch.nn.Parameter)]
+    zeros = [weight for weight in trained if weight.is_floating_point() and not weight.any()]
+    with undoing(lambda: [weight.zero_() for weight in zeros]):
+        for weight in zeros:
+            weight.fill_(_SMALL_WEIGHT)
+        yield
+
+
 class PaddingCounts(Exception):
     """Trimming changes the result, or the program cannot run without its padding."""
 
 
-def try_trimming(
-    program: Program,
-    finding: Finding,
-    padding: Padding,
-    rules: tuple[int, int],
-    clear_gradients: Callable[[], None],
-) -> Work[Form | None]:
-    """Gives the form of the outputs, or None if these samples tell nothing.
+class PaddingTrial:
+    def __init__(
+        self,
+        program: Program,
+        finding: Finding,
+        padding: Padding,
+        clear_gradients: Callable[[], None],
+    ) -> None:
+        self._program, self._finding, self._padding = program, finding, padding
+        self._clear_gradients = clear_gradients
+        self._tolerance = finding.tolerance
 
-    `rules` are the fewest samples in a slice, and their multiple."""
-    form, has_accelerator = None, bool(program.inventory.accelerators())
-    for rows in _choose_rows(padding, *rules):
-        bench = Bench(program, finding, padding.batch, [(0, len(rows))], True, clear_gradients)
-        plain = yield from _run(bench, Trimmed(padding, rows, is_aligned=None))
-        if not math.isfinite(plain.run.total_loss()):
-            continue
+    def _make_bench(self, rows: list[int], has_gradient: bool) -> Bench:
+        spans, batch = [(0, len(rows))], self._padding.batch
+        return Bench(
+            self._program, self._finding, batch, spans, has_gradient, self._clear_gradients
+        )
+
+    def _run_trimmed(self, bench: Bench, rows: list[int]) -> Work[_Left]:
         try:
-            trimmed = yield from _run(bench, Trimmed(padding, rows, is_aligned=False))
+            return (yield from _run(bench, Trimmed(self._padding, rows, is_aligned=False)))
         except Exception as error:
             if is_fault(error) or classify(error) == "device_lost":
                 raise
-            program.rollback.settle()
+            self._program.rollback.settle()
             raise PaddingCounts from None
-        tolerance = max(finding.tolerance, tolerance_for(plain.narrowest_bytes, has_accelerator))
-        found = form_of(plain.run.outputs.first)
+
+    def _compare(self, rows: list[int]) -> Work[_Left | None]:
+        """None if these samples tell nothing."""
+        bench = self._make_bench(rows, has_gradient=True)
+        plain = yield from _run(bench, Trimmed(self._padding, rows, is_aligned=None))
+        if not math.isfinite(plain.run.total_loss()):
+            return None
+        trimmed = yield from self._run_trimmed(bench, rows)
+        has_accelerator = bool(self._program.inventory.accelerators())
+        self._tolerance = max(
+            self._tolerance, tolerance_for(plain.narrowest_bytes, has_accelerator)
+        )
         # Nothing tells which of such an output's rows are whose, so they could not be put in order.
-        is_ragged = any(kind is PerSample for _, kind in found)
-        if is_ragged or not all(_agree(plain, trimmed, tolerance)):
+        is_ragged = any(kind is PerSample for _, kind in form_of(plain.run.outputs.first))
+        if is_ragged or not all(_agree(plain, trimmed, self._tolerance)):
             raise PaddingCounts
-        if not bench.has_gradient or norm(plain.run.gradient) > 0:
-            form = found
-    return form
+        return plain if not bench.has_gradient or norm(plain.run.gradient) > 0 else None
+
+    def _compare_means(self, parts: list[tuple[list[int], _Left]]) -> Work[None]:
+        rows = [row for some, _ in parts for row in some]
+        whole = yield from self._run_trimmed(self._make_bench(rows, has_gradient=False), rows)
+        for path, value in whole.means.items():
+            total = sum(len(some) * left.means.get(path, math.inf) for some, left in parts)
+            if not math.isfinite(total) or differ(total / len(rows), value, self._tolerance):
+                raise PaddingCounts
+
+    def run(self, least: int, multiple: int, is_brief: bool) -> Work[Form | None]:
+        """Gives the form of the outputs, or None if no samples have told anything."""
+        parts: list[tuple[list[int], _Left]] = []
+        with _without_zeros(self._program):
+            for rows in _choose_rows(self._padding, least, multiple, is_brief):
+                if (plain := (yield from self._compare(rows))) is not None:
+                    parts.append((rows, plain))
+            if parts and parts[0][1].means:
+                yield from self._compare_means(parts)
+        return form_of(parts[0][1].run.outputs.first) if parts else None

@@ -12,7 +12,7 @@ from .._errors import logger
 from .._inventory import Inventory
 from .attributes import Cell
 from .gradients import SavedGradients
-from .randomness import Restore
+from .randomness import Restore, is_generator
 from .state import StepState, leaves_in
 
 
@@ -32,6 +32,7 @@ class Rollback:
         self.state = StepState(tracked, self._adopted)
         self._spare = StepState(tracked, self._adopted)
         self.tracked_leaves = leaves_in(tracked)
+        self.tracks_containers = not all(torch.is_tensor(t) or is_generator(t) for t in tracked)
         self.gradients = SavedGradients()
         self.on_roll_back = on_roll_back
         self.lost: list[Cell] = []

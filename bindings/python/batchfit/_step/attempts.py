@@ -71,7 +71,7 @@ class Part:
 
     def note(self, value: Any) -> None:
         """Names something else that the block has computed, such as a figure to log. A batch is
-        trimmed only if that stays the same too."""
+        trimmed only if that stays the same too, and a number is a mean over samples or `Whole`."""
         if self._has_begun and not self._has_ended and self._pass.notes is not None:
             self._pass.notes.append(value)
 

@@ -120,7 +120,8 @@ class MapJob(Job):
 
     def work(self) -> Work[None]:
         slicing = self.slicing
-        if self.slices == 1 and slicing.wants_speed:
+        self._has_own_slices = self.slices == 1 and slicing.wants_speed
+        if self._has_own_slices:
             return self._run_for_speed()
         if self.first == 0:
             trimming = slicing.trimming if self.slices > 1 and self.is_exact else None
@@ -171,9 +172,11 @@ class MapJob(Job):
                 raise
             self._has_reason = True
             raise Doubt("a slice has failed", [span], error=without_variables(error)) from None
-        if self._trimmed is not None and self.first == 0:
+        # Slices that the machine has kept cannot be run again.
+        is_last_of_own = self._has_own_slices and self.index == self.slices - 1
+        if self._trimmed is not None and (self.first == 0 or is_last_of_own):
             assert self.slicing.trimming is not None and finding is not None
-            self.slicing.trimming.watch_outputs(0, finding, self._outputs.first)
+            self.slicing.trimming.watch_outputs(0, finding, self._outputs)
         if self.index == self.slices - 1:
             yield from self._finish(finding if has_totals else None)
 

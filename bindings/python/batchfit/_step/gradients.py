@@ -208,7 +208,7 @@ class GradientJob(Job):
             finding.may_overfill &= not (is_fault(error) and slices.span[1] > planned_slice)
             raise
         if self._outputs is not None:
-            trimming.watch_outputs(micro_batch, finding, self._outputs.first)
+            trimming.watch_outputs(micro_batch, finding, self._outputs)
 
     def _run_as_given(
         self, micro_batch: int, counts: Sequence[int], loss: BatchLoss, samples_in_all: float

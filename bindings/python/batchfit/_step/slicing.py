@@ -5,12 +5,13 @@ from operator import attrgetter
 from typing import Any
 
 from .. import _core
+from .._classify import classify
 from .._data.batch import USUAL, Batch, Layout
 from .._data.loss import Hints
 from .._data.padding import Trimmed
 from .._errors import BatchError, logger
 from .._exactness.check import Check
-from .._exactness.errors import is_of_cutting
+from .._exactness.errors import is_fault, is_of_cutting
 from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Work
 from .._exactness.windows import Room
@@ -161,7 +162,15 @@ class Slicing:
             trimming.recall(None)
             return
         self.may_try_whole = True
-        yield from self.run_check(list(batches), min_slice, describe)
+        try:
+            yield from self.run_check(list(batches), min_slice, describe)
+        except Exception as error:
+            if is_fault(error) or classify(error) == "device_lost":
+                raise
+            # Nothing needs these slices. If the whole batch meets the error too, it is raised then.
+            assert self.check is not None
+            self.check.give_up()
+            trimming.recall(None)
 
     def _check_trimmed(self, check: Check, batch: Trimmed, min_slice: int) -> Work[bool]:
         """Tells whether trimming may go on. Groups that it finds may have been torn apart."""
@@ -172,7 +181,6 @@ class Slicing:
         except Exception as error:
             if not (is_of_cutting(error) or isinstance(error, BatchError)):
                 raise
-            check.program.rollback.settle()
             return False
         return check.obstacle is None and allows_trimming(finding) and finding.multiple == multiple
 
@@ -194,7 +202,7 @@ class Slicing:
         index = largest if check.doubt is None else check.doubt.micro_batch
         batch, trimmed = batches[index], trimming.batches[index]
         if trimmed is not None and not (yield from self._check_trimmed(check, trimmed, min_slice)):
-            finding.pause_trimming()
+            check.give_up()
             self.check, trimmed = (check := Check(check.program, finding)), None
             trimming.recall(None)
         if trimmed is None:

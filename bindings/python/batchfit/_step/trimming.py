@@ -1,22 +1,22 @@
 """One call's padded batches: whether their slices are trimmed, and how they are cut then.
 
 Trimming comes on top of exact slices. Once the check has found those, a trial tells whether padding
-counts, for each kind of padding that the program meets, and again whenever the check repeats. From
-then on both the check and the real slices get the batch sorted and trimmed, so that they see the
-same. If the check fails on that, trimming pauses, and the check starts afresh."""
+counts, for each kind of padding that the program meets. It repeats with the check, and for each
+sample that is shorter or batch that is wider than any before. From then on both the check and the
+real slices get the batch sorted and trimmed, so that they see the same. If the check fails on that,
+trimming pauses, and the check starts afresh."""
 
 from array import array
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
 
 from .. import _core
 from .._data.batch import USUAL, Batch
-from .._data.outputs import form_of
+from .._data.outputs import Outputs, form_of
 from .._data.padding import Padding, Trimmed, find_paddings
 from .._exactness.check import Check
 from .._exactness.finding import Doubt, Finding, Program
-from .._exactness.padding_trial import PaddingCounts, try_trimming
+from .._exactness.padding_trial import PaddingCounts, PaddingTrial
 from .._exactness.passes import Work
 from .._exactness.state import FLOWS, id_of
 from .._rollback.attributes import read
@@ -32,11 +32,26 @@ def allows_trimming(finding: Finding) -> bool:
 def _minds_order(finding: Finding, program: Program) -> bool:
     """A list that grows does, and so may anything but a metric that each slice changes in turn."""
     metrics = program.rollback.state.attributes.metric_tables
-    return any(
+    return program.rollback.tracks_containers or any(
         isinstance(read(cell), list)
         or (finding.rules.get(id_of(cell)) == FLOWS and id(cell[0]) not in metrics)
         for cell in finding.cells.values()
     )
+
+
+def _widen(finding: Finding, padding: Padding) -> tuple[int, int]:
+    shortest, widest = finding.tried_extents.get(padding.kind, (padding.width, 0))
+    return min(shortest, *padding.lengths), max(widest, padding.width)
+
+
+def _is_blank(finding: Finding, padding: Padding) -> bool:
+    is_known = padding.kind in finding.blank_paddings
+    return is_known and _widen(finding, padding) == finding.tried_extents[padding.kind]
+
+
+def _refuse(finding: Finding, padding: Padding) -> None:
+    finding.refused_paddings.add(padding.kind)
+    finding.blank_paddings.pop(padding.kind, None)
 
 
 class Trimming:
@@ -79,8 +94,10 @@ class Trimming:
 
     def would_cut(self, finding: Finding | None) -> bool:
         """Whether a batch that fits is worth a check."""
-        if finding and not allows_trimming(finding) and (finding.is_exact or not finding.is_due):
-            return False
+        if finding is not None and not allows_trimming(finding):
+            is_paused = finding.steps < finding.trims_from_step
+            if is_paused or finding.is_exact or not finding.is_due:
+                return False
         return any(
             self._pack(padding, padding.sort(self._multiple(finding)), finding)
             for index in range(len(self.batches))
@@ -95,7 +112,7 @@ class Trimming:
         finding = check.finding
         sorts = self._reorders and not _minds_order(finding, check.program)
         for index, paddings in enumerate(self._paddings):
-            for padding in (each for each in paddings if each.kind in finding.blank_paddings):
+            for padding in (each for each in paddings if _is_blank(finding, each)):
                 order = padding.sort(self._multiple(finding) if sorts else padding.batch.samples)
                 self.batches[index] = Trimmed(padding, order)
 
@@ -104,10 +121,7 @@ class Trimming:
         least = -(-max(min_slice, self._machine.rules()[0]) // multiple) * multiple
         for index in range(len(self.batches)) if allows_trimming(finding) else ():
             for padding in self._candidates(index, finding):
-                if (
-                    padding.kind not in finding.blank_paddings
-                    and 2 * least <= padding.batch.samples
-                ):
+                if not _is_blank(finding, padding) and 2 * least <= padding.batch.samples:
                     yield from self._try(check, padding, (least, multiple))
                 if padding.kind not in finding.refused_paddings:
                     break
@@ -115,28 +129,34 @@ class Trimming:
 
     def _try(self, check: Check, padding: Padding, rules: tuple[int, int]) -> Work[None]:
         finding = check.finding
-        if len(finding.blank_paddings) + len(finding.refused_paddings) >= _MAX_KINDS:
+        kinds = finding.tried_extents.keys() | finding.refused_paddings
+        if padding.kind not in kinds and len(kinds) >= _MAX_KINDS:
             return
+        is_brief = padding.kind in finding.blank_paddings
         with check.trying() as clear_gradients:
+            trial = PaddingTrial(check.program, finding, padding, clear_gradients)
             try:
-                form = yield from try_trimming(
-                    check.program, finding, padding, rules, clear_gradients
-                )
+                form = yield from trial.run(*rules, is_brief)
             except PaddingCounts:
-                finding.refused_paddings.add(padding.kind)
+                _refuse(finding, padding)
             else:
-                finding.blank_paddings.update({} if form is None else {padding.kind: form})
+                if form is not None:
+                    finding.tried_extents[padding.kind] = _widen(finding, padding)
+                    finding.blank_paddings[padding.kind] = form
 
     def pack(self, index: int, finding: Finding | None) -> list[int]:
         """The samples in each slice. Empty if the batch is not trimmed, or is to run whole."""
         batch = self.batches[index]
         return [] if batch is None else self._pack(batch.padding, batch.order, finding)
 
-    def watch_outputs(self, index: int, finding: Finding, outputs: Any) -> None:
-        """Of a trimmed slice. Any that no trial has seen may have lost positions."""
+    def watch_outputs(self, index: int, finding: Finding, outputs: Outputs) -> None:
+        """Of trimmed slices. Any that no trial has seen may have lost positions."""
         batch = self.batches[index]
         assert batch is not None
-        if not form_of(outputs) <= finding.blank_paddings[batch.padding.kind]:
+        if not outputs.have_one_shape:
+            _refuse(finding, batch.padding)
+            raise Doubt("the outputs of trimmed slices differ in shape", micro_batch=index)
+        if not form_of(outputs.first) <= finding.blank_paddings[batch.padding.kind]:
             raise Doubt("no trial has returned such outputs", micro_batch=index)
 
     def time_whole(self, index: int, finding: Finding | None, work: Work[None]) -> Work[None]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import Whole
 from ._metrics import BatchMetrics, Source
 
 _EXTREMES = {"max": torch.maximum, "min": torch.minimum}
@@ -23,6 +24,8 @@ class Entry:
     source: Source | None = None
     address: int | None = None
     is_loss: bool = False
+    is_forward: bool = False
+    """Whether a metric's forward has returned it."""
     is_formula: bool = False
     """Whether it may be a loss of any kind, and so needs the tuner to join its slices."""
 
@@ -42,6 +45,15 @@ class Slice:
         if isinstance(entry.value, float):
             return entry.value == self.loss.item()
         return entry.address == self.loss.data_ptr()
+
+    def as_mean(self, entry: Entry, evaluates: bool) -> Any:
+        """What must be a mean over samples if merging is to give the whole batch's value."""
+        is_joined = entry.is_formula and evaluates and self.loss is None
+        is_metrics = entry.metric is not None or entry.source is not None or entry.is_forward
+        is_reduced = entry.options.get("reduce_fx", "mean") != "mean"
+        if is_joined or is_metrics or is_reduced or self.logs_loss(entry):
+            return Whole(entry.value)
+        return entry.value * (float(entry.options.get("batch_size") or self.count) / self.count)
 
 
 def _widen(value: Any) -> Any:

@@ -131,7 +131,8 @@ class Steps:
             trial = Slice(first, count, count)
             with self.held(trial.entries):
                 yield trial
-            part.note([entry.value for entry in trial.entries])
+            for entry in trial.entries:
+                part.note(trial.as_mean(entry, self._keeps_slices))
             return
         if self._keeps_slices:
             self._mark_slice(first)
@@ -201,9 +202,11 @@ class Steps:
             self._logged.append(value.detach())
             entry.value, entry.address = value.detach().clone(), value.data_ptr()
             entry.source = self._metrics.source_of(value)
-            is_metrics = any(getattr(m, "_forward_cache", None) is value for m in self._watched)
+            entry.is_forward = any(
+                getattr(m, "_forward_cache", None) is value for m in self._watched
+            )
             entry.is_formula = (
-                not is_metrics
+                not entry.is_forward
                 and loss_in(value) is not None
                 and options.get("reduce_fx", "mean") == "mean"
             )
