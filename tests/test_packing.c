@@ -1,4 +1,4 @@
-#include "core/pace.h"
+#include "core/speed.h"
 #include "support/testing.h"
 
 enum { SAMPLES = 32, LONGEST = 512 };
@@ -74,9 +74,9 @@ TEST(slices_keep_the_rules_and_the_area_and_are_no_more_than_the_plans) {
 }
 
 /* On a made-up machine whose clock is up to a tenth off. Gives the time over the best possible. */
-static double run_paced(double overhead, double whole_factor) {
+static double run_for_speed(double overhead, double whole_factor) {
     uint64_t random = 3;
-    bf_pace pace = {0};
+    bf_speed speed = {0};
     double paid = 0;
     double best = 0;
     for (int step = 0; step < 400; step++) {
@@ -84,13 +84,13 @@ static double run_paced(double overhead, double whole_factor) {
         draw_sizes(&random, sizes);
         bf_packing packing = unlimited(sizes, 0);
         bf_packed ran = {1, SAMPLES * sizes[0]};
-        if (bf_pace_choose(&pace, &packing, sizes[0], SAMPLES))
+        if (bf_speed_choose(&speed, &packing, sizes[0], SAMPLES))
             ran = bf_packing_limit(&packing, SAMPLES);
         double seconds = overhead * (double)ran.slices + (double)ran.area;
         seconds *= ran.slices == 1 ? whole_factor : 1;
-        bool is_timed = ran.slices > 1 || bf_pace_times_whole(&pace);
-        bf_pace_note(&pace, ran, sizes[0],
-                     is_timed * seconds * (0.9 + 0.2 * random_fraction(&random)));
+        bool is_timed = ran.slices > 1 || bf_speed_times_whole(&speed);
+        bf_speed_note(&speed, ran, sizes[0],
+                      is_timed * seconds * (0.9 + 0.2 * random_fraction(&random)));
         paid += seconds;
         best += fmin(least_cost(sizes, overhead),
                      whole_factor * (overhead + (double)(SAMPLES * sizes[0])));
@@ -98,11 +98,11 @@ static double run_paced(double overhead, double whole_factor) {
     return paid / best;
 }
 
-TEST(the_pace_finds_the_overhead_or_that_cutting_does_not_pay) {
+TEST(timing_finds_the_overhead_or_that_cutting_does_not_pay) {
     for (int power = 0; power < 9; power++) {
         double overhead = 10 * pow(4, power);
-        assert_near(run_paced(overhead, 1), 1.07, 0.07);
-        assert_near(run_paced(overhead, 0.5), 1.07, 0.07);
+        assert_near(run_for_speed(overhead, 1), 1.07, 0.07);
+        assert_near(run_for_speed(overhead, 0.5), 1.07, 0.07);
     }
 }
 
@@ -110,15 +110,15 @@ TEST(equal_sizes_are_never_cut_by_choice) {
     int64_t sizes[SAMPLES];
     for (int i = 0; i < SAMPLES; i++) sizes[i] = LONGEST;
     bf_packing packing = unlimited(sizes, 0);
-    for (bf_pace pace = {0}; pace.batches < 100; pace.batches++)
-        assert_false(bf_pace_choose(&pace, &packing, LONGEST, SAMPLES));
+    for (bf_speed speed = {0}; speed.batches < 100; speed.batches++)
+        assert_false(bf_speed_choose(&speed, &packing, LONGEST, SAMPLES));
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(packing_comes_near_the_best_cut),
         cmocka_unit_test(slices_keep_the_rules_and_the_area_and_are_no_more_than_the_plans),
-        cmocka_unit_test(the_pace_finds_the_overhead_or_that_cutting_does_not_pay),
+        cmocka_unit_test(timing_finds_the_overhead_or_that_cutting_does_not_pay),
         cmocka_unit_test(equal_sizes_are_never_cut_by_choice),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

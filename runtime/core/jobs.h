@@ -4,8 +4,8 @@
 
 #include <batchfit/step.h>
 
-#include "pace.h"
 #include "search.h"
+#include "speed.h"
 
 enum { BF_MAX_JOBS = 32 };
 
@@ -24,7 +24,7 @@ typedef struct bf_job_record {
     bool is_recalled;     /* from the profile */
     uint64_t journaled;   /* the hash of the knowledge that the journal ends with, or 0 */
     bf_stats stats;
-    bf_pace pace;
+    bf_speed speed;
     bf_search search;
 } bf_job_record;
 

@@ -13,10 +13,10 @@ bool bf_padded_pack(const bf_machine *machine, const bf_padded *padded, bf_packi
     rules.max_slice = bf_min(bf_min(rules.max_slice, step->ladder.ceiling), padded->samples - 1);
     if (!padded->may_overfill) rules.max_slice = bf_min(rules.max_slice, plan.slice);
     *packing = (bf_packing){padded->sizes, padded->samples, rules, plan.slice * padded->padded_size,
-                            bf_pace_guess(padded->padded_size)};
+                            bf_speed_guess(padded->padded_size)};
     /* With no more slices than the plan has, it cannot be slower, whatever the overhead is. */
     int64_t most_slices = bf_max(plan.slices, wants_speed ? MAX_CHOSEN_SLICES : 1);
-    bool pays =
-        wants_speed && bf_pace_choose(&step->job->pace, packing, padded->padded_size, most_slices);
+    bool pays = wants_speed &&
+                bf_speed_choose(&step->job->speed, packing, padded->padded_size, most_slices);
     return (pays || plan.slices > 1) && bf_packing_limit(packing, most_slices).slices > 1;
 }

@@ -281,17 +281,17 @@ static PyObject *pack(PyObject *self, PyObject *arguments) {
 
 static PyObject *times_whole(PyObject *self, PyObject *unused) {
     if (!has_begun(self)) return NULL;
-    return PyBool_FromLong(bf_pace_times_whole(&machine_of(self)->step.job->pace));
+    return PyBool_FromLong(bf_speed_times_whole(&machine_of(self)->step.job->speed));
 }
 
-static PyObject *note_pace(PyObject *self, PyObject *arguments) {
+static PyObject *note_speed(PyObject *self, PyObject *arguments) {
     long long figures[3];
     double seconds;
     if (!has_begun(self) ||
         !PyArg_ParseTuple(arguments, "LLLd", &figures[0], &figures[1], &figures[2], &seconds))
         return NULL;
-    bf_pace_note(&machine_of(self)->step.job->pace, (bf_packed){figures[0], figures[1]}, figures[2],
-                 seconds);
+    bf_speed_note(&machine_of(self)->step.job->speed, (bf_packed){figures[0], figures[1]},
+                  figures[2], seconds);
     Py_RETURN_NONE;
 }
 
@@ -427,7 +427,7 @@ static PyMethodDef methods[] = {
     {"counts", (PyCFunction)(void (*)(void))counts, METH_FASTCALL, NULL},
     {"pack", pack, METH_VARARGS, NULL},
     {"times_whole", times_whole, METH_NOARGS, NULL},
-    {"note_pace", note_pace, METH_VARARGS, NULL},
+    {"note_speed", note_speed, METH_VARARGS, NULL},
     {"ending", ending, METH_NOARGS, NULL},
     {"attempt", attempt, METH_NOARGS, NULL},
     {"reclaim_depth", reclaim_depth, METH_NOARGS, NULL},

@@ -182,4 +182,4 @@ class Trimming:
 
         start = read_clock() if is_timed else 0
         yield from work
-        self._machine.note_pace(slices, area, width, read_clock() - start if is_timed else 0)
+        self._machine.note_speed(slices, area, width, read_clock() - start if is_timed else 0)
