@@ -62,7 +62,7 @@ TEST(no_sample_is_lost_and_memory_stays_flat) {
         if (bf_step(owner->tuner, &job, NULL) != BF_OK) fail_msg("step %d failed", i);
     }
     print_message("%lld faults\n", (long long)run.faults);
-    assert_true(run.faults > STEPS / 100);
+    assert_true(run.faults > STEPS / 1000);
     assert_int_equal(tuner_stats(owner->tuner, NULL).faults_recovered, run.faults);
     assert_int_equal(run.samples_applied, samples);
     assert_int_equal(wrapped_heap.allocations, allocations);

@@ -17,6 +17,8 @@ typedef struct bf_batch {
     bf_remedy_set available;     /* the highest level that each may have */
     bf_remedy_set remedies;      /* in force */
     int64_t largest_heavy_slice; /* see bf_load.is_heavy; 0 if none is */
+    int64_t free_bytes;          /* the step's lowest reading since any wait, or BF_UNKNOWN */
+    bool is_modelled;            /* the memory model learns from it, and plans for it */
 } bf_batch;
 
 /* The mask of the remedies that help this batch's slices, or its update. */

@@ -7,10 +7,11 @@
 /* Leaves room for the search's arithmetic. */
 #define MAX_COUNT (INT64_C(1) << 60)
 
-#define FIELD(name, member)                                                                        \
-    { name, offsetof(bf_job_record, member), false }
-#define REMEDY_FIELD(name, member)                                                                 \
-    { name, offsetof(bf_job_record, member), true }
+#define FIELD_OF(storage, name, member)                                                            \
+    { name, offsetof(bf_job_record, member), storage }
+#define FIELD(name, member) FIELD_OF(BF_ALWAYS_STORED, name, member)
+#define REMEDY_FIELD(name, member) FIELD_OF(BF_STORED_WITH_REMEDIES, name, member)
+#define RARE_FIELD(name, member) FIELD_OF(BF_STORED_IF_SET, name, member)
 
 const bf_field bf_deciding_counts[] = {
     FIELD("skips_in_a_row", skips_in_a_row),
@@ -28,14 +29,41 @@ const bf_field bf_deciding_counts[] = {
     REMEDY_FIELD("room_at_fault", search.room_at_fault),
     REMEDY_FIELD("had_remedies", search.had_remedies),
     REMEDY_FIELD("exact_probed_at", search.exact_probed_at),
-    {NULL, 0, false},
+    RARE_FIELD("whole_was_cut", search.whole_was_cut),
+    RARE_FIELD("model_misses", search.model_misses),
+    RARE_FIELD("curve_size", search.model.curve.size),
+    RARE_FIELD("curve_free_bytes", search.model.curve.free_bytes),
+    RARE_FIELD("curve_bend", search.model.curve.bend),
+    RARE_FIELD("curve_slope", search.model.curve.slope),
+    RARE_FIELD("calm_at", search.steady.calm_at),
+    RARE_FIELD("is_restless", search.steady.is_restless),
+    RARE_FIELD("steady_has_turn", search.steady.has_turn),
+    RARE_FIELD("steady_is_trial", search.steady.is_trial),
+    RARE_FIELD("steady_turn_ends_at", search.steady.turn_ends_at),
+    RARE_FIELD("search_paid", search.steady.paid[0]),
+    RARE_FIELD("search_paid_steps", search.steady.steps[0]),
+    RARE_FIELD("steady_paid", search.steady.paid[1]),
+    RARE_FIELD("steady_paid_steps", search.steady.steps[1]),
+    RARE_FIELD("pace_favourite", search.pace.favourite),
+    RARE_FIELD("pace_rival", search.pace.rival),
+    RARE_FIELD("pace_rounds", search.pace.rounds),
+    RARE_FIELD("pace_rests_until", search.pace.rests_until),
+    RARE_FIELD("pace_steps", search.pace.steps),
+    RARE_FIELD("favourite_sum", search.pace.sum[0]),
+    RARE_FIELD("favourite_timed", search.pace.timed[0]),
+    RARE_FIELD("rival_sum", search.pace.sum[1]),
+    RARE_FIELD("rival_timed", search.pace.timed[1]),
+    {0},
 };
 
 const bf_field bf_observation_lists[] = {
     FIELD("fits", search.fits),
     FIELD("failures", search.failures),
     FIELD("too_large", search.too_large),
-    {NULL, 0, false},
+    RARE_FIELD("model_fits", search.model.fits),
+    RARE_FIELD("model_failures", search.model.failures),
+    RARE_FIELD("candidates", search.steady.candidates),
+    {0},
 };
 
 const bf_field bf_other_counts[] = {
@@ -44,7 +72,7 @@ const bf_field bf_other_counts[] = {
     FIELD("samples", stats.samples),   FIELD("attempts", stats.attempts),
     FIELD("faults", stats.faults),     FIELD("faults_recovered", stats.faults_recovered),
     FIELD("skips", stats.skips),       FIELD("samples_skipped", stats.samples_skipped),
-    FIELD("give_ups", stats.give_ups), {NULL, 0, false},
+    FIELD("give_ups", stats.give_ups), {0},
 };
 
 bool bf_count_set(bf_job_record *job, const bf_field *field, int64_t count) {
@@ -88,8 +116,9 @@ bool bf_observations_add_parts(bf_observations *observations,
 }
 
 bool bf_knowledge_has_remedies(const bf_job_record *job) {
+    if (job->search.pace.favourite != 0 || job->search.pace.rival != 0) return true;
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
-        if (field->is_for_remedies && *bf_count_in(job, field) != 0) return true;
+        if (field->storage == BF_STORED_WITH_REMEDIES && *bf_count_in(job, field) != 0) return true;
     for (const bf_field *field = bf_observation_lists; field->name; field++) {
         const bf_observations *observations = bf_observations_in(job, field);
         for (int i = 0; i < observations->count; i++) {
@@ -102,10 +131,16 @@ bool bf_knowledge_has_remedies(const bf_job_record *job) {
 
 void bf_knowledge_translate(bf_job_record *job, const bf_remedy_names *from,
                             const bf_remedy_names *to) {
+    bf_search *search = &job->search;
     for (const bf_field *field = bf_observation_lists; field->name; field++) {
         bf_observations *observations = bf_observations_in(job, field);
-        bf_observations_translate(observations, observations == &job->search.fits, from, to);
+        bool hold_without = observations == &search->failures ||
+                            observations == &search->too_large ||
+                            observations == &search->model.failures;
+        bf_observations_translate(observations, !hold_without, from, to);
     }
+    search->pace.favourite = bf_pace_translate(search->pace.favourite, from, to);
+    search->pace.rival = bf_pace_translate(search->pace.rival, from, to);
 }
 
 void bf_knowledge_copy(bf_job_record *target, const bf_job_record *source) {

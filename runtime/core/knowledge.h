@@ -8,7 +8,8 @@
 typedef struct bf_field {
     const char *name;
     size_t offset;
-    bool is_for_remedies; /* the first release stored no such count, so it may be missing */
+    /* The first release stored only the first kind, so the others may be missing. */
+    enum { BF_ALWAYS_STORED, BF_STORED_WITH_REMEDIES, BF_STORED_IF_SET } storage;
 } bf_field;
 
 /* Each list ends with a NULL name. Decisions depend on the first two, and on search.step. */

@@ -95,19 +95,26 @@ static bf_action choose_plan(bf_machine *machine) {
     bf_search *search = &step->job->search;
     bool grow = machine->options->grow;
     bool has_reading = step->reading.free_bytes != BF_UNKNOWN;
+    step->batch.free_bytes = step->reading.free_bytes;
     bf_search_begin_step(search, grow, &step->reading);
     bf_exactness_settle(step, machine->options);
+    /* The ranks' clocks differ, and each one's time holds the wait for the others. */
+    bool is_by_choice = step->batch.is_modelled && !step->is_loose && !step->request.across_ranks &&
+                        bf_remedies_weigh(search, &step->batch, &step->is_timed);
     begin_attempt(step, bf_search_choose(search, &step->batch, grow, has_reading));
     bf_move chosen = bf_step_attempt(step);
     step->ladder.first_remedies = chosen.remedies;
     step->ladder.is_fallback_loose = step->is_loose;
-    if (grow && (bf_exactness_probe(step, machine->options, has_reading) ||
-                 bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading)))
+    if (grow && !is_by_choice &&
+        (bf_exactness_probe(step, machine->options, has_reading) ||
+         bf_remedies_withdraw(search, &step->batch, &step->plan, has_reading)))
         step->ladder.fallback = chosen;
-    else if (search->had_remedies)
+    else if (search->had_remedies && !step->is_timed)
         recall_fallback(step);
     if (machine->adviser.context) step->began_as_probe = bf_step_is_probe(step);
+    bf_plan suggested = step->plan;
     if (machine->adviser.plan) take_advice(machine);
+    if (step->batch.is_modelled) bf_search_note_advice(search, &suggested, &step->plan);
     if (step->advised) step->began_as_probe = bf_step_is_probe(step);
     if (step->ladder.fallback.remedies.bits != 0) guard_withdrawal(step);
     step->ladder.tried = step->batch.remedies;
@@ -141,6 +148,9 @@ static void note_commit(bf_machine *machine) {
         (remedies.bits != 0 || job->search.had_remedies || job->search.failures.count > 0))
         bf_search_note_update_fit(&job->search, &step->batch);
     if (remedies.bits != 0 && step->faults > 0) bf_search_note_relief(&job->search, &step->reading);
+    if (step->is_timed)
+        bf_pace_note(&job->search.pace, &step->batch, job->search.step,
+                     step->attempts == 1 ? step->microseconds : 0);
     if (remedies.bits != job->last_remedies.bits) emit(machine, BF_EVENT_REMEDIES);
     job->last_remedies = remedies;
     job->search.had_remedies = remedies.bits != 0;
@@ -276,7 +286,9 @@ static void recount(bf_step_state *step, const bf_outcome *outcome) {
     step->request.samples = step->batch.samples = step->ladder.ceiling = outcome->samples;
     step->request.size = step->batch.size = outcome->size;
     step->smallest_failed = 0;
-    step->job->search = (bf_search){.step = step->job->search.step};
+    int64_t steps = step->job->search.step;
+    memset(&step->job->search, 0, sizeof(bf_search));
+    step->job->search.step = steps;
 }
 
 /* Nothing has run under the old plan, so the new one is the same attempt. */
@@ -409,6 +421,9 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
     step->reading = outcome->reading;
     if (step->reading.of_host) step->reading.free_bytes = step->reading.total_bytes = BF_UNKNOWN;
+    /* A rollback may free what every step begins with, and a neighbour may have come since. */
+    if (step->batch.free_bytes == BF_UNKNOWN || step->reading.free_bytes < step->batch.free_bytes)
+        step->batch.free_bytes = step->reading.free_bytes;
     if (bf_step_is_torn(step))
         step->move = (bf_move){.kind = BF_MOVE_GIVE_UP};
     else
@@ -458,6 +473,7 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     case BF_WAIT:
         if (outcome->status != BF_OK) return end_slices(machine, outcome->status);
         step->waited_seconds += step->wait_seconds;
+        step->batch.free_bytes = BF_UNKNOWN;
         return retry(step);
     case BF_GIVE_UP:
     case BF_FINISH: break;
@@ -466,6 +482,7 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
 }
 
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome) {
+    machine->step.microseconds = outcome->microseconds;
     machine->action = advance(machine, outcome);
     return machine->action;
 }
@@ -507,8 +524,13 @@ bf_action bf_machine_begin(bf_machine *machine, const bf_request *request) {
     step->request.checks &= machine->options->exact != BF_EXACT_OFF;
     if (!step->request.checks && step->verdict.slicing == BF_SLICING_UNKNOWN)
         step->verdict.slicing = BF_SLICING_UNCHECKED;
-    step->batch = (bf_batch){&step->rules, &machine->offers, request->samples, request->size,
-                             .accumulates = !request->evaluates};
+    step->batch = (bf_batch){&step->rules,
+                             &machine->offers,
+                             request->samples,
+                             request->size,
+                             .accumulates = !request->evaluates,
+                             .free_bytes = BF_UNKNOWN,
+                             .is_modelled = machine->options->grow && !machine->lacks_model};
     step->batch.available = bf_step_offered(step);
     step->guard = machine->options->update_guard;
     step->ladder.ceiling = request->samples;

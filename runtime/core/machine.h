@@ -36,6 +36,7 @@ typedef struct bf_machine {
     bf_adviser adviser;
     void (*observe)(void *observer, bf_event event, const bf_step_state *step);
     void *observer;
+    bool lacks_model; /* to replay a journal from before there was one */
     bf_action action;
     bf_step_state step;
 

@@ -34,6 +34,11 @@ void bf_observations_remove_heavier(bf_observations *observations, bf_load load,
             bf_observations_remove(observations, i);
 }
 
+void bf_observations_remove_since(bf_observations *observations, int64_t since) {
+    for (int i = observations->count - 1; i >= 0; i--)
+        if (observations->items[i].since >= since) bf_observations_remove(observations, i);
+}
+
 void bf_observations_remove_lighter(bf_observations *observations, bf_load load) {
     for (int i = observations->count - 1; i >= 0; i--)
         if (bf_load_within(observations->items[i].load, load))

@@ -48,6 +48,7 @@ const bf_observation *bf_observations_find_lighter(const bf_observations *observ
 
 /* Removes the observations from step `since` on that are at least as heavy as `load`. */
 void bf_observations_remove_heavier(bf_observations *observations, bf_load load, int64_t since);
+void bf_observations_remove_since(bf_observations *observations, int64_t since);
 void bf_observations_remove_lighter(bf_observations *observations, bf_load load);
 
 /* Each adds `load` in place of the observations that it covers, unless one covers it, and tells if

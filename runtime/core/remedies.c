@@ -87,7 +87,7 @@ static bf_status check_figures(const bf_remedy *remedy, bf_error *error) {
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
                        "the remedy '%.64s' must have from 1 to %d levels, not %d", remedy->name,
                        BF_MAX_REMEDY_LEVELS, remedy->levels);
-    if (!(remedy->flags & helps) || (remedy->flags & ~(helps | BF_BEFORE_SLICING)))
+    if (!(remedy->flags & helps) || (remedy->flags & ~(helps | BF_BEFORE_SLICING | BF_IF_FASTER)))
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
                        "the remedy '%.64s' must help slices, the update or evaluation, and have no "
                        "unknown flag",
@@ -122,6 +122,7 @@ bf_status bf_offers_add(bf_offers *offers, const bf_remedy *remedy, bf_error *er
     offers->for_update.levels[place] = mask_if(remedy->flags & BF_HELPS_UPDATE);
     offers->for_evaluation.levels[place] = mask_if(remedy->flags & BF_HELPS_EVALUATION);
     offers->before_slicing.levels[place] = mask_if(remedy->flags & BF_BEFORE_SLICING);
+    offers->if_faster.levels[place] = mask_if(remedy->flags & BF_IF_FASTER);
     return BF_OK;
 }
 

@@ -53,7 +53,8 @@ typedef struct bf_offers {
         char unit[BF_MAX_REMEDY_NAME_BYTES + 1];
     } items[BF_MAX_REMEDIES];
     bf_remedy_set levels;
-    bf_remedy_set for_slices, for_update, for_evaluation, before_slicing; /* masks, by flag */
+    bf_remedy_set for_slices, for_update, for_evaluation, before_slicing,
+        if_faster;         /* masks, by flag */
     bf_remedy_set allowed; /* a mask, by the option */
 } bf_offers;
 

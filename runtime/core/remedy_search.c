@@ -13,7 +13,8 @@
  * time to time. If that fits, the shortage is over, and the search forgets its failures. The
  * next step starts with none, as a probe: what has fit is still there to go back to.
  *
- * A step of a size at which the smallest slices have not failed needs none of this. */
+ * A step of a size at which the smallest slices have not failed needs none of this. It has a
+ * remedy only by choice: see pace.c. */
 #include "remedy_search.h"
 
 #include <math.h>
@@ -97,6 +98,23 @@ void bf_remedies_choose(const bf_search *search, bf_batch *batch) {
     if (batch->available.bits == 0 || !bf_search_knows_limits(search)) return;
     if (batch->accumulates) settle(search, batch, true);
     settle(search, batch, false);
+}
+
+bool bf_remedies_weigh(bf_search *search, bf_batch *batch, bool *is_timed) {
+    bf_remedy_set optional =
+        bf_remedies_masked(batch->offers->if_faster, bf_batch_helping(batch, false));
+    if ((batch->available.bits & optional.bits) == 0 || !bf_search_knows_limits(search))
+        return false;
+    bf_batch plain = with(batch, BF_NO_REMEDIES);
+    plain.available.bits &= ~optional.bits;
+    bf_remedies_choose(search, &plain);
+    if (is_hopeless(search, &plain, false) ||
+        (batch->accumulates && is_hopeless(search, &plain, true)) ||
+        bf_search_expect(search, &plain).slices == 1)
+        return false;
+    bf_remedy_set chosen = bf_pace_choose(&search->pace, batch, search->step, is_timed);
+    batch->remedies = bf_remedies_joined(plain.remedies, chosen);
+    return chosen.bits != 0;
 }
 
 /* The newest fit of a similar size that had more of a remedy than `load`, for no reason that is

@@ -7,6 +7,10 @@
 /* Sets batch->remedies to the cheapest that are expected to fit. */
 void bf_remedies_choose(const bf_search *search, bf_batch *batch);
 
+/* After that, where slices fit without the remedies in offers.if_faster, leaves those to the clock.
+ * Tells whether one of them is then in force by choice. */
+bool bf_remedies_weigh(bf_search *search, bf_batch *batch, bool *is_timed);
+
 /* Given a plan that has fit, may change it and batch->remedies to a probe with less of one remedy.
  * Tells whether it did. */
 bool bf_remedies_withdraw(bf_search *search, bf_batch *batch, bf_plan *plan, bool has_reading);

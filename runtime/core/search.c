@@ -13,6 +13,7 @@ enum {
     MAX_STRAINED_STEPS = 3,
     /* Readings are noisy, so free memory must rise by one part in this to count. */
     READING_NOISE = 8,
+    MAX_MODEL_MISSES = 6,
 };
 
 /* More than any reading, and small enough for a journal to hold it exactly. */
@@ -22,8 +23,21 @@ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return bf_min(bf_max(value, low), high);
 }
 
-static const bf_observation *smallest_failure(const bf_search *search, const bf_batch *batch) {
-    return bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true));
+/* No curve suits a job whose memory jumps with the size, but enough observations do. */
+static bool trusts_model(const bf_search *search) {
+    return search->model_misses < MAX_MODEL_MISSES;
+}
+
+/* The model speaks where it has scaled from another size or reading. Elsewhere the observations
+ * say the same, and more, since they compare across sets of remedies. */
+static bf_forecast forecast_for(const bf_search *search, const bf_batch *batch) {
+    bf_forecast forecast = {.is_scaled = false};
+    if (batch->is_modelled) forecast = bf_model_forecast(&search->model, batch);
+    if (forecast.is_scaled && trusts_model(search)) return forecast;
+    const bf_observation *failure =
+        bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true));
+    if (failure) return (bf_forecast){.failure = *failure};
+    return forecast.is_scaled ? forecast : (bf_forecast){.failure.load.slice = INT64_MAX};
 }
 
 /* A slice that was too large stays barred under any remedy. */
@@ -43,11 +57,27 @@ bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_
     return bf_observations_find_heavier(&search->fits, bf_plan_load(batch, plan)) != NULL;
 }
 
-/* Halve, or take a size that is known to fit if that costs less than one more failure would. */
-static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_t failed_slice) {
+bool bf_search_expects_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
+    bf_forecast forecast = forecast_for(search, batch);
+    if (!forecast.is_scaled) return bf_search_has_fit(search, batch, plan);
+    return plan->slice <= (plan->slices == 1 ? forecast.whole : forecast.slice);
+}
+
+/* After a fault, a forecast counts for no more than what has been seen to fit. */
+static int64_t largest_fit_below(const bf_search *search, const bf_batch *batch, int64_t slice,
+                                 bool is_wary) {
+    bf_forecast forecast = forecast_for(search, batch);
+    bool is_forecast = forecast.is_scaled && forecast.slice < slice;
+    if (is_forecast && !is_wary) return forecast.slice;
+    int64_t seen = bf_observations_largest_below(&search->fits, bf_slice_load(batch, slice, true));
+    return is_forecast && (seen == 0 || forecast.slice < seen) ? forecast.slice : seen;
+}
+
+/* Halve, or take a size that is expected to fit if that costs less than one more failure would. */
+static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_t failed_slice,
+                          bool is_wary) {
     bf_plan half = bf_search_allowed(search, batch, (failed_slice + 1) / 2);
-    bf_load failed = bf_slice_load(batch, failed_slice, true);
-    int64_t fit_slice = bf_observations_largest_below(&search->fits, failed);
+    int64_t fit_slice = largest_fit_below(search, batch, failed_slice, is_wary);
     if (fit_slice == 0) return half;
     bf_plan fit = bf_search_allowed(search, batch, fit_slice);
     bool is_adjacent = bf_plan_next_larger(batch->rules, &fit).slice >= half.slice;
@@ -56,23 +86,26 @@ static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_
 }
 
 static int64_t smallest_failed_slice(const bf_search *search, const bf_batch *batch) {
-    const bf_observation *failure = smallest_failure(search, batch);
-    return bf_min(failure ? failure->load.slice : INT64_MAX, smallest_barred_slice(search, batch));
+    int64_t failed_slice = forecast_for(search, batch).failure.load.slice;
+    return bf_min(failed_slice, smallest_barred_slice(search, batch));
 }
 
 bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, const bf_plan *failed) {
-    return plan_below(search, batch, bf_min(failed->slice, smallest_failed_slice(search, batch)));
+    if (search->steady.step.chosen > 0)
+        return bf_search_allowed(search, batch,
+                                 bf_steady_fall_back(&search->steady, failed->slice));
+    return plan_below(search, batch, bf_min(failed->slice, smallest_failed_slice(search, batch)),
+                      true);
 }
 
 bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
     bf_plan next = bf_search_fall_back(search, batch, plan);
-    return bf_search_has_fit(search, batch, &next);
+    return bf_search_expects_fit(search, batch, &next);
 }
 
 /* One failure that no longer holds discredits all that were met in the same shortage or later. */
 static void end_shortage(bf_search *search, int64_t since) {
-    for (int i = search->failures.count - 1; i >= 0; i--)
-        if (search->failures.items[i].since >= since) bf_observations_remove(&search->failures, i);
+    bf_observations_remove_since(&search->failures, since);
     search->changed_at = search->step;
     search->drops_in_a_row = 0;
     search->room_came_back = true;
@@ -145,8 +178,9 @@ static bool is_whole_due(const bf_search *search, const bf_observation *failure)
 /* Gives a size that failed another chance, if its time has come. */
 static bool retry_failure(const bf_search *search, const bf_batch *batch, const bf_plan *safe,
                           const bf_plan *top, bool has_reading, bf_plan *probe) {
-    const bf_observation *failure = smallest_failure(search, batch);
-    if (!failure || failure->load.slice > top->slice) return false;
+    bf_forecast forecast = forecast_for(search, batch);
+    const bf_observation *failure = &forecast.failure;
+    if (failure->load.slice > top->slice) return false;
     bf_plan below = bf_search_allowed(search, batch, failure->load.slice - 1);
     *probe = bf_plan_next_larger(batch->rules, &below);
     if (probe->slice > top->slice) *probe = *top;
@@ -157,11 +191,14 @@ static bool retry_failure(const bf_search *search, const bf_batch *batch, const 
     /* No sooner than the extra slices have cost as much as a failed probe would. */
     int64_t risk = bf_failure_cost(probe);
     int64_t break_even = risk / bf_max(1, bf_step_cost(safe) - bf_step_cost(top));
-    if (bf_search_is_probe_due(search, failure, search->probe_failed_at, break_even, risk, safe,
-                               has_reading))
-        return true;
-    *probe = *top;
-    return top->slices == 1 && batch->accumulates && is_whole_due(search, failure);
+    bool is_slice_due = bf_search_is_probe_due(search, failure, search->probe_failed_at, break_even,
+                                               risk, safe, has_reading);
+    /* What a policy makes of the whole batch is one more probe of slices, so it takes their turn.
+     */
+    bool takes_whole = is_slice_due == (search->whole_was_cut != 0) && top->slices == 1 &&
+                       batch->accumulates && is_whole_due(search, failure);
+    if (takes_whole) *probe = *top;
+    return is_slice_due || takes_whole;
 }
 
 static bf_plan bisect(const bf_search *search, const bf_batch *batch, const bf_plan *safe,
@@ -181,19 +218,24 @@ void bf_search_begin_step(bf_search *search, bool grow, const bf_reading *readin
 static bool expects_top(const bf_search *search, const bf_batch *batch, const bf_plan *top,
                         int64_t failed_slice) {
     bf_plan uncut = bf_plan_make(batch->rules, batch->samples, batch->samples);
-    return uncut.slice < failed_slice || bf_search_has_fit(search, batch, top);
+    return uncut.slice < failed_slice || bf_search_expects_fit(search, batch, top) ||
+           (batch->is_modelled && top->slices == 1 && bf_model_is_unsure(&search->model, batch) &&
+            !bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true)));
 }
 
 bf_plan bf_search_expect(const bf_search *search, const bf_batch *batch) {
     bf_plan top = bf_search_allowed(search, batch, batch->samples);
     int64_t failed_slice = smallest_failed_slice(search, batch);
-    return expects_top(search, batch, &top, failed_slice) ? top
-                                                          : plan_below(search, batch, failed_slice);
+    return expects_top(search, batch, &top, failed_slice)
+               ? top
+               : plan_below(search, batch, failed_slice, false);
 }
 
 bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bool has_reading) {
     bool aim_high = search->room_came_back;
     search->room_came_back = false;
+    int64_t steady = bf_steady_begin_step(&search->steady, &search->model, batch);
+    if (steady > 0) return bf_search_allowed(search, batch, steady);
     if (!bf_search_knows_limits(search))
         return bf_plan_make(batch->rules, batch->samples, batch->samples);
 
@@ -201,12 +243,14 @@ bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bo
     int64_t failed_slice = smallest_failed_slice(search, batch);
     if (expects_top(search, batch, &top, failed_slice)) return top;
 
-    bf_plan safe = plan_below(search, batch, failed_slice);
-    if (!grow || !bf_search_may_probe(search)) return safe;
-    if (aim_high) return bf_search_allowed(search, batch, failed_slice - 1);
+    bf_plan safe = plan_below(search, batch, failed_slice, false);
+    /* With the model, slices that keep flapping are the steady rule's business. */
+    if (!grow || (!batch->is_modelled && !bf_search_may_probe(search))) return safe;
+    if (aim_high && !forecast_for(search, batch).is_scaled)
+        return bf_search_allowed(search, batch, failed_slice - 1);
     bf_plan probe;
     if (retry_failure(search, batch, &safe, &top, has_reading, &probe)) return probe;
-    if (!bf_search_has_fit(search, batch, &safe)) return safe;
+    if (!bf_search_expects_fit(search, batch, &safe)) return safe;
     return bisect(search, batch, &safe, failed_slice);
 }
 
@@ -224,12 +268,29 @@ static void add_fit(bf_search *search, bf_load load) {
     /* Only the smallest slices can run against such an observation: it came from an odd sample. */
     bf_observations_remove_lighter(&search->too_large, load);
     const bf_observation *disproved = bf_observations_find_lighter(&search->failures, load);
-    if (disproved) end_shortage(search, disproved->since);
+    if (!disproved) return;
+    end_shortage(search, disproved->since);
+    search->model_misses = 0;
+}
+
+/* Whether to take a surprise of the model's for a change of room. That is sure only if plain
+ * observations contradict each other too. */
+static bool heeds_surprise(bf_search *search, bool is_sure) {
+    search->model_misses = is_sure ? 0 : bf_min(search->model_misses + 1, MAX_MODEL_MISSES);
+    return trusts_model(search);
 }
 
 void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan) {
     if (search->drop.step == search->step) weigh_drop(search, plan);
-    add_fit(search, bf_plan_load(batch, plan));
+    bf_load load = bf_plan_load(batch, plan);
+    int64_t changed_at = search->changed_at;
+    add_fit(search, load);
+    if (!batch->is_modelled) return;
+    bf_steady_note_fit(&search->steady, &search->model, batch, plan, search->step);
+    if (search->model.failures.count == 0) return;
+    int64_t since = bf_model_note_fit(&search->model, batch, load);
+    if (since != BF_UNKNOWN && heeds_surprise(search, search->changed_at != changed_at))
+        end_shortage(search, since);
 }
 
 /* An update that has never needed a remedy is not worth an observation. */
@@ -262,16 +323,34 @@ static bool add_failure(bf_search *search, bf_load load, bool is_new_shortage, i
 void bf_search_note_failure(bf_search *search, const bf_batch *batch, const bf_plan *plan,
                             int64_t index, int64_t free_bytes) {
     bf_load load = bf_slice_load(batch, plan->slice, index > 0);
-    if (search->drop.step != search->step && bf_search_has_fit(search, batch, plan)) {
+    bf_forecast forecast = forecast_for(search, batch);
+    bool had_fit = bf_search_has_fit(search, batch, plan);
+    bool dropped = search->drop.step == search->step || (had_fit && !forecast.is_scaled);
+    if (batch->is_modelled) {
+        bool is_surprise = bf_model_note_failure(&search->model, batch, load, search->step,
+                                                 dropped || had_fit ? NULL : &search->fits);
+        if (had_fit || (is_surprise && !dropped))
+            dropped |= heeds_surprise(search, had_fit) && is_surprise;
+        bf_steady_note_failure(&search->steady, &search->model, batch, plan, dropped);
+    }
+    if (dropped && search->drop.step != search->step) {
         search->drop = (bf_drop){search->step, plan->slice, plan->slices,
                                  search->step - search->changed_at, 0};
         search->drops_in_a_row++;
         search->changed_at = search->step;
     }
-    bool dropped = search->drop.step == search->step;
     if (dropped) search->drop.wasted += bf_failure_cost(plan);
     if (plan->slices == 1) search->whole_failed_at = search->step;
-    if (!add_failure(search, load, dropped, free_bytes)) search->probe_failed_at = search->step;
+    bool is_news = add_failure(search, load, dropped, free_bytes);
+    if (forecast.is_scaled) is_news = plan->slice < forecast.failure.load.slice;
+    if (!is_news) search->probe_failed_at = search->step;
+}
+
+void bf_search_note_advice(bf_search *search, const bf_plan *suggested, const bf_plan *advised) {
+    if (suggested->slices > 1) return;
+    search->whole_was_cut = advised->slices > 1;
+    if (search->whole_was_cut && bf_search_knows_limits(search))
+        search->whole_failed_at = search->step;
 }
 
 void bf_search_note_update_failure(bf_search *search, const bf_batch *batch, int64_t free_bytes) {
@@ -317,6 +396,7 @@ void bf_search_note_too_large(bf_search *search, const bf_batch *batch, const bf
 }
 
 void bf_search_note_exhausted(bf_search *search, bool in_update) {
+    if (!in_update) search->model.failures.count = 0;
     for (int i = search->failures.count - 1; i >= 0; i--)
         if (search->failures.items[i].load.in_update == in_update)
             bf_observations_remove(&search->failures, i);

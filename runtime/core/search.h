@@ -5,8 +5,9 @@
 #ifndef BF_CORE_SEARCH_H
 #define BF_CORE_SEARCH_H
 
-#include "batch.h"
+#include "pace.h"
 #include "reading.h"
+#include "steady.h"
 
 /* The latest time that a size failed after it had fit. */
 typedef struct bf_drop {
@@ -31,19 +32,25 @@ typedef struct bf_search {
     int64_t room_at_fault;   /* free and held bytes, until the next reading: see search.c */
     int64_t had_remedies;    /* not 0 if the last commit had any */
     int64_t exact_probed_at; /* the latest try at an exact attempt that was known to fail */
+    int64_t whole_was_cut;   /* not 0 if a policy made slices of the last whole batch */
+    int64_t model_misses;    /* its surprises since the room was last seen to change */
     bf_drop drop;
     bf_observations fits, failures, too_large;
+    bf_model model;
+    bf_steady steady;
+    bf_pace pace;
 } bf_search;
 
 /* Whether a memory reading could change the next choice. */
 static inline bool bf_search_wants_reading(const bf_search *search, int64_t size) {
     for (int i = 0; i < search->failures.count; i++)
         if (search->failures.items[i].load.size <= size) return true;
-    return false;
+    return search->model.failures.count > 0 && bf_model_wants_reading(&search->model);
 }
 
 static inline bool bf_search_knows_limits(const bf_search *search) {
-    return search->failures.count > 0 || search->too_large.count > 0;
+    return search->failures.count > 0 || search->too_large.count > 0 ||
+           search->model.failures.count > 0;
 }
 
 /* Starts a step. With `grow`, it forgets the failures that the reading has outdated. */
@@ -77,12 +84,18 @@ bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, cons
 
 bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan);
 
-/* Whether the plan to try after this one is known to fit. */
+/* The same, or by the model where that has more to go on. */
+bool bf_search_expects_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan);
+
+/* Whether the plan to try after this one is expected to fit. */
 bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, const bf_plan *plan);
 
 /* For a plan that ran through. Tells whether it counts as a failure all the same. */
 bool bf_search_note_strain(bf_search *search, const bf_batch *batch, const bf_plan *plan,
                            bool strained);
+
+/* A policy has answered `suggested` with `advised`, which may be the same. */
+void bf_search_note_advice(bf_search *search, const bf_plan *suggested, const bf_plan *advised);
 
 void bf_search_note_fit(bf_search *search, const bf_batch *batch, const bf_plan *plan);
 

@@ -63,6 +63,7 @@ typedef struct bf_outcome {
     bf_reading reading;
     bf_verdict verdict;
     int64_t samples, size; /* if the check has found other samples in the batch; else 0 */
+    int64_t microseconds;  /* with step.is_timed, for any action: since the first BF_PREPARE */
 } bf_outcome;
 
 typedef struct bf_request {
@@ -182,6 +183,8 @@ typedef struct bf_step_state {
     bool is_any_rank_inexact, is_any_rank_unchecked;
     bf_status status;
     enum { BF_PHASE_START, BF_PHASE_SLICES, BF_PHASE_UPDATE, BF_PHASE_END } phase;
+    int64_t microseconds; /* the latest that the host has reported */
+    bool is_timed;
     bool undo_update;
     bool began_as_probe;  /* set only for an adviser */
     bool advised;         /* the adviser chose the latest plan or move */
@@ -226,7 +229,7 @@ static inline int64_t bf_step_smallest_slice(const bf_step_state *step) {
 static inline bool bf_step_is_probe(const bf_step_state *step) {
     const bf_search *search = &step->job->search;
     return step->ladder.fallback.kind == BF_MOVE_TRY ||
-           (step->attempts == 1 && !bf_search_has_fit(search, &step->batch, &step->plan) &&
+           (step->attempts == 1 && !bf_search_expects_fit(search, &step->batch, &step->plan) &&
             bf_search_has_fallback(search, &step->batch, &step->plan));
 }
 

@@ -6,6 +6,7 @@
 #include "diagnosis/diagnosis.h"
 #include "record/messages.h"
 #include "settings.h"
+#include "system/system.h"
 
 static void observe(void *observer, bf_event event, const bf_step_state *step) {
     bf_host *host = observer;
@@ -78,10 +79,17 @@ static void end_step(bf_host *host) {
     bf_records_end_step(&host->records, host->detail);
 }
 
+static void read_clock(bf_host *host, bf_outcome *outcome) {
+    double now = bf_system_seconds();
+    if (host->machine.action == BF_PREPARE && host->machine.step.first == 0) host->timed_from = now;
+    outcome->microseconds = (int64_t)((now - host->timed_from) * 1e6);
+}
+
 /* The records are complete before the give-up callback, which may never return. */
 bf_action bf_host_report(bf_host *host, bf_outcome *outcome) {
     bf_machine *machine = &host->machine;
     bf_action done = machine->action;
+    if (machine->step.is_timed) read_clock(host, outcome);
     if (done == BF_SURVEY || done == BF_RECLAIM)
         bf_reading_complete(&host->heap_pace, &host->history, &outcome->reading, done == BF_SURVEY);
     if (bf_diagnosis_see(&host->history, &machine->step, done, outcome))

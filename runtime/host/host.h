@@ -11,6 +11,7 @@ typedef struct bf_host {
     bool warned_of_no_rollback;
     const char *detail; /* the host's own account of why this step fails, or NULL */
     char verdict_cause[BF_MESSAGE_BYTES / 2];
+    double timed_from; /* when a timed step was prepared */
     bf_ranks ranks;
     bf_log log;
     bf_records records;

@@ -108,6 +108,22 @@ static bool take_proofs(span *line, bf_proven *proven) {
     return true;
 }
 
+static bool take_count(span *line, int64_t *count) {
+    return take_number(line, " ", count) && *count >= 0;
+}
+
+static bool take_model(span *line, bf_entry *entry) {
+    bf_model *model = &entry->model;
+    model->curve = (bf_curve){0};
+    entry->favourite = model->fits.count = model->failures.count = 0;
+    return !take_text(line, " model") ||
+           (take_count(line, &model->curve.size) && take_count(line, &model->curve.free_bytes) &&
+            take_count(line, &model->curve.bend) && take_count(line, &model->curve.slope) &&
+            take_count(line, &entry->favourite) && take_text(line, list_names[BF_FITS]) &&
+            take_observations(line, &model->fits) && take_text(line, list_names[BF_FAILURES]) &&
+            take_observations(line, &model->failures));
+}
+
 static bool take_note(span *line, bf_entry *entry) {
     int64_t lock;
     entry->load = (bf_load){0};
@@ -131,7 +147,8 @@ static bool parse_entry(span line, bf_entry *entry) {
     for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
         if (!take_text(&line, list_names[i]) || !take_observations(&line, &entry->lists[i]))
             return false;
-    if (!entry->is_note && !take_proofs(&line, &entry->proven)) return false;
+    if (!entry->is_note && !(take_proofs(&line, &entry->proven) && take_model(&line, entry)))
+        return false;
     int64_t expected = checksum(first, line.at);
     int64_t sum;
     return take_number(&line, " #", &sum) && sum == expected && line.at == line.end;
@@ -176,11 +193,20 @@ bool bf_entries_read(bf_entry_reader *reader, bf_entry *entry) {
     return false;
 }
 
-void bf_entry_translate(bf_entry *entry, const bf_remedy_names *names) {
-    if (entry->is_note) bf_remedies_translate(&entry->load.remedies, &entry->remedies, names);
-    for (int i = 0; i < BF_ENTRY_LISTS && !entry->is_note; i++)
+static void translate_job(bf_entry *entry, const bf_remedy_names *names) {
+    for (int i = 0; i < BF_ENTRY_LISTS; i++)
         bf_observations_translate(&entry->lists[i], i == BF_FITS, &entry->remedies, names);
-    if (!entry->is_note) bf_proven_translate(&entry->proven, &entry->remedies, names);
+    bf_proven_translate(&entry->proven, &entry->remedies, names);
+    bf_observations_translate(&entry->model.fits, true, &entry->remedies, names);
+    bf_observations_translate(&entry->model.failures, false, &entry->remedies, names);
+    entry->favourite = bf_pace_translate(entry->favourite, &entry->remedies, names);
+}
+
+void bf_entry_translate(bf_entry *entry, const bf_remedy_names *names) {
+    if (entry->is_note)
+        bf_remedies_translate(&entry->load.remedies, &entry->remedies, names);
+    else
+        translate_job(entry, names);
     entry->remedies = *names;
 }
 
@@ -213,6 +239,18 @@ static void write_proofs(bf_buffer *buffer, const bf_proven *proven) {
     }
 }
 
+static void write_model(bf_buffer *buffer, const bf_entry *entry) {
+    const bf_model *model = &entry->model;
+    const bf_curve *curve = &model->curve;
+    if (model->fits.count == 0 && model->failures.count == 0) return;
+    bf_buffer_print(buffer, " model %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 "%s",
+                    curve->size, curve->free_bytes, curve->bend, curve->slope, entry->favourite,
+                    list_names[BF_FITS]);
+    write_observations(buffer, &model->fits);
+    bf_buffer_print(buffer, "%s", list_names[BF_FAILURES]);
+    write_observations(buffer, &model->failures);
+}
+
 void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
     size_t start = buffer->length;
     bf_buffer_print(buffer, "%s %" PRId64 " %" PRId64 " :", entry->is_note ? "note" : "job",
@@ -232,6 +270,7 @@ void bf_entries_write(bf_buffer *buffer, const bf_entry *entry) {
         write_observations(buffer, &entry->lists[i]);
     }
     if (!entry->is_note) write_proofs(buffer, &entry->proven);
+    if (!entry->is_note) write_model(buffer, entry);
     bf_buffer_print(buffer, " #%" PRId64 "\n",
                     checksum(buffer->bytes + start, buffer->bytes + buffer->length));
     if (buffer->length + sizeof FOOTER >= buffer->capacity) buffer->length = start;

@@ -1,14 +1,18 @@
 /* The profile's text: a header, one entry a line with its checksum, and a footer.
  *
  *     batchfit profile 2
- *     job <owner> fits <loads> failures <loads> too_large <loads> proven <proofs> #<sum>
+ *     job <owner> fits <loads> failures <loads> too_large <loads> proven <proofs><model> #<sum>
  *     note <owner> <lock> <size> <slice><levels> #<sum>
  *     end
  *
  * An owner is <model> <capacity> :<name>, with the name percent-encoded, and then +<remedy> for
  * each remedy that its program offers. A load is size,slice,place,free_bytes<levels>, as in
  * knowledge.h, and a proof size,slice<levels>. <levels> is ,<level> for each of those remedies,
- * without zeros at the end. Version 1 is the same without remedies. */
+ * without zeros at the end. <model> may be empty, or is
+ *
+ *     model <size> <free_bytes> <bend> <slope> <favourite> fits <loads> failures <loads>
+ *
+ * as in curve.h and pace.h. Version 1 is the same without remedies and the model. */
 #ifndef BF_RECORD_ENTRIES_H
 #define BF_RECORD_ENTRIES_H
 
@@ -34,6 +38,8 @@ typedef struct bf_entry {
     bf_load load; /* of a note */
     bf_observations lists[BF_ENTRY_LISTS];
     bf_proven proven;
+    bf_model model;
+    int64_t favourite;
 } bf_entry;
 
 typedef struct bf_entry_reader {

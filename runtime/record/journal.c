@@ -116,6 +116,7 @@ static void add_offers(bf_lines *lines, const bf_offers *offers) {
 
 static void add_settings(bf_lines *lines, const bf_machine *machine) {
     const bf_options *options = machine->options;
+    bf_lines_integer(lines, "model", BF_MODEL_VERSION);
     add_offers(lines, &machine->offers);
     char number[BF_NUMBER_BYTES];
     bf_lines_enter(lines, "options", '{');
@@ -143,7 +144,8 @@ static void add_knowledge(bf_lines *lines, const bf_job_record *job) {
         if (*bf_count_in(job, field) != 0)
             bf_lines_integer(lines, field->name, *bf_count_in(job, field));
     for (const bf_field *field = bf_observation_lists; field->name; field++)
-        add_observations(lines, field->name, bf_observations_in(job, field));
+        if (field->storage == BF_ALWAYS_STORED || bf_observations_in(job, field)->count > 0)
+            add_observations(lines, field->name, bf_observations_in(job, field));
     bf_lines_leave(lines, '}');
 }
 
@@ -313,6 +315,7 @@ static void write_end(bf_journal *journal, const char *detail) {
     bf_lines_integer(lines, "attempts", step->attempts);
     bf_lines_boolean(lines, "strained", journal->notes.strained);
     bf_lines_seconds(lines, "seconds", bf_system_seconds() - journal->notes.began_at);
+    if (step->is_timed) bf_lines_integer(lines, "timed_microseconds", step->microseconds);
     bf_lines_seconds(lines, "waited_seconds", step->waited_seconds);
     if (step->status != BF_OK) {
         char message[BF_EXPLANATION_BYTES];

@@ -62,16 +62,20 @@ static uint64_t hash_observations(uint64_t hash, const bf_observations *observat
     for (int i = 0; i < observations->count; i++) {
         const bf_load *load = &observations->items[i].load;
         hash = bf_hash(hash, load->size ^ (int64_t)(load->remedies.bits * BF_HASH_STRIDE));
+        hash = bf_hash(hash, observations->items[i].free_bytes);
         hash = bf_hash(hash, load->slice * 8 + load->is_heavy * 4 + load->in_update * 2 +
                                  load->accumulating);
     }
     return bf_hash(hash, observations->count);
 }
 
+/* The curve changes only with the model's observations. */
 static uint64_t hash_job(const bf_search *search) {
-    return hash_observations(
-        hash_observations(hash_observations(0, &search->fits), &search->failures),
-        &search->too_large);
+    const bf_observations *lists[] = {&search->fits, &search->failures, &search->too_large,
+                                      &search->model.fits, &search->model.failures};
+    uint64_t hash = bf_hash(0, search->pace.favourite);
+    for (size_t i = 0; i < BF_COUNT(lists); i++) hash = hash_observations(hash, lists[i]);
+    return hash;
 }
 
 static void label(const bf_profile *profile, bf_entry *entry) {
@@ -97,6 +101,8 @@ static void write_own_entry(bf_profile *profile) {
     own->lists[BF_FITS] = search->fits;
     own->lists[BF_FAILURES] = search->failures;
     own->lists[BF_TOO_LARGE_OBSERVATIONS] = search->too_large;
+    own->model = search->model;
+    own->favourite = search->pace.favourite;
     own->proven = notes_of(profile)->proven;
     bf_entry_reader reader = bf_store_entries(&profile->store);
     while (!notes_of(profile)->overwrites && read_entry(profile, &reader))
@@ -143,6 +149,10 @@ static void save(bf_profile *profile) {
     finish_saving(profile);
 }
 
+static void date(bf_observations *failures, int64_t step) {
+    for (int i = 0; i < failures->count; i++) failures->items[i].since = step;
+}
+
 /* A search that knows something, as from a checkpoint, only gains what is too large. */
 static void take_observations(bf_profile *profile, const bf_entry *entry) {
     bf_search *search = &profile->job->search;
@@ -150,8 +160,10 @@ static void take_observations(bf_profile *profile, const bf_entry *entry) {
     if (search->fits.count == 0 && search->failures.count == 0) {
         search->fits = entry->lists[BF_FITS];
         search->failures = entry->lists[BF_FAILURES];
-        for (int i = 0; i < search->failures.count; i++)
-            search->failures.items[i].since = search->step + 1;
+        search->model = entry->model;
+        search->pace.favourite = entry->favourite;
+        date(&search->failures, search->step + 1);
+        date(&search->model.failures, search->step + 1);
     }
     const bf_observations *observations = &entry->lists[BF_TOO_LARGE_OBSERVATIONS];
     for (int i = 0; i < observations->count; i++)

@@ -1,4 +1,4 @@
-add_library(batchfit_traces STATIC EXCLUDE_FROM_ALL simulate/traces.c)
+add_library(batchfit_traces STATIC EXCLUDE_FROM_ALL simulate/hindsight.c simulate/traces.c)
 target_include_directories(batchfit_traces PUBLIC . PRIVATE ../../runtime)
 target_link_libraries(batchfit_traces PRIVATE m)
 

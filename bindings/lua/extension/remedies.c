@@ -13,7 +13,8 @@ static const struct {
 } flags[] = {{"helps_slices", BF_HELPS_SLICES},
              {"helps_update", BF_HELPS_UPDATE},
              {"helps_evaluation", BF_HELPS_EVALUATION},
-             {"before_slicing", BF_BEFORE_SLICING}};
+             {"before_slicing", BF_BEFORE_SLICING},
+             {"if_faster", BF_IF_FASTER}};
 
 typedef struct {
     int level;

@@ -37,19 +37,29 @@ static PyObject *export_names(const bf_remedy_names *names) {
     return list;
 }
 
-/* A job that has met no remedy is written as the first release wrote it. */
+static bool is_stored(const bf_field *field, bool has_remedies, bool is_set) {
+    return field->storage == BF_ALWAYS_STORED ||
+           (field->storage == BF_STORED_WITH_REMEDIES ? has_remedies : is_set);
+}
+
+static bool is_left_out(PyObject *dict, const bf_field *field) {
+    return field->storage != BF_ALWAYS_STORED && !PyDict_GetItemString(dict, field->name);
+}
+
+/* A job that has met no fault is written as the first release wrote it. */
 static PyObject *export_job(const bf_job_record *job, const bf_remedy_names *names) {
     bool has_remedies = bf_knowledge_has_remedies(job);
     PyObject *dict = Py_BuildValue("{sd}", "waited_seconds", job->stats.waited_seconds);
     if (dict && has_remedies && !put(dict, "remedies", export_names(names))) Py_CLEAR(dict);
     for (const bf_field *const *list = count_lists; *list; list++)
         for (const bf_field *field = *list; dict && field->name; field++)
-            if ((has_remedies || !field->is_for_remedies) &&
+            if (is_stored(field, has_remedies, *bf_count_in(job, field) != 0) &&
                 !put(dict, field->name, PyLong_FromLongLong(*bf_count_in(job, field))))
                 Py_CLEAR(dict);
     for (const bf_field *field = bf_observation_lists; dict && field->name; field++) {
         const bf_observations *observations = bf_observations_in(job, field);
-        if (!put(dict, field->name,
+        if (is_stored(field, has_remedies, observations->count > 0) &&
+            !put(dict, field->name,
                  export_observations(observations, observations == &job->search.too_large)))
             Py_CLEAR(dict);
     }
@@ -106,14 +116,15 @@ static bool import_job(PyObject *dict, const bf_remedy_names *names, bf_job_reco
     if (remedies && !import_names(remedies, &stored)) return refuse("remedies");
     for (const bf_field *const *list = count_lists; *list; list++)
         for (const bf_field *field = *list; field->name; field++) {
-            if (field->is_for_remedies && !PyDict_GetItemString(dict, field->name)) continue;
+            if (is_left_out(dict, field)) continue;
             int64_t count;
             if (!read_integer(PyDict_GetItemString(dict, field->name), &count) ||
                 !bf_count_set(job, field, count))
                 return refuse(field->name);
         }
     for (const bf_field *field = bf_observation_lists; field->name; field++)
-        if (!import_observations(PyDict_GetItemString(dict, field->name),
+        if (!is_left_out(dict, field) &&
+            !import_observations(PyDict_GetItemString(dict, field->name),
                                  bf_observations_in(job, field)))
             return refuse(field->name);
     bf_knowledge_translate(job, &stored, names);

@@ -17,7 +17,8 @@ typedef enum bf_remedy_flag {
     BF_HELPS_SLICES = 1, /* of bf_step */
     BF_HELPS_UPDATE = 2,
     BF_HELPS_EVALUATION = 4, /* the slices of bf_map */
-    BF_BEFORE_SLICING = 8    /* it is tried before slices shrink, not after */
+    BF_BEFORE_SLICING = 8,   /* it is tried before slices shrink, not after */
+    BF_IF_FASTER = 16 /* it also takes the place of more slices, where the clock favours it */
 } bf_remedy_flag;
 
 typedef struct bf_remedy {

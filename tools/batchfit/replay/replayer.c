@@ -202,7 +202,8 @@ static void end_step(replayer *self, run *each, const json_t *line) {
         return;
     }
     if (!reach_attempt(self, each, field_count(line, "attempts"))) return;
-    bf_outcome success = {.strained = field_is_true(line, "strained")};
+    bf_outcome success = {.strained = field_is_true(line, "strained"),
+                          .microseconds = field_count(line, "timed_microseconds")};
     bf_action action = each->machine.action;
     while (is_under_way(action)) action = answer(each, success);
     if (action == BF_FINISH && step->plan.slice == field_count(line, "slice"))
@@ -220,6 +221,7 @@ static void take_line(replayer *self, const json_t *line) {
     bool continues = each->in_step && field_count(line, "index") == each->index;
     if (json_object_get(line, "options")) {
         leave_step(each);
+        each->machine.lacks_model = field_count(line, "model") == 0;
         each->has_options = restore_options(line, &each->options) &&
                             restore_offers(line, &each->options, &each->machine.offers);
     } else if (begins) {

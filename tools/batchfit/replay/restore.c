@@ -46,7 +46,10 @@ static int64_t integer_of(const json_t *value) {
                                              : INT64_MIN;
 }
 
-static bool restore_observations(const json_t *list, bf_observations *observations) {
+static bool restore_observations(const json_t *knowledge, const bf_field *field,
+                                 bf_job_record *job) {
+    const json_t *list = json_object_get(knowledge, field->name);
+    bf_observations *observations = bf_observations_in(job, field);
     observations->count = 0;
     for (size_t i = 0; i < json_array_size(list); i++) {
         int64_t parts[BF_OBSERVATION_PARTS];
@@ -54,7 +57,7 @@ static bool restore_observations(const json_t *list, bf_observations *observatio
             parts[part] = integer_of(json_array_get(json_array_get(list, i), part));
         if (!bf_observations_add_parts(observations, parts)) return false;
     }
-    return json_is_array(list);
+    return json_is_array(list) || (!list && field->storage != BF_ALWAYS_STORED);
 }
 
 bool restore_knowledge(const json_t *line, bf_job_record *job) {
@@ -62,9 +65,7 @@ bool restore_knowledge(const json_t *line, bf_job_record *job) {
     for (const bf_field *field = bf_deciding_counts; field->name; field++)
         if (!bf_count_set(job, field, field_count(knowledge, field->name))) return false;
     for (const bf_field *field = bf_observation_lists; field->name; field++)
-        if (!restore_observations(json_object_get(knowledge, field->name),
-                                  bf_observations_in(job, field)))
-            return false;
+        if (!restore_observations(knowledge, field, job)) return false;
     return true;
 }
 

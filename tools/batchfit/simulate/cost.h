@@ -10,6 +10,11 @@ static inline int64_t divide_up(int64_t dividend, int64_t divisor) {
     return (dividend + divisor - 1) / divisor;
 }
 
+/* Of the fewest slices of at most `slice` samples. */
+static inline int64_t largest_of_balanced(int64_t samples, int64_t slice) {
+    return divide_up(samples, divide_up(samples, slice));
+}
+
 /* Whether it fits or not. */
 static inline int64_t cost_of_slice(int64_t count) {
     return SLICE_COST + count;

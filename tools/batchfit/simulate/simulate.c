@@ -25,14 +25,14 @@ typedef struct {
 typedef struct {
     const char *policy;
     const char *journal;
-    bool traces[ALL_TRACE_KINDS];
+    bool traces[TRACE_KINDS];
     int64_t seed;
     savings remedies;
     bool has_offer_flag; /* so the remedies take the place of a journal's too */
     bool with_readings;
     bool is_cut_short;
     int count;
-    result results[ALL_TRACE_KINDS + 1];
+    result results[TRACE_KINDS + 1];
 } simulation;
 
 static bool play(const simulation *run, track *job, result *into) {
@@ -161,7 +161,7 @@ static int choose_traces(const arguments *given, simulation *run) {
     const char *name;
     for (int i = 0; (name = arguments_flag(given, "--trace", i)); i++) {
         bf_nearest nearest = {.word = name};
-        for (int kind = 0; kind < ALL_TRACE_KINDS; kind++) {
+        for (int kind = 0; kind < TRACE_KINDS; kind++) {
             bf_nearest_offer(&nearest, trace_name(kind));
             run->traces[kind] |= nearest.edits == 0 && nearest.best == trace_name(kind);
         }
@@ -170,7 +170,7 @@ static int choose_traces(const arguments *given, simulation *run) {
                 given, phrase_of("unknown trace '%.64s'; did you mean '%s'?", name, nearest.best));
     }
     if (!run->journal && !arguments_flag(given, "--trace", 0))
-        for (int kind = 0; kind < ALL_TRACE_KINDS; kind++) run->traces[kind] = true;
+        for (int kind = 0; kind < TRACE_KINDS; kind++) run->traces[kind] = true;
     return EXIT_SUCCESS;
 }
 
@@ -204,7 +204,7 @@ static int run_simulation(const arguments *given) {
     int code = read_arguments(given, &run);
     if (code != EXIT_SUCCESS) return code;
     if (run.journal && !play_journal(&run)) return EXIT_FAILURE;
-    for (int kind = 0; kind < ALL_TRACE_KINDS; kind++)
+    for (int kind = 0; kind < TRACE_KINDS; kind++)
         if (run.traces[kind] && !play_trace(&run, kind)) return EXIT_FAILURE;
     (arguments_flag(given, "--json", 0) ? print_as_json : print_as_text)(&run);
     return EXIT_SUCCESS;
@@ -220,8 +220,9 @@ const command simulate_command = {
     .flags =
         (const flag[]){{"--policy", "POLICY", .help = "a shipped name or a path"},
                        {"--trace", "NAME",
-                        "fixed, squeeze, neighbour, blips, long_samples, leak, oversize or "
-                        "samples_meet; may repeat",
+                        "fixed, squeeze, neighbour, blips, long_samples, leak, oversize, "
+                        "samples_meet, longest_first, shortest_first, quadratic, sawtooth, "
+                        "flicker, square_wave, random_walk or jitter; may repeat",
                         true},
                        {"--journal", "FILE", .help = "infer a trace from a recorded run"},
                        OFFER_FLAG,

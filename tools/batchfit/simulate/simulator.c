@@ -11,6 +11,7 @@
 
 static const int64_t CARD_BYTES = INT64_C(16) << 30;
 static const int64_t MODEL_BYTES = INT64_C(4) << 30;
+static const double SAMPLE_MICROSECONDS = 100;
 
 static void drop_message(void *context, bf_log_level level, const char *text) {}
 
@@ -139,11 +140,13 @@ const bf_step_state *simulator_step(simulator *host, const scene *met) {
                                              : met->is_unchecked     ? BF_SLICING_UNCHECKED
                                                                      : BF_SLICING_EXACT};
     request.surveys = bf_diagnosis_begin_step(&host->history, &request);
+    double cost_before = host->cost;
     progress step = {.left = *met};
     if (host->policy) bf_policy_begin_step(host->policy);
     for (bf_action action = bf_machine_begin(&host->machine, &request); action != BF_FINISH;) {
         bf_outcome outcome = {.status = BF_OK, .reading = BF_NO_READING};
         carry_out(host, action, &step, &outcome);
+        outcome.microseconds = (int64_t)((host->cost - cost_before) * SAMPLE_MICROSECONDS);
         bf_diagnosis_see(&host->history, &host->machine.step, action, &outcome);
         action = bf_machine_report(&host->machine, &outcome);
     }

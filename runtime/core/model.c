@@ -1,0 +1,206 @@
+/* The search's own observations are facts about one size, and go when the reading changes. The
+ * model keeps those nearest to the limit for longer, and puts them on one scale: a slice's weight
+ * is its share of the room, by the job's curve. All that fit is lighter than all that failed, so
+ * the heaviest fit and the lightest failure bracket the limit for any size and any reading.
+ *
+ * A surprise is a fit that is heavier than a failure, or the reverse. If some curve puts everything
+ * in order again, the old one was wrong. If none does, the room has changed in a way that readings
+ * do not show, and the older observations give way.
+ *
+ * Each set of remedies has its own observations, from its first failure on. They share the curve.
+ */
+#include "model.h"
+
+#include <batchfit/step.h>
+
+enum { MAX_ALIKE = 32 };
+
+static const double FAR_RATIO = 2;
+
+/* Weights that differ by less are the same. */
+static const double ROUNDING = 1e-12;
+
+/* Either all slices are heavy, or only the smallest, which the model then leaves out. */
+bf_load bf_model_load(const bf_batch *batch, int64_t slice) {
+    bf_load load = bf_slice_load(batch, bf_max(batch->samples - 1, 1), true);
+    load.slice = slice;
+    return load;
+}
+
+bool bf_model_is_alike(const bf_observation *observation, const bf_batch *batch) {
+    bf_load load = bf_model_load(batch, 1);
+    return observation->load.remedies.bits == load.remedies.bits &&
+           observation->load.is_heavy == load.is_heavy &&
+           (observation->free_bytes == BF_UNKNOWN) == (batch->free_bytes == BF_UNKNOWN);
+}
+
+static double scale(const bf_model *model, const bf_observation *observation,
+                    const bf_batch *batch) {
+    double samples = bf_curve_weight(&model->curve, observation) /
+                     bf_curve_share(&model->curve, batch->size, batch->free_bytes);
+    return samples < 2 * (double)BF_MAX_SAMPLES ? samples : 2 * (double)BF_MAX_SAMPLES;
+}
+
+int64_t bf_model_scale(const bf_model *model, const bf_observation *observation,
+                       const bf_batch *batch) {
+    return (int64_t)(scale(model, observation, batch) * (1 + ROUNDING));
+}
+
+static bool is_elsewhere(const bf_observation *observation, const bf_batch *batch) {
+    return observation->load.size != batch->size || observation->free_bytes != batch->free_bytes;
+}
+
+bf_forecast bf_model_forecast(const bf_model *model, const bf_batch *batch) {
+    bf_forecast forecast = {.failure.load.slice = INT64_MAX};
+    for (int i = 0; i < model->failures.count; i++) {
+        const bf_observation *failure = &model->failures.items[i];
+        if (!bf_model_is_alike(failure, batch)) continue;
+        forecast.is_scaled |= is_elsewhere(failure, batch);
+        int64_t slice = (int64_t)(scale(model, failure, batch) * (1 - ROUNDING)) + 1;
+        if (slice >= forecast.failure.load.slice) continue;
+        forecast.failure = *failure;
+        forecast.failure.load.slice = slice;
+    }
+    for (int i = 0; i < model->fits.count && forecast.failure.load.slice < INT64_MAX; i++) {
+        const bf_observation *fit = &model->fits.items[i];
+        if (!bf_model_is_alike(fit, batch)) continue;
+        forecast.is_scaled |= is_elsewhere(fit, batch);
+        int64_t slice = bf_model_scale(model, fit, batch);
+        forecast.whole = bf_max(forecast.whole, slice);
+        if (slice < forecast.failure.load.slice) forecast.slice = bf_max(forecast.slice, slice);
+    }
+    return forecast;
+}
+
+/* It would fit if the curve were steeper by one power of the size. */
+bool bf_model_is_unsure(const bf_model *model, const bf_batch *batch) {
+    for (int i = 0; i < model->failures.count; i++) {
+        const bf_observation *failure = &model->failures.items[i];
+        double ratio = (double)failure->load.size / (double)bf_max(batch->size, 1);
+        if (bf_model_is_alike(failure, batch) &&
+            (ratio <= FAR_RATIO || scale(model, failure, batch) * ratio <= (double)batch->samples))
+            return false;
+    }
+    return true;
+}
+
+bool bf_model_wants_reading(const bf_model *model) {
+    for (int i = 0; i < model->failures.count; i++)
+        if (model->failures.items[i].free_bytes != BF_UNKNOWN) return true;
+    return false;
+}
+
+/* Whatever the curve. */
+static bool is_within(const bf_observation *light, const bf_observation *heavy) {
+    return bf_load_within(light->load, heavy->load) && light->free_bytes >= heavy->free_bytes;
+}
+
+static bool contradicts(const bf_model *model, const bf_observation *fit,
+                        const bf_observation *failure) {
+    return failure->load.accumulating <= fit->load.accumulating &&
+           bf_curve_weight(&model->curve, failure) <=
+               bf_curve_weight(&model->curve, fit) * (1 + ROUNDING);
+}
+
+static int count_alike(const bf_observations *list, const bf_batch *batch) {
+    int count = 0;
+    for (int i = 0; i < list->count; i++) count += bf_model_is_alike(&list->items[i], batch);
+    return count;
+}
+
+static void copy_alike(bf_observations *alike, const bf_observations *all, const bf_batch *batch) {
+    alike->count = 0;
+    for (int i = 0; i < all->count; i++)
+        if (bf_model_is_alike(&all->items[i], batch)) bf_observations_add(alike, all->items[i]);
+}
+
+static bool find_better_curve(bf_model *model, const bf_batch *batch) {
+    bf_observations fits;
+    bf_observations failures;
+    copy_alike(&fits, &model->fits, batch);
+    copy_alike(&failures, &model->failures, batch);
+    for (int i = 0; i < fits.count; i++)
+        for (int j = 0; j < failures.count; j++)
+            if (is_within(&failures.items[j], &fits.items[i])) return false;
+    return bf_curve_fit(&model->curve, &fits, &failures);
+}
+
+/* Whether `one` says all that `other` does. A failure from before a shortage outlasts it. */
+static bool covers(const bf_observation *one, const bf_observation *other, bool are_fits) {
+    return are_fits ? is_within(other, one) : is_within(one, other) && other->since >= one->since;
+}
+
+/* A full list loses the observation that is farthest from the limit, which may be the new one. */
+static void keep(bf_model *model, const bf_batch *batch, bf_observation added, bool is_fit) {
+    bf_observations *list = is_fit ? &model->fits : &model->failures;
+    for (int i = 0; i < list->count; i++)
+        if (bf_model_is_alike(&list->items[i], batch) && covers(&list->items[i], &added, is_fit))
+            return;
+    for (int i = list->count - 1; i >= 0; i--)
+        if (bf_model_is_alike(&list->items[i], batch) && covers(&added, &list->items[i], is_fit))
+            bf_observations_remove(list, i);
+    bf_observations_add(list, added);
+    if (count_alike(list, batch) <= MAX_ALIKE) return;
+    int farthest = list->count - 1;
+    double weight = bf_curve_weight(&model->curve, &added);
+    for (int i = 0; i < list->count; i++) {
+        double other = bf_curve_weight(&model->curve, &list->items[i]);
+        if (!bf_model_is_alike(&list->items[i], batch) || (other < weight) != is_fit) continue;
+        farthest = i;
+        weight = other;
+    }
+    bf_observations_remove(list, farthest);
+}
+
+int64_t bf_model_note_fit(bf_model *model, const bf_batch *batch, bf_load load) {
+    bf_observation fit = {load, 0, batch->free_bytes};
+    if (!bf_model_is_alike(&fit, batch) || count_alike(&model->failures, batch) == 0)
+        return BF_UNKNOWN;
+    keep(model, batch, fit, true);
+    for (int i = 0; i < model->failures.count; i++) {
+        const bf_observation *failure = &model->failures.items[i];
+        if (!bf_model_is_alike(failure, batch) || !contradicts(model, &fit, failure)) continue;
+        int64_t since = failure->since;
+        if (find_better_curve(model, batch)) break;
+        bf_observations_remove_since(&model->failures, since);
+        return since;
+    }
+    return BF_UNKNOWN;
+}
+
+static bool is_surprise(const bf_model *model, const bf_batch *batch, int fit_index,
+                        const bf_observation *failure) {
+    const bf_observation *fit = &model->fits.items[fit_index];
+    return bf_model_is_alike(fit, batch) && contradicts(model, fit, failure);
+}
+
+/* Tells whether fits had to give way. */
+static bool make_way(bf_model *model, const bf_batch *batch, const bf_observation *failure) {
+    bool has_surprise = false;
+    for (int i = 0; i < model->fits.count; i++)
+        has_surprise |= is_surprise(model, batch, i, failure);
+    if (!has_surprise) return false;
+    bf_observations_add(&model->failures, *failure);
+    bool is_explained = find_better_curve(model, batch);
+    model->failures.count--;
+    for (int i = model->fits.count - 1; !is_explained && i >= 0; i--)
+        if (is_surprise(model, batch, i, failure)) bf_observations_remove(&model->fits, i);
+    return !is_explained;
+}
+
+bool bf_model_note_failure(bf_model *model, const bf_batch *batch, bf_load load, int64_t step,
+                           const bf_observations *earlier_fits) {
+    bf_observations *failures = &model->failures;
+    bf_observation failure = {load, step, batch->free_bytes};
+    if (!bf_model_is_alike(&failure, batch)) return false;
+    bool is_first = count_alike(failures, batch) == 0;
+    for (int i = 0; is_first && earlier_fits && i < earlier_fits->count; i++) {
+        bf_observation fit = {earlier_fits->items[i].load, 0, batch->free_bytes};
+        if (!fit.load.in_update && bf_model_is_alike(&fit, batch)) keep(model, batch, fit, true);
+    }
+    bool is_lost = make_way(model, batch, &failure);
+    if (!is_lost && earlier_fits && failures->count > 0)
+        failure.since = failures->items[failures->count - 1].since;
+    keep(model, batch, failure, false);
+    return is_lost;
+}
