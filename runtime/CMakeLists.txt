@@ -23,7 +23,7 @@ set(sources
   core/remedies.c core/remedy_search.c core/search.c core/steady.c core/status.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
   host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
-  memory/backend.c memory/caches.c memory/pool.c memory/registry.c
+  memory/backend.c memory/caches.c memory/pool.c memory/registry.c memory/spans.c
   policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
   policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/log.c record/messages.c

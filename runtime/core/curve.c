@@ -10,7 +10,7 @@
 
 #include "plan.h"
 
-enum { ONE = 1000000, MAX_BEND = 2 * ONE, MAX_SLOPE = 16 * ONE, PRECISION = 500 };
+enum { ONE = 1000000, MAX_BEND = 2 * ONE, MAX_SLOPE = ONE - 1, PRECISION = 100 };
 
 /* A wider gap says nothing more about a curve, and would only favour extreme ones. */
 static const double AMPLE_MARGIN = 1.25;
@@ -30,7 +30,8 @@ static double room_of(const bf_curve *curve, int64_t free_bytes) {
     if (free_bytes == BF_UNKNOWN) return 1;
     if (curve->free_bytes == 0) return (double)bf_max(free_bytes, 1);
     double change = (double)(free_bytes - curve->free_bytes) / (double)curve->free_bytes;
-    double room = 1 + change * (double)curve->slope / ONE;
+    double slope = (double)bf_min(curve->slope, MAX_SLOPE);
+    double room = 1 + change * slope / (ONE - slope);
     return room > LEAST_ROOM ? room : LEAST_ROOM;
 }
 
@@ -100,7 +101,7 @@ bool bf_curve_fit(bf_curve *curve, const bf_observations *fits, const bf_observa
     }
     if (present.free_bytes == 0) {
         present.free_bytes = bf_max(anchor->free_bytes, 0);
-        present.slope = ONE;
+        present.slope = ONE / 2;
     }
     fitting work = {fits, failures, present, present};
     maximise(&work, &work.tried.bend, MAX_BEND, merit_at_best_slope);

@@ -8,9 +8,10 @@
  * figures are whole, so that every format holds them exactly. */
 typedef struct bf_curve {
     int64_t size, free_bytes; /* the point to which the other two refer */
-    int64_t bend;  /* in millionths: 0 if size does not count, 1 if it is linear, 2 if quadratic */
-    int64_t slope; /* in millionths: 1 if all that is free goes to samples, more if a part is taken
-                      whatever the slice, and 0 if the reading does not count */
+    int64_t bend; /* in millionths: 0 if size does not count, 1 if it is linear, 2 if quadratic */
+    int64_t
+        slope; /* in millionths: 0 if the reading does not count, a half if all that is free goes
+                  to samples, and nearer to 1 the more of it a slice takes whatever its size */
 } bf_curve;
 
 /* What one sample takes of the room, up to a factor that is the same for all. Above 0. */

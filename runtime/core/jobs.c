@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "hash.h"
+
 static void add_stats(bf_stats *total, const bf_stats *part) {
     total->steps += part->steps;
     total->samples += part->samples;
@@ -15,10 +17,12 @@ static void add_stats(bf_stats *total, const bf_stats *part) {
     total->waited_seconds += part->waited_seconds;
 }
 
+/* Names that come in turn would each find themselves replaced, if the oldest of all had to go. */
 static bf_job_record *evict(bf_jobs *jobs) {
-    bf_job_record *oldest = &jobs->records[0];
-    for (int i = 1; i < jobs->count; i++)
-        if (jobs->records[i].used_at < oldest->used_at) oldest = &jobs->records[i];
+    uint64_t place = bf_hash(0, jobs->uses) % BF_MAX_JOBS;
+    bf_job_record *oldest = &jobs->records[place];
+    bf_job_record *other = &jobs->records[(place + BF_MAX_JOBS / 2) % BF_MAX_JOBS];
+    if (other->used_at < oldest->used_at) oldest = other;
     add_stats(&jobs->evicted, &oldest->stats);
     memset(oldest, 0, sizeof *oldest);
     return oldest;

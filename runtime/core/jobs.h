@@ -7,7 +7,7 @@
 #include "search.h"
 #include "speed.h"
 
-enum { BF_MAX_JOBS = 32 };
+enum { BF_MAX_JOBS = 256 };
 
 typedef struct bf_job_record {
     char name[BF_MAX_NAME_BYTES + 1];
@@ -36,7 +36,7 @@ typedef struct bf_jobs {
     bf_job_record records[BF_MAX_JOBS];
 } bf_jobs;
 
-/* Finds or makes the record. In a full table it replaces the one that was used longest ago. */
+/* Finds or makes the record. In a full table it replaces the older of two, picked by lot. */
 bf_job_record *bf_jobs_use(bf_jobs *jobs, const char *name);
 
 /* For one name, or for all when it is NULL. */

@@ -23,15 +23,25 @@ typedef struct bf_forecast {
 
 bf_forecast bf_model_forecast(const bf_model *model, const bf_batch *batch);
 
-/* The kind of load that the model compares for this batch. */
-bf_load bf_model_load(const bf_batch *batch, int64_t slice);
+/* Turns observations into slices of one batch. It lasts until the curve changes. */
+typedef struct bf_scale {
+    const bf_curve *curve;
+    bf_load load; /* of one of the batch's slices */
+    int64_t free_bytes;
+    double share;
+} bf_scale;
+
+bf_scale bf_model_scale(const bf_model *model, const bf_batch *batch);
 
 /* Whether the observation is of slices like this batch's, so that the two can be compared. */
-bool bf_model_is_alike(const bf_observation *observation, const bf_batch *batch);
+static inline bool bf_scale_suits(const bf_scale *scale, const bf_observation *observation) {
+    return observation->load.remedies.bits == scale->load.remedies.bits &&
+           observation->load.is_heavy == scale->load.is_heavy &&
+           (observation->free_bytes == BF_UNKNOWN) == (scale->free_bytes == BF_UNKNOWN);
+}
 
 /* How many of this batch's samples take as much of the room as the observation's slice did. */
-int64_t bf_model_scale(const bf_model *model, const bf_observation *observation,
-                       const bf_batch *batch);
+int64_t bf_scale_slice(const bf_scale *scale, const bf_observation *observation);
 
 /* Whether all that has failed was of much longer samples, so that the whole batch is worth a try.
  */

@@ -23,6 +23,10 @@ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return bf_min(bf_max(value, low), high);
 }
 
+static const bf_observation *smallest_failure(const bf_search *search, const bf_batch *batch) {
+    return bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true));
+}
+
 /* No curve suits a job whose memory jumps with the size, but enough observations do. */
 static bool trusts_model(const bf_search *search) {
     return search->model_misses < MAX_MODEL_MISSES;
@@ -34,8 +38,7 @@ static bf_forecast forecast_for(const bf_search *search, const bf_batch *batch) 
     bf_forecast forecast = {.is_scaled = false};
     if (batch->is_modelled) forecast = bf_model_forecast(&search->model, batch);
     if (forecast.is_scaled && trusts_model(search)) return forecast;
-    const bf_observation *failure =
-        bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true));
+    const bf_observation *failure = smallest_failure(search, batch);
     if (failure) return (bf_forecast){.failure = *failure};
     return forecast.is_scaled ? forecast : (bf_forecast){.failure.load.slice = INT64_MAX};
 }
@@ -57,27 +60,28 @@ bool bf_search_has_fit(const bf_search *search, const bf_batch *batch, const bf_
     return bf_observations_find_heavier(&search->fits, bf_plan_load(batch, plan)) != NULL;
 }
 
-bool bf_search_expects_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
-    bf_forecast forecast = forecast_for(search, batch);
-    if (!forecast.is_scaled) return bf_search_has_fit(search, batch, plan);
-    return plan->slice <= (plan->slices == 1 ? forecast.whole : forecast.slice);
+static bool expects_fit(const bf_search *search, const bf_batch *batch, const bf_forecast *forecast,
+                        const bf_plan *plan) {
+    if (!forecast->is_scaled) return bf_search_has_fit(search, batch, plan);
+    return plan->slice <= (plan->slices == 1 ? forecast->whole : forecast->slice);
 }
 
-/* After a fault, a forecast counts for no more than what has been seen to fit. */
-static int64_t largest_fit_below(const bf_search *search, const bf_batch *batch, int64_t slice,
-                                 bool is_wary) {
+bool bf_search_expects_fit(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
     bf_forecast forecast = forecast_for(search, batch);
-    bool is_forecast = forecast.is_scaled && forecast.slice < slice;
-    if (is_forecast && !is_wary) return forecast.slice;
-    int64_t seen = bf_observations_largest_below(&search->fits, bf_slice_load(batch, slice, true));
-    return is_forecast && (seen == 0 || forecast.slice < seen) ? forecast.slice : seen;
+    return expects_fit(search, batch, &forecast, plan);
+}
+
+static int64_t largest_fit_below(const bf_search *search, const bf_batch *batch, int64_t slice) {
+    return bf_observations_largest_below(&search->fits, bf_slice_load(batch, slice, true));
 }
 
 /* Halve, or take a size that is expected to fit if that costs less than one more failure would. */
-static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_t failed_slice,
-                          bool is_wary) {
+static bf_plan plan_below(const bf_search *search, const bf_batch *batch,
+                          const bf_forecast *forecast, int64_t failed_slice) {
     bf_plan half = bf_search_allowed(search, batch, (failed_slice + 1) / 2);
-    int64_t fit_slice = largest_fit_below(search, batch, failed_slice, is_wary);
+    int64_t fit_slice = forecast->is_scaled && forecast->slice < failed_slice
+                            ? forecast->slice
+                            : largest_fit_below(search, batch, failed_slice);
     if (fit_slice == 0) return half;
     bf_plan fit = bf_search_allowed(search, batch, fit_slice);
     bool is_adjacent = bf_plan_next_larger(batch->rules, &fit).slice >= half.slice;
@@ -85,17 +89,24 @@ static bf_plan plan_below(const bf_search *search, const bf_batch *batch, int64_
                                                                                              : half;
 }
 
-static int64_t smallest_failed_slice(const bf_search *search, const bf_batch *batch) {
-    int64_t failed_slice = forecast_for(search, batch).failure.load.slice;
-    return bf_min(failed_slice, smallest_barred_slice(search, batch));
+static int64_t smallest_failed_slice(const bf_search *search, const bf_batch *batch,
+                                     const bf_forecast *forecast) {
+    return bf_min(forecast->failure.load.slice, smallest_barred_slice(search, batch));
 }
 
 bf_plan bf_search_fall_back(const bf_search *search, const bf_batch *batch, const bf_plan *failed) {
     if (search->steady.step.chosen > 0)
         return bf_search_allowed(search, batch,
                                  bf_steady_fall_back(&search->steady, failed->slice));
-    return plan_below(search, batch, bf_min(failed->slice, smallest_failed_slice(search, batch)),
-                      true);
+    bf_forecast forecast = forecast_for(search, batch);
+    int64_t failed_slice = bf_min(failed->slice, smallest_failed_slice(search, batch, &forecast));
+    /* After a fault, a forecast counts for no more than what has been seen to fit. After two, it
+     * may only speed the halving up. */
+    int64_t seen = largest_fit_below(search, batch, failed_slice);
+    if (seen > 0) forecast.slice = bf_min(forecast.slice, seen);
+    if (search->steady.step.first_failed > failed->slice)
+        forecast.slice = bf_min(forecast.slice, (failed->slice + 1) / 2);
+    return plan_below(search, batch, &forecast, failed_slice);
 }
 
 bool bf_search_has_fallback(const bf_search *search, const bf_batch *batch, const bf_plan *plan) {
@@ -176,10 +187,9 @@ static bool is_whole_due(const bf_search *search, const bf_observation *failure)
 }
 
 /* Gives a size that failed another chance, if its time has come. */
-static bool retry_failure(const bf_search *search, const bf_batch *batch, const bf_plan *safe,
-                          const bf_plan *top, bool has_reading, bf_plan *probe) {
-    bf_forecast forecast = forecast_for(search, batch);
-    const bf_observation *failure = &forecast.failure;
+static bool retry_failure(const bf_search *search, const bf_batch *batch,
+                          const bf_observation *failure, const bf_plan *safe, const bf_plan *top,
+                          bool has_reading, bf_plan *probe) {
     if (failure->load.slice > top->slice) return false;
     bf_plan below = bf_search_allowed(search, batch, failure->load.slice - 1);
     *probe = bf_plan_next_larger(batch->rules, &below);
@@ -215,20 +225,20 @@ void bf_search_begin_step(bf_search *search, bool grow, const bf_reading *readin
     heed_reading(search, reading->free_bytes);
 }
 
-static bool expects_top(const bf_search *search, const bf_batch *batch, const bf_plan *top,
-                        int64_t failed_slice) {
+static bool expects_top(const bf_search *search, const bf_batch *batch, const bf_forecast *forecast,
+                        const bf_plan *top) {
     bf_plan uncut = bf_plan_make(batch->rules, batch->samples, batch->samples);
-    return uncut.slice < failed_slice || bf_search_expects_fit(search, batch, top) ||
-           (batch->is_modelled && top->slices == 1 && bf_model_is_unsure(&search->model, batch) &&
-            !bf_observations_smallest(&search->failures, bf_slice_load(batch, 1, true)));
+    if (uncut.slice < smallest_failed_slice(search, batch, forecast)) return true;
+    return expects_fit(search, batch, forecast, top) ||
+           (forecast->is_scaled && top->slices == 1 && bf_model_is_unsure(&search->model, batch) &&
+            !smallest_failure(search, batch));
 }
 
 bf_plan bf_search_expect(const bf_search *search, const bf_batch *batch) {
     bf_plan top = bf_search_allowed(search, batch, batch->samples);
-    int64_t failed_slice = smallest_failed_slice(search, batch);
-    return expects_top(search, batch, &top, failed_slice)
-               ? top
-               : plan_below(search, batch, failed_slice, false);
+    bf_forecast forecast = forecast_for(search, batch);
+    if (expects_top(search, batch, &forecast, &top)) return top;
+    return plan_below(search, batch, &forecast, smallest_failed_slice(search, batch, &forecast));
 }
 
 bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bool has_reading) {
@@ -240,17 +250,18 @@ bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bo
         return bf_plan_make(batch->rules, batch->samples, batch->samples);
 
     bf_plan top = bf_search_allowed(search, batch, batch->samples);
-    int64_t failed_slice = smallest_failed_slice(search, batch);
-    if (expects_top(search, batch, &top, failed_slice)) return top;
+    bf_forecast forecast = forecast_for(search, batch);
+    if (expects_top(search, batch, &forecast, &top)) return top;
 
-    bf_plan safe = plan_below(search, batch, failed_slice, false);
+    int64_t failed_slice = smallest_failed_slice(search, batch, &forecast);
+    bf_plan safe = plan_below(search, batch, &forecast, failed_slice);
     /* With the model, slices that keep flapping are the steady rule's business. */
     if (!grow || (!batch->is_modelled && !bf_search_may_probe(search))) return safe;
-    if (aim_high && !forecast_for(search, batch).is_scaled)
-        return bf_search_allowed(search, batch, failed_slice - 1);
+    if (aim_high && !forecast.is_scaled) return bf_search_allowed(search, batch, failed_slice - 1);
     bf_plan probe;
-    if (retry_failure(search, batch, &safe, &top, has_reading, &probe)) return probe;
-    if (!bf_search_expects_fit(search, batch, &safe)) return safe;
+    if (retry_failure(search, batch, &forecast.failure, &safe, &top, has_reading, &probe))
+        return probe;
+    if (!expects_fit(search, batch, &forecast, &safe)) return safe;
     return bisect(search, batch, &safe, failed_slice);
 }
 

@@ -23,6 +23,7 @@ enum {
     TRIAL_STEPS = 32,
     TRIAL_SHARE = 200,
     MEMORY_STEPS = 2048,
+    GUESSES = 8,
     /* Candidates differ by at least one part in this. */
     SPACING = 16,
     /* A new candidate starts as the next larger one, seen for at most this many steps. */
@@ -58,47 +59,49 @@ static double relative(int64_t cost, const bf_batch *batch) {
 }
 
 /* The smallest candidate of at least `slice` samples, or NULL. */
-static const bf_observation *find_from(const bf_steady *steady, const bf_model *model,
-                                       const bf_batch *batch, int64_t slice, int64_t *found) {
+static const bf_observation *find_from(const bf_steady *steady, const bf_scale *scale,
+                                       int64_t slice, int64_t *found) {
     const bf_observation *smallest = NULL;
     *found = INT64_MAX;
     for (int i = 0; i < steady->candidates.count; i++) {
         const bf_observation *candidate = &steady->candidates.items[i];
-        int64_t own = bf_model_scale(model, candidate, batch);
-        if (!bf_model_is_alike(candidate, batch) || own < slice || own >= *found) continue;
+        int64_t own = bf_scale_slice(scale, candidate);
+        if (!bf_scale_suits(scale, candidate) || own < slice || own >= *found) continue;
         smallest = candidate;
         *found = own;
     }
     return smallest;
 }
 
-static void propose(bf_steady *steady, const bf_model *model, const bf_batch *batch,
-                    int64_t slice) {
+static void propose(bf_steady *steady, const bf_scale *scale, int64_t slice) {
     int64_t above;
-    const bf_observation *next = find_from(steady, model, batch, slice - slice / SPACING, &above);
+    const bf_observation *next = find_from(steady, scale, slice - slice / SPACING, &above);
     if (above <= slice) return;
     score inherited = next ? score_of(next) : (score){0, 0};
     inherited.seen = fmin(inherited.seen, INHERITED_STEPS);
-    bf_load load = bf_model_load(batch, bf_min(slice, above - above / SPACING));
+    bf_observation added = {scale->load, stored_score(inherited), scale->free_bytes};
+    added.load.slice = bf_min(slice, above - above / SPACING);
+    /* The first is the whole batch, which no failure would bring back. */
     if (steady->candidates.count == BF_MAX_OBSERVATIONS)
         bf_observations_remove(&steady->candidates, 1);
-    bf_observations_add(&steady->candidates,
-                        (bf_observation){load, stored_score(inherited), batch->free_bytes});
+    bf_observations_add(&steady->candidates, added);
+    steady->step.proposed++;
 }
 
 int64_t bf_steady_begin_step(bf_steady *steady, const bf_model *model, const bf_batch *batch) {
     steady->step = (bf_steady_step){0};
     if (!steady->has_turn || !batch->is_modelled) return 0;
-    if (!find_from(steady, model, batch, 0, &steady->step.floor))
-        propose(steady, model, batch, BF_MAX_SAMPLES);
+    bf_scale scale = bf_model_scale(model, batch);
+    if (!find_from(steady, &scale, 0, &steady->step.floor)) propose(steady, &scale, BF_MAX_SAMPLES);
+    steady->step.proposed = 0;
     double least = INFINITY;
     for (int i = 0; i < steady->candidates.count; i++) {
         const bf_observation *candidate = &steady->candidates.items[i];
         double root = sqrt(score_of(candidate).seen);
         double hope = score_of(candidate).mean * root / (root + SPREAD);
-        if (!bf_model_is_alike(candidate, batch) || hope >= least) continue;
+        if (!bf_scale_suits(&scale, candidate) || hope >= least) continue;
         least = hope;
-        steady->step.chosen = bf_max(bf_model_scale(model, candidate, batch), 1);
+        steady->step.chosen = bf_max(bf_scale_slice(&scale, candidate), 1);
     }
     return steady->step.chosen;
 }
@@ -116,7 +119,9 @@ void bf_steady_note_failure(bf_steady *steady, const bf_model *model, const bf_b
     step->last_failed = plan->slice;
     step->wasted += bf_failure_cost(plan);
     step->has_dropped |= is_drop;
-    if (step->chosen > 0 && plan->slice > 1) propose(steady, model, batch, plan->slice - 1);
+    if (step->chosen == 0 || plan->slice == 1) return;
+    bf_scale scale = bf_model_scale(model, batch);
+    propose(steady, &scale, plan->slice - 1);
 }
 
 /* Of a step that starts at `slice`, where `limit` samples fit. */
@@ -132,26 +137,38 @@ static int64_t cost_from(const bf_steady *steady, const bf_batch *batch, int64_t
     return cost + bf_step_cost(&plan);
 }
 
-/* The limit lay between what fit and what failed, most likely just below an earlier failure. A
- * policy may have cut the chosen slice, and is taken to cut the other candidates to the same. */
+/* The limit lay between the slice that fit and the one that failed. The guesses crowd towards the
+ * lower end, since falling back aims at a limit that has been met before. */
+static double expected_cost(const bf_steady *steady, const bf_batch *batch, int64_t slice,
+                            int64_t fit) {
+    int64_t gap = bf_max(steady->step.last_failed - fit, 0);
+    int64_t guesses = slice > fit ? GUESSES : 1;
+    double cost = 0;
+    for (int64_t i = 0; i < guesses; i++) {
+        int64_t limit = fit + gap * (2 * i + 1) * (2 * i + 1) / (4 * guesses * guesses);
+        cost += relative(cost_from(steady, batch, slice, limit), batch);
+    }
+    return cost / (double)guesses;
+}
+
+/* A candidate is not judged by the step that proposed it, which is sure to be a bad one. A policy
+ * may have cut the chosen slice, and is taken to cut the other candidates to the same. */
 static void score_candidates(bf_steady *steady, const bf_model *model, const bf_batch *batch,
                              const bf_plan *fit) {
     const bf_steady_step *step = &steady->step;
-    int64_t limit;
-    find_from(steady, model, batch, fit->slice, &limit);
-    limit = bf_max(fit->slice, bf_min(limit, step->last_failed - 1));
+    bf_scale scale = bf_model_scale(model, batch);
     int64_t first = bf_max(step->first_failed, fit->slice);
-    int64_t fewest = bf_plan_make(batch->rules, batch->samples, step->chosen).slices;
-    for (int i = 0; i < steady->candidates.count; i++) {
+    for (int i = 0; i < steady->candidates.count - step->proposed; i++) {
         bf_observation *candidate = &steady->candidates.items[i];
-        if (!bf_model_is_alike(candidate, batch)) continue;
-        int64_t slice = bf_model_scale(model, candidate, batch);
+        if (!bf_scale_suits(&scale, candidate)) continue;
+        int64_t slice = bf_scale_slice(&scale, candidate);
         score own = score_of(candidate);
         own.seen -= own.seen / MEMORY_STEPS;
-        if (bf_plan_make(batch->rules, batch->samples, slice).slices >= fewest) {
-            double cost = relative(cost_from(steady, batch, bf_min(slice, first), limit), batch);
+        if (step->chosen > 0 && slice <= step->chosen) {
             own.seen++;
-            own.mean += (cost - own.mean) / own.seen;
+            own.mean +=
+                (expected_cost(steady, batch, bf_min(slice, first), fit->slice) - own.mean) /
+                own.seen;
         }
         candidate->since = stored_score(own);
     }
@@ -201,7 +218,7 @@ void bf_steady_note_fit(bf_steady *steady, const bf_model *model, const bf_batch
         *steady = (bf_steady){0};
     } else {
         if (steady->step.has_dropped) steady->calm_at = step + CALM_STEPS;
-        if (steady->step.chosen > 0) score_candidates(steady, model, batch, plan);
+        score_candidates(steady, model, batch, plan);
         note_cost(steady, relative(bf_step_cost(plan) + steady->step.wasted, batch), step);
     }
     steady->step = (bf_steady_step){0};

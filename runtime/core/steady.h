@@ -10,6 +10,7 @@ typedef struct bf_steady_step {
     int64_t floor;                     /* the smallest candidate, below all that has failed */
     int64_t first_failed, last_failed; /* slices; 0 before a fault */
     int64_t wasted;                    /* the cost of the failed attempts */
+    int proposed;                      /* candidates */
     bool has_dropped;                  /* one of them should have fit */
 } bf_steady_step;
 

@@ -48,18 +48,18 @@ static bool overlap(const bf_tensor *left, const bf_tensor *right) {
            right_start < left_start + bf_tensor_bytes(left);
 }
 
-static bool overlaps_any(const bf_tensor *tensor, const bf_tensor *others, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (overlap(tensor, &others[i])) return true;
-    return false;
-}
-
 /* A gradient that is registered twice would be counted twice in the norm. */
 static bool is_registered(const bf_registry *registry, const bf_tensor *tensor) {
-    for (int role = 0; role < BF_ROLE_COUNT; role++)
-        if (overlaps_any(tensor, registry->roles[role].tensors, registry->roles[role].count))
-            return true;
-    return overlaps_any(tensor, registry->accumulators.partners, registry->accumulators.count);
+    return bf_spans_overlap(registry->spans, tensor->data, bf_tensor_bytes(tensor));
+}
+
+static void remove_spans(bf_registry *registry, const void *data, const bf_tensor *slice_gradient) {
+    bf_spans_remove(&registry->spans, data);
+    if (slice_gradient) bf_spans_remove(&registry->spans, slice_gradient->data);
+}
+
+static bool add_span(bf_registry *registry, const bf_tensor *tensor) {
+    return bf_spans_add(&registry->spans, tensor->data, bf_tensor_bytes(tensor));
 }
 
 static const char *find_mistake(const bf_registry *registry, bf_role role, const bf_tensor *tensor,
@@ -107,13 +107,19 @@ bf_status bf_registry_add(bf_registry *registry, bf_role role, bf_tensor tensor,
     if (mistake)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "cannot register a tensor: %s", mistake);
     bf_tensor_list *list = &registry->roles[role];
-    if (!reserve_one(list) || (slice_gradient && !reserve_one(&registry->accumulators)))
+    if (!reserve_one(list) || !add_span(registry, &tensor) ||
+        (slice_gradient &&
+         !(reserve_one(&registry->accumulators) && add_span(registry, slice_gradient)))) {
+        remove_spans(registry, tensor.data, slice_gradient);
         return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to register a tensor");
+    }
     bf_tensor snapshot = {NULL, tensor.elements, tensor.type};
     bf_status status = allocate_snapshot(registry, role, &snapshot);
-    if (status != BF_OK)
+    if (status != BF_OK) {
+        remove_spans(registry, tensor.data, slice_gradient);
         return BF_FAIL(error, status, "no host memory for a snapshot of %zu bytes (%s)",
                        bf_tensor_bytes(&tensor), bf_status_text(status));
+    }
     append(list, tensor, snapshot);
     if (slice_gradient) append(&registry->accumulators, tensor, *slice_gradient);
     return BF_OK;
@@ -121,10 +127,12 @@ bf_status bf_registry_add(bf_registry *registry, bf_role role, bf_tensor tensor,
 
 bool bf_registry_remove(bf_registry *registry, const void *data, bf_role *role) {
     bf_tensor partner;
-    take_out(&registry->accumulators, data, &partner);
+    if (take_out(&registry->accumulators, data, &partner))
+        bf_spans_remove(&registry->spans, partner.data);
     for (int i = 0; i < BF_ROLE_COUNT; i++) {
         if (!take_out(&registry->roles[i], data, &partner)) continue;
         *role = (bf_role)i;
+        bf_spans_remove(&registry->spans, data);
         release_snapshot(registry, *role, &partner);
         return true;
     }
@@ -144,6 +152,7 @@ void bf_registry_free(bf_registry *registry) {
         free_arrays(list);
     }
     free_arrays(&registry->accumulators);
+    bf_spans_free(&registry->spans);
 }
 
 static bf_status copy(const bf_registry *registry, bf_role role, const bf_tensor *targets,

@@ -4,6 +4,8 @@
 
 #include <batchfit/tuner.h>
 
+#include "spans.h"
+
 enum { BF_ROLE_COUNT = BF_PARAMETER + 1 };
 
 /* Two parallel arrays, as the kernels take them. */
@@ -19,6 +21,7 @@ typedef struct bf_registry {
     bf_backend backend;
     bf_tensor_list roles[BF_ROLE_COUNT];
     bf_tensor_list accumulators; /* each is among the gradients too */
+    bf_span *spans;              /* of the tensors and the slice gradients */
 } bf_registry;
 
 /* `slice_gradient` is NULL, or makes a gradient an accumulator. A failure changes nothing. */

@@ -26,7 +26,7 @@ int leave_folder(void **state) {
 }
 
 char *read_text(const char *path) {
-    static char text[4 << 20];
+    static char text[16 << 20];
     FILE *file = fopen(path, "rb");
     text[file ? fread(text, 1, sizeof text - 1, file) : 0] = '\0';
     if (file) fclose(file);
