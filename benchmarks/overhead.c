@@ -7,6 +7,7 @@
 #include <batchfit/batchfit.h>
 
 enum { COPY_BYTES = 16 << 10, TENSORS = 16, ELEMENTS = 4096, ROUNDS = 200, CALLS = 500 };
+enum { FEW_TENSORS = 1000, MANY_TENSORS = 100000 };
 
 static _Alignas(64) float sources[TENSORS][ELEMENTS], targets[TENSORS][ELEMENTS];
 static bf_tensor source_list[TENSORS], target_list[TENSORS];
@@ -77,6 +78,24 @@ static bool compare(const char *label, const char *policy, operation measured, o
     return status == BF_OK;
 }
 
+/* The best of a few rounds, in nanoseconds for each tensor. NaN if a call fails. */
+static double time_registering(int tensors) {
+    static float gradients[MANY_TENSORS];
+    double best = INFINITY;
+    for (int round = 0; round < 5; round++) {
+        bf_tuner *tuner;
+        bf_status status = bf_tuner_create(NULL, &tuner, NULL);
+        double start = nanoseconds();
+        for (int i = 0; i < tensors && status == BF_OK; i++)
+            status = bf_tuner_register(tuner, BF_GRADIENT,
+                                       (bf_tensor){&gradients[i], 1, BF_FLOAT32}, NULL);
+        best = fmin(best, (nanoseconds() - start) / tensors);
+        bf_tuner_destroy(tuner);
+        if (status != BF_OK) return NAN;
+    }
+    return best;
+}
+
 int main(void) {
     for (int i = 0; i < TENSORS; i++) {
         for (int j = 0; j < ELEMENTS; j++) sources[i][j] = (float)(i + j);
@@ -93,5 +112,8 @@ int main(void) {
                compare("accumulate (256 KiB)", NULL, accumulate, copy_all) &&
                compare("norm (256 KiB)", NULL, norm, copy_all) &&
                compare("finite check (256 KiB)", NULL, check_finite, copy_all);
-    return ran ? 0 : 1;
+    double many = time_registering(MANY_TENSORS);
+    printf("registering one of %d tensors: %.0f ns, %.2f times as long as one of %d\n",
+           MANY_TENSORS, many, many / time_registering(FEW_TENSORS), FEW_TENSORS);
+    return ran && !isnan(many) ? 0 : 1;
 }

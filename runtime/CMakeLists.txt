@@ -18,9 +18,9 @@ file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 set(sources
   ../kernels/cpu.c
   claim/claim.c
-  core/causes.c core/curve.c core/drill.c core/error.c core/exactness.c core/jobs.c core/knowledge.c
-  core/ladder.c core/machine.c core/model.c core/observations.c core/options.c core/pace.c core/plan.c
-  core/remedies.c core/remedy_search.c core/search.c core/steady.c core/status.c core/text.c core/votes.c
+  core/causes.c core/curve.c core/drill.c core/error.c core/exactness.c core/fill.c core/jobs.c
+  core/knowledge.c core/ladder.c core/machine.c core/model.c core/observations.c core/options.c
+  core/pace.c core/plan.c core/remedies.c core/remedy_search.c core/search.c core/steady.c core/status.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
   host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c memory/spans.c

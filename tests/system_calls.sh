@@ -6,7 +6,7 @@ set -euo pipefail
 source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 own='bf_.*|lua(L|open)?_.*'
-pure='(m|c|re|aligned_)alloc|free|bcmp|(mem|str)[a-z]+|v?snprintf|qsort|bsearch|__errno_location'
+pure='(m|c|re|aligned_)alloc|free|bcmp|(mem|str)[a-z]+|v?snprintf|llabs|qsort|bsearch|__errno_location'
 pure+='|(new|use|free)locale'
 maths='(ceil|exp2?|fabs|floor|fmax|fmin|fmod|log|log2|log10|l*round|modf|pow|sqrt|trunc)f?'
 compilers='_GLOBAL_OFFSET_TABLE_|__(asan|ubsan|cpu|stack_chk|ctype|isoc..)_.*|__[a-z]+_chk'
@@ -25,4 +25,4 @@ refuse_calls_but "$own" <<<"$calls"
 (($# > 1)) || exit 0
 defined=$(nm --defined-only --extern-only "$2" | awk 'NF == 3 { printf "%s|", $3 }')
 nm --print-file-name --undefined-only "$2" |
-  refuse_calls_but "${defined}trace_.*|json_.*|$standard_io|exit|gmtime|toupper"
+  refuse_calls_but "${defined}trace_.*|hindsight_.*|json_.*|$standard_io|exit|gmtime|toupper"

@@ -2,6 +2,7 @@
 #include "replay/replayer.h"
 #include "support/remedied.h"
 #include "support/scripted.h"
+#include "support/wrapped.h"
 
 static uint64_t random_state;
 
@@ -120,6 +121,41 @@ TEST(checks_verdicts_recounts_and_redos_come_out_the_same) {
     assert_true(redos > 100 && verdicts > 100);
 }
 
+static bf_status take_any_time(rig *self, const bf_slice *slice) {
+    wrapped_clock.slept_seconds += (double)random_between(&random_state, 1, 9);
+    int64_t room = program.room * (1 + slice->remedies[RECOMPUTE] / 4);
+    int64_t size = self->job.sizes ? self->job.sizes[slice->first] : self->job.size;
+    return slice->count * size * size <= room ? BF_OK : BF_OUT_OF_MEMORY;
+}
+
+TEST(forecasts_steady_turns_timings_and_filled_slices_come_out_the_same) {
+    program.remedies[RECOMPUTE].flags |= BF_IF_FASTER;
+    for (uint64_t seed = 0; seed < 8; seed++) {
+        remove("run.jsonl");
+        random_state = seed;
+        program.has_readings = seed % 2;
+        rig *run = open_remedied(
+            seed < 4 ? NULL : "return { plan = function(s) return math.min(s.suggested, 12) end }",
+            OPTIONS("journal=run.jsonl", "log=quiet"));
+        run->before_slice = take_any_time;
+        int64_t sizes[32];
+        for (int i = 0; i < 600; i++) {
+            program.room = random_between(&random_state, 40000, 120000);
+            run->job.size = random_between(&random_state, 60, 128);
+            for (int j = 0; j < 32; j++) sizes[j] = run->job.size - j;
+            run->job.sizes = seed % 4 < 2 ? NULL : sizes;
+            assert_ok((one_in(5) ? rig_map : rig_step)(run));
+        }
+        rig_close(NULL);
+        replay_tally tally = replay();
+        assert_int_equal(tally.first_different_line, 0);
+        assert_int_equal(tally.steps_left_out, 0);
+        assert_contains(read_text("run.jsonl"), "\"timed_microseconds\"");
+        assert_contains(read_text("run.jsonl"), "\"curve_bend\"");
+        if (!program.has_readings) assert_contains(read_text("run.jsonl"), "\"candidates\"");
+    }
+}
+
 TEST(a_decision_that_was_changed_is_found) {
     rig *run = rig_open(OPTIONS("journal=run.jsonl"));
     run->limit = 100;
@@ -134,6 +170,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         REMEDY_TEST(every_decision_comes_out_the_same),
         SCRIPTED_TEST(checks_verdicts_recounts_and_redos_come_out_the_same),
+        REMEDY_TEST(forecasts_steady_turns_timings_and_filled_slices_come_out_the_same),
         FOLDER_TEST(a_decision_that_was_changed_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

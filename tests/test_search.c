@@ -176,11 +176,51 @@ TEST(totals_outlast_the_table_of_names) {
     rig *run = rig_open(NULL);
     char name[16];
     run->job.name = name;
-    for (int i = 0; i < 100; i++) {
+    for (int i = 0; i < 1000; i++) {
         snprintf(name, sizeof name, "job %d", i);
         rig_run(run, 1);
     }
-    assert_int_equal(tuner_stats(run->tuner, NULL).samples, 100 * 256);
+    assert_int_equal(tuner_stats(run->tuner, NULL).samples, 1000 * 256);
+}
+
+/* In the last of a few rounds through all names. */
+static int64_t faults_with_names(int names) {
+    rig *run = limited_to(64, OPTIONS("grow=false"));
+    char name[16];
+    run->job.name = name;
+    int64_t faults = 0;
+    for (int i = 0; i < 6 * names; i++) {
+        snprintf(name, sizeof name, "job %d", i % names);
+        faults += rig_run(run, 1) * (i >= 5 * names);
+    }
+    return faults;
+}
+
+TEST(many_names_in_turn_keep_what_they_have_learned) {
+    assert_int_equal(faults_with_names(256), 0);
+    /* A name that has been forgotten meets two faults. */
+    assert_in_range(faults_with_names(280), 2 * 24, 2 * 280 / 3);
+}
+
+static int64_t faults_under(rig *run, int64_t low, int64_t high) {
+    uint64_t random = 1;
+    int64_t faults = 0;
+    for (int i = 0; i < 2000; i++) {
+        run->limit = random_between(&random, low, high);
+        faults += rig_run(run, 1);
+    }
+    return faults;
+}
+
+TEST(a_policy_that_caps_the_suggestion_faults_as_seldom_as_the_option) {
+    const char *policy = "return { plan = function(step) return math.min(step.suggested, 64) end }";
+    for (int64_t limit = 1; limit < 64; limit += 3) {
+        int64_t by_option = faults_under(rig_open(OPTIONS("max_slice=64")), limit, limit);
+        assert_in_range(faults_under(rig_open_policy(policy, NULL), limit, limit), 1,
+                        by_option * 11 / 10 + 1);
+    }
+    int64_t by_option = faults_under(rig_open(OPTIONS("max_slice=64")), 30, 70);
+    assert_in_range(faults_under(rig_open_policy(policy, NULL), 30, 70), 1, by_option * 3 / 2);
 }
 
 TEST(a_new_parameter_set_forgets_all) {
@@ -218,6 +258,8 @@ int main(void) {
         RIG_TEST(a_batch_that_is_too_large_at_any_slice_does_not_pin_later_ones),
         RIG_TEST(job_names_are_tuned_apart),
         RIG_TEST(totals_outlast_the_table_of_names),
+        RIG_TEST(many_names_in_turn_keep_what_they_have_learned),
+        RIG_TEST(a_policy_that_caps_the_suggestion_faults_as_seldom_as_the_option),
         RIG_TEST(a_new_parameter_set_forgets_all),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

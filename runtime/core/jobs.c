@@ -24,7 +24,6 @@ static bf_job_record *evict(bf_jobs *jobs) {
     bf_job_record *other = &jobs->records[(place + BF_MAX_JOBS / 2) % BF_MAX_JOBS];
     if (other->used_at < oldest->used_at) oldest = other;
     add_stats(&jobs->evicted, &oldest->stats);
-    memset(oldest, 0, sizeof *oldest);
     return oldest;
 }
 
@@ -32,6 +31,7 @@ static bf_job_record *find_or_make(bf_jobs *jobs, const char *name) {
     for (int i = 0; i < jobs->count; i++)
         if (strcmp(jobs->records[i].name, name) == 0) return &jobs->records[i];
     bf_job_record *record = jobs->count < BF_MAX_JOBS ? &jobs->records[jobs->count++] : evict(jobs);
+    memset(record, 0, sizeof *record);
     snprintf(record->name, sizeof record->name, "%s", name);
     return record;
 }

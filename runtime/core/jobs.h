@@ -28,7 +28,7 @@ typedef struct bf_job_record {
     bf_search search;
 } bf_job_record;
 
-/* All zero is an empty table. */
+/* All zero is an empty table. Records past `count` need not be, so their pages stay untouched. */
 typedef struct bf_jobs {
     int count;
     int64_t uses;

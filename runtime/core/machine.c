@@ -6,6 +6,7 @@
 #include "drill.h"
 #include "error.h"
 #include "exactness.h"
+#include "fill.h"
 #include "ladder.h"
 #include "remedy_search.h"
 
@@ -25,7 +26,8 @@ static void emit(const bf_machine *machine, bf_event event) {
 }
 
 static bf_action run_next_slice(bf_step_state *step) {
-    step->count = bf_plan_count(&step->plan, step->slice_index);
+    if (step->request.sizes && step->slice_index == 0) bf_fill_plan(step);
+    step->count = bf_fill_count(step, step->slice_index, step->first);
     return BF_RUN_SLICE;
 }
 
@@ -285,6 +287,8 @@ static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
 static void recount(bf_step_state *step, const bf_outcome *outcome) {
     step->request.samples = step->batch.samples = step->ladder.ceiling = outcome->samples;
     step->request.size = step->batch.size = outcome->size;
+    step->request.sizes = NULL;
+    step->is_filled = false;
     step->smallest_failed = 0;
     int64_t steps = step->job->search.step;
     memset(&step->job->search, 0, sizeof(bf_search));
@@ -510,6 +514,19 @@ bf_status bf_request_check(const bf_request *request, const char *prefix, bf_err
     if (strnlen(request->name, BF_MAX_NAME_BYTES + 1) > BF_MAX_NAME_BYTES)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "%sname is longer than %d bytes", prefix,
                        BF_MAX_NAME_BYTES);
+    return BF_OK;
+}
+
+bf_status bf_request_take_sizes(bf_request *request, const int64_t *sizes, const char *prefix,
+                                bf_error *error) {
+    request->sizes = sizes;
+    request->size = 0;
+    for (int64_t i = 0; i < request->samples; i++) {
+        if (sizes[i] < 0)
+            return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                           "each of %ssizes must be 0 or more, not %" PRId64, prefix, sizes[i]);
+        request->size = bf_max(request->size, sizes[i]);
+    }
     return BF_OK;
 }
 

@@ -46,7 +46,11 @@ typedef struct bf_machine {
 /* Checks the limits of step.h. A message puts `prefix` before the name of the field. */
 bf_status bf_request_check(const bf_request *request, const char *prefix, bf_error *error);
 
-/* The request has passed that check. */
+/* After that check, gives each sample a size, and the request the largest of them. */
+bf_status bf_request_take_sizes(bf_request *request, const int64_t *sizes, const char *prefix,
+                                bf_error *error);
+
+/* The request has passed bf_request_check. */
 bf_action bf_machine_begin(bf_machine *machine, const bf_request *request);
 
 bf_action bf_machine_report(bf_machine *machine, const bf_outcome *outcome);

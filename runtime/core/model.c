@@ -12,9 +12,15 @@
 #include "model.h"
 
 #include <batchfit/step.h>
+#include <stdlib.h>
 
+/* Fits, and failures, for one set of remedies. */
 enum { MAX_ALIKE = 32 };
 
+/* Sizes are near if they differ by one part in this. */
+enum { NEAR_SHARE = 16 };
+
+/* Of two sizes, beyond which a failure at the larger says little about the smaller. */
 static const double FAR_RATIO = 2;
 
 /* Weights that differ by less are the same. */
@@ -47,6 +53,7 @@ bf_forecast bf_model_forecast(const bf_model *model, const bf_batch *batch) {
         const bf_observation *failure = &model->failures.items[i];
         if (!bf_scale_suits(&scale, failure)) continue;
         forecast.is_scaled |= is_elsewhere(failure, batch);
+        forecast.is_near |= llabs(failure->load.size - batch->size) <= batch->size / NEAR_SHARE;
         int64_t slice = (int64_t)(samples_like(&scale, failure) * (1 - ROUNDING)) + 1;
         if (slice >= forecast.failure.load.slice) continue;
         forecast.failure = *failure;
@@ -87,11 +94,10 @@ static bool is_within(const bf_observation *light, const bf_observation *heavy) 
     return bf_load_within(light->load, heavy->load) && light->free_bytes >= heavy->free_bytes;
 }
 
-static bool contradicts(const bf_model *model, const bf_observation *fit,
+static bool contradicts(const bf_model *model, const bf_observation *fit, double fit_weight,
                         const bf_observation *failure) {
     return failure->load.accumulating <= fit->load.accumulating &&
-           bf_curve_weight(&model->curve, failure) <=
-               bf_curve_weight(&model->curve, fit) * (1 + ROUNDING);
+           bf_curve_weight(&model->curve, failure) <= fit_weight * (1 + ROUNDING);
 }
 
 static int count_alike(const bf_observations *list, const bf_scale *scale) {
@@ -150,9 +156,11 @@ int64_t bf_model_note_fit(bf_model *model, const bf_batch *batch, bf_load load) 
     if (!bf_scale_suits(&scale, &fit) || count_alike(&model->failures, &scale) == 0)
         return BF_UNKNOWN;
     keep(model, &scale, fit, true);
+    double weight = bf_curve_weight(&model->curve, &fit);
     for (int i = 0; i < model->failures.count; i++) {
         const bf_observation *failure = &model->failures.items[i];
-        if (!bf_scale_suits(&scale, failure) || !contradicts(model, &fit, failure)) continue;
+        if (!bf_scale_suits(&scale, failure) || !contradicts(model, &fit, weight, failure))
+            continue;
         int64_t since = failure->since;
         if (find_better_curve(model, &scale)) break;
         bf_observations_remove_since(&model->failures, since);
@@ -164,7 +172,8 @@ int64_t bf_model_note_fit(bf_model *model, const bf_batch *batch, bf_load load) 
 static bool is_surprise(const bf_model *model, const bf_scale *scale, int fit_index,
                         const bf_observation *failure) {
     const bf_observation *fit = &model->fits.items[fit_index];
-    return bf_scale_suits(scale, fit) && contradicts(model, fit, failure);
+    return bf_scale_suits(scale, fit) &&
+           contradicts(model, fit, bf_curve_weight(&model->curve, fit), failure);
 }
 
 /* Tells whether fits had to give way. */

@@ -18,8 +18,10 @@ typedef struct bf_load {
 
 typedef struct bf_observation {
     bf_load load;
-    int64_t since; /* failures: the step at which this shortage began; too large: a bf_origin */
-    int64_t free_bytes; /* failures: the reading after rollback, or BF_UNKNOWN */
+    int64_t since;      /* failures: the step at which this shortage began; too large: a bf_origin;
+                           candidates: a score */
+    int64_t free_bytes; /* failures: the reading after rollback; in the model, the step's; or
+                           BF_UNKNOWN */
 } bf_observation;
 
 typedef struct bf_observations {

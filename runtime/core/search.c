@@ -203,10 +203,12 @@ static bool retry_failure(const bf_search *search, const bf_batch *batch,
     int64_t break_even = risk / bf_max(1, bf_step_cost(safe) - bf_step_cost(top));
     bool is_slice_due = bf_search_is_probe_due(search, failure, search->probe_failed_at, break_even,
                                                risk, safe, has_reading);
+    /* With readings, the model has ruled the whole batch out if a first slice has failed. */
+    bool is_whole_open = failure->load.accumulating || !(has_reading && batch->is_modelled);
     /* What a policy makes of the whole batch is one more probe of slices, so it takes their turn.
      */
     bool takes_whole = is_slice_due == (search->whole_was_cut != 0) && top->slices == 1 &&
-                       batch->accumulates && is_whole_due(search, failure);
+                       batch->accumulates && is_whole_open && is_whole_due(search, failure);
     if (takes_whole) *probe = *top;
     return is_slice_due || takes_whole;
 }
@@ -258,6 +260,8 @@ bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bo
     /* With the model, slices that keep flapping are the steady rule's business. */
     if (!grow || (!batch->is_modelled && !bf_search_may_probe(search))) return safe;
     if (aim_high && !forecast.is_scaled) return bf_search_allowed(search, batch, failed_slice - 1);
+    /* No reading shows that the curve is wrong for a size at which nothing has failed. */
+    has_reading &= !forecast.is_scaled || forecast.is_near;
     bf_plan probe;
     if (retry_failure(search, batch, &forecast.failure, &safe, &top, has_reading, &probe))
         return probe;

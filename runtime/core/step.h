@@ -77,6 +77,7 @@ typedef struct bf_request {
     bf_remedy_set levels; /* how many each remedy has in this call; 0 where it cannot help */
     bf_verdict verdict;   /* as it stands */
     bool checks;          /* the host wants BF_CHECK before each attempt in exact slices */
+    const int64_t *sizes; /* NULL, or one for each sample until the step ends: see fill.h */
 } bf_request;
 
 /* What to do next. BF_MOVE_NONE is an adviser's way to take the suggestion. */
@@ -165,6 +166,7 @@ typedef struct bf_step_state {
     bf_slice_rules rules;
     bf_batch batch; /* with this attempt's remedies; in evaluation, what was left at its start */
     bf_plan plan;
+    bool is_filled;      /* its slices are, by request.sizes, and so are not balanced */
     int64_t slice_index; /* within the plan */
     int64_t first, count;
     int64_t slices_done, largest_done; /* since the last rollback; in evaluation, in all */

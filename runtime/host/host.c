@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "diagnosis/diagnosis.h"
 #include "record/messages.h"
@@ -33,8 +34,9 @@ static bf_status set_up(bf_host *host, const bf_config *config, bf_error *error)
 
 bf_status bf_host_create(const char *name, const bf_config *config, bf_host **created,
                          bf_error *error) {
-    bf_host *host = *created = calloc(1, sizeof *host);
+    bf_host *host = *created = malloc(sizeof *host);
     if (!host) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a tuner");
+    memset(host, 0, offsetof(bf_host, machine.jobs.records));
     if (config->ranks) host->ranks = *config->ranks;
     host->log = (bf_log){&host->options, config->log, config->log_user, &host->ranks, name};
     bf_status status = set_up(host, config, error);

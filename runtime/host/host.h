@@ -18,8 +18,8 @@ typedef struct bf_host {
     bf_policy *policy; /* NULL without hooks */
     bf_heap_pace heap_pace;
     bf_history history;
-    bf_machine machine;
     bf_options options;
+    bf_machine machine; /* last, for its table of jobs */
 } bf_host;
 
 /* As bf_tuner_create, from a config of full size. `name` is as in bf_log. Of the ranks it reads

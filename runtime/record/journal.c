@@ -165,6 +165,14 @@ static void add_exactness(bf_lines *lines, const bf_step_state *step) {
         bf_lines_boolean(lines, "exact", bf_step_exactness(step) == BF_EXACT);
 }
 
+static void add_sizes(bf_lines *lines, const bf_request *request) {
+    if (!request->sizes) return;
+    bf_lines_enter(lines, "sizes", '[');
+    for (int64_t i = 0; i < request->samples && request->samples <= BF_MAX_JOURNALED_SIZES; i++)
+        bf_lines_integer(lines, NULL, request->sizes[i]);
+    bf_lines_leave(lines, ']');
+}
+
 static void write_step_once(bf_journal *journal) {
     step_notes *notes = &journal->notes;
     if (notes->is_written) return;
@@ -173,6 +181,7 @@ static void write_step_once(bf_journal *journal) {
     bf_lines *lines = begin_step_line(journal, "step");
     bf_lines_integer(lines, "samples", notes->is_planned ? notes->plan.samples : request->samples);
     bf_lines_integer(lines, "size", notes->is_planned ? notes->size : request->size);
+    add_sizes(lines, request);
     bf_lines_integer(lines, "min_slice", request->min_slice);
     bf_lines_boolean(lines, "evaluates", request->evaluates);
     bf_lines_boolean(lines, "across_ranks", request->across_ranks);

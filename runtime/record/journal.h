@@ -7,6 +7,9 @@
 
 enum { BF_JOURNAL_VERSION = 1 };
 
+/* A larger batch has its list of sizes written empty. */
+enum { BF_MAX_JOURNALED_SIZES = 4096 };
+
 typedef struct bf_journal bf_journal;
 
 /* `machine` and `log` must outlive it. BF_OK, BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY. */

@@ -5,8 +5,8 @@
 #include "buffer.h"
 #include "log.h"
 
-/* More than the longest line, which is three paths with every byte escaped. */
-enum { BF_LINE_BYTES = 96 << 10 };
+/* More than the longest line, which is a step with all the knowledge and sizes that it can have. */
+enum { BF_LINE_BYTES = 256 << 10 };
 
 typedef struct bf_lines {
     int file;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "core/fill.h"
 #include "record/messages.h"
 #include "system/system.h"
 
@@ -47,8 +48,11 @@ static int64_t count_slices_to_run(const bf_run *run) {
     const bf_plan *plan = &run->step->plan;
     if (!run->job.weights || run->step->request.evaluates) return plan->slices;
     int64_t slices = 0;
-    for (int64_t i = 0, first = 0; i < plan->slices; first += bf_plan_count(plan, i++))
-        slices += weigh(run, first, bf_plan_count(plan, i)) > 0;
+    for (int64_t i = 0, first = 0; i < plan->slices; i++) {
+        int64_t count = bf_fill_count(run->step, i, first);
+        slices += weigh(run, first, count) > 0;
+        first += count;
+    }
     return slices;
 }
 

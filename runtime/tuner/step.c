@@ -11,9 +11,9 @@ static bool is_initialised(const bf_result *result) {
     return result->struct_size >= offsetof(bf_result, remedies);
 }
 
-/* The first release's job ended before its coupling. */
+/* The first release's job ended before its coupling and its sizes. */
 static bf_coupling coupling_of(const bf_job *job) {
-    return BF_IS_WHOLE(bf_job, job, reserved) ? job->coupling : BF_SAMPLES_UNCHECKED;
+    return BF_IS_WHOLE(bf_job, job, sizes) ? job->coupling : BF_SAMPLES_UNCHECKED;
 }
 
 static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_result *result) {
@@ -38,6 +38,9 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     request->samples = job->samples;
     request->size = job->size;
     if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
+    if (BF_IS_WHOLE(bf_job, job, sizes) && job->sizes &&
+        bf_request_take_sizes(request, job->sizes, "job.", error) != BF_OK)
+        return BF_INVALID_ARGUMENT;
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
     if ((size_t)coupling_of(job) >= BF_COUNT(slicings))

@@ -16,13 +16,36 @@ class Simulate(CommandTest):
 
     def test_built_in_traces_are_seeded(self):
         found = self.as_json("simulate")["traces"]
-        self.assertEqual(len(found), 8)
+        self.assertEqual(len(found), 16)
         for trace in found[:6]:
             self.assertEqual(trace["policy"], trace["built_in"])
             self.assertTrue(0.97 < trace["policy"]["goodput"] < trace["oracle"]["goodput"] == 1)
             self.assertEqual(self.as_json("simulate", "--trace", trace["trace"])["traces"], [trace])
         (reseeded,) = self.as_json("simulate", "--trace=leak", "--seed=1")["traces"]
         self.assertNotIn(reseeded, found)
+
+    def test_sized_and_restless_traces_meet_their_targets(self):
+        for trace in self.as_json("simulate", "--readings")["traces"][8:]:
+            self.assertGreater(trace["built_in"]["goodput"], 0.98, trace["trace"])
+        blind = self.as_json("simulate")["traces"]
+        for trace in blind[8:11]:
+            self.assertGreater(trace["built_in"]["goodput"], 0.95, trace["trace"])
+        for trace in blind[11:]:
+            lead = trace["built_in"]["goodput"] - trace["best_fixed"]["goodput"]
+            self.assertGreater(lead, -0.03, trace["trace"])
+
+    def test_the_best_fixed_slice_is_what_a_policy_gets_that_halves_from_it(self):
+        def halving_from(slice):
+            self.file(f"return {{ plan = function() return {slice} end, "
+                      "on_oom = function(step) return (step.slice + 1) // 2 end }", "p")  # fmt: skip
+            return self.as_json("simulate", "./p", "--trace", "sawtooth")["traces"][0]
+
+        best = halving_from(1)["best_fixed"]
+        found = halving_from(best["slice"])["policy"]
+        self.assert_has(found, cost=best["cost"], faults=best["faults"])
+        for other in (best["slice"] // 2, best["slice"] * 2):
+            self.assertGreaterEqual(halving_from(other)["policy"]["cost"], best["cost"])
+        self.assertIn(f"fixed at {best['slice']}", self.batchfit("simulate", "--trace=sawtooth"))
 
     def test_goodput_is_the_oracles_cost_over_the_cost_paid(self):
         lines = Run().step({}, {"slice": 128}, slice=64).step(slice=86).quiet(98, 86).lines

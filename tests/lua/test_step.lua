@@ -26,6 +26,24 @@ function tests.slices_count_from_one_and_carry_their_share()
                  remedies = {} })
 end
 
+function tests.slices_of_short_samples_hold_more_of_them()
+  local tuner <close> = support.tuner()
+  local sizes, counts = { 8, 8, 4, 4, 4, 4, 1, 1 }, {}
+  local job = { samples = 8, sizes = sizes, roll_back = function() counts = {} end }
+  function job.run_slice(slice)
+    if slice.count * sizes[slice.first] > 16 then return "out_of_memory" end
+    table.insert(counts, slice.count)
+  end
+  same(tuner:step(job).slices, 3)
+  same(counts, { 2, 4, 2 })
+  for wrong, message in pairs { [-1] = "0 or more", [1.5] = "sizes[8]", ["1"] = "sizes[8]" } do
+    sizes[8] = wrong
+    contains(select(2, pcall(tuner.step, tuner, job)), message)
+  end
+  sizes[8] = nil
+  contains(select(2, pcall(tuner.step, tuner, job)), "one size for each sample")
+end
+
 function tests.map_keeps_finished_slices_and_has_no_update()
   local tuner <close> = support.tuner { max_slice = 4 }
   local done = {}

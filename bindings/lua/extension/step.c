@@ -43,6 +43,24 @@ static void read_callbacks(lua_State *lua, bf_run *run) {
     if (run->undoes_update && !rolls_back) luaL_error(lua, "undoes_update needs a roll_back");
 }
 
+/* Leaves a copy on the stack, or nil. */
+static void read_sizes(lua_State *lua, bf_request *request) {
+    if (!bf_push_field(lua, BF_AT_JOB, "sizes", LUA_TTABLE)) return;
+    if ((int64_t)lua_rawlen(lua, -1) != request->samples)
+        luaL_error(lua, "sizes must list one size for each sample");
+    int64_t *sizes = lua_newuserdatauv(lua, (size_t)request->samples * sizeof *sizes, 0);
+    for (int64_t i = 0; i < request->samples; i++) {
+        int is_integer = lua_rawgeti(lua, -2, i + 1) == LUA_TNUMBER;
+        if (is_integer) sizes[i] = lua_tointegerx(lua, -1, &is_integer);
+        if (!is_integer) luaL_error(lua, "sizes[%I] must be a whole number", (lua_Integer)i + 1);
+        lua_pop(lua, 1);
+    }
+    lua_remove(lua, -2);
+    bf_error error = BF_ERROR_INIT;
+    if (bf_request_take_sizes(request, sizes, "", &error) != BF_OK)
+        luaL_error(lua, "%s", error.message);
+}
+
 static void fill_result(lua_State *lua, const bf_step_state *step) {
     bf_set_text(lua, "status", bf_status_name(step->status));
     bf_set_integer(lua, "slices", step->slices_done);
@@ -65,7 +83,7 @@ static void push_result(lua_State *lua, int remedies) {
 static int run_job(lua_State *lua, bool evaluates) {
     static const char *const fields[] = {"samples",      "size",      "name",    "run_slice",
                                          "update",       "roll_back", "give_up", "undoes_update",
-                                         "samples_meet", NULL};
+                                         "samples_meet", "sizes",     NULL};
     const bf_remedy_names names = bf_object_idle(lua)->host->machine.offers.names;
     luaL_checktype(lua, BF_AT_JOB, LUA_TTABLE);
     lua_settop(lua, BF_AT_JOB);
@@ -73,6 +91,7 @@ static int run_job(lua_State *lua, bool evaluates) {
     bf_run run = {0};
     bf_request request = read_request(lua, evaluates);
     read_callbacks(lua, &run);
+    read_sizes(lua, &request);
     push_result(lua, names.count);
 
     /* Checked again, since a metamethod or a finalizer may have closed the tuner by now. */

@@ -405,10 +405,8 @@ static PyObject *import_jobs(PyObject *self, PyObject *exported) {
     bf_jobs *jobs = PyMem_Calloc(1, sizeof *jobs);
     if (!jobs) return PyErr_NoMemory();
     bool is_whole = bf_knowledge_import(exported, &machine_of(self)->offers.names, jobs);
-    bf_jobs *own = &machine_of(self)->jobs;
-    /* Most of the table's pages have never been touched. */
-    size_t records = (size_t)bf_max(jobs->count, own->count);
-    if (is_whole) memcpy(own, jobs, offsetof(bf_jobs, records) + records * sizeof(bf_job_record));
+    size_t used_bytes = offsetof(bf_jobs, records) + (size_t)jobs->count * sizeof(bf_job_record);
+    if (is_whole) memcpy(&machine_of(self)->jobs, jobs, used_bytes);
     PyMem_Free(jobs);
     if (!is_whole) return NULL;
     Py_RETURN_NONE;

@@ -63,12 +63,15 @@ typedef struct bf_job {
     double max_grad_norm;
     bf_coupling coupling;
     int reserved;
+    /* Optional: one size a sample, in place of `size`. Slices of short samples then hold more of
+     * them. For a job that pads each slice to its own longest sample. */
+    const int64_t *sizes;
 } bf_job;
 
 #define BF_JOB_INIT                                                                                \
     {                                                                                              \
         sizeof(bf_job), 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, BF_MEAN, false, 0.0,       \
-            BF_SAMPLES_UNCHECKED, 0                                                                \
+            BF_SAMPLES_UNCHECKED, 0, NULL                                                          \
     }
 
 typedef struct bf_result {

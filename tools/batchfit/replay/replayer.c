@@ -15,6 +15,7 @@ typedef struct {
     int64_t index;  /* of that step */
     bf_move advice; /* the policy's recorded answer to what the machine asks next */
     char name[20];
+    int64_t sizes[BF_MAX_JOURNALED_SIZES];
     bf_options options;
     bf_machine machine;
 } run;
@@ -115,7 +116,9 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
                           .checks = field_is_true(line, "checks")};
     int64_t slice = field_count(line, "slice");
     if (!each->has_options || !restore_job(each, line) || slice == 0 ||
-        bf_request_check(&request, "", NULL) != BF_OK) {
+        bf_request_check(&request, "", NULL) != BF_OK ||
+        !restore_sizes(line, &request, each->sizes)) {
+        if (each->has_options) bf_jobs_use(&each->machine.jobs, each->name)->journaled = false;
         self->tally.steps_left_out++;
         return;
     }

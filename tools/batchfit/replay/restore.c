@@ -69,6 +69,15 @@ bool restore_knowledge(const json_t *line, bf_job_record *job) {
     return true;
 }
 
+bool restore_sizes(const json_t *line, bf_request *request, int64_t sizes[BF_MAX_JOURNALED_SIZES]) {
+    const json_t *list = json_object_get(line, "sizes");
+    size_t count = json_array_size(list);
+    if (!list) return true;
+    if (count > BF_MAX_JOURNALED_SIZES || (int64_t)count != request->samples) return false;
+    for (size_t i = 0; i < count; i++) sizes[i] = integer_of(json_array_get(list, i));
+    return bf_request_take_sizes(request, sizes, "", NULL) == BF_OK;
+}
+
 bf_reading restore_reading(const json_t *line) {
     const json_t *memory = json_object_get(line, "memory");
     bf_reading reading = BF_NO_READING;

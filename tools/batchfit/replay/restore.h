@@ -4,11 +4,14 @@
 
 #include <jansson.h>
 
-#include "core/machine.h"
+#include "record/journal.h"
 
 /* Each is false if the field is missing or out of range. Unknown options are left out. */
 bool restore_options(const json_t *line, bf_options *options);
 bool restore_knowledge(const json_t *line, bf_job_record *job);
+
+/* False if the step had sizes that the line does not hold. The request keeps `sizes`. */
+bool restore_sizes(const json_t *line, bf_request *request, int64_t sizes[BF_MAX_JOURNALED_SIZES]);
 
 bf_reading restore_reading(const json_t *line);
 bf_verdict restore_verdict(const json_t *line);

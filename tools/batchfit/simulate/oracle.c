@@ -83,7 +83,7 @@ static price price_of(const track *job, const trace_step *batch, const choices *
 static bool are_alike(const trace_step *left, const trace_step *right) {
     return left->samples == right->samples && left->size == right->size &&
            left->room == right->room && left->update_room == right->update_room &&
-           left->samples_meet == right->samples_meet;
+           left->samples_meet == right->samples_meet && left->knee == right->knee;
 }
 
 void oracle_price(track *job) {

@@ -6,12 +6,14 @@
 #include "commands.h"
 #include "core/text.h"
 #include "document.h"
+#include "hindsight.h"
 #include "offer_flag.h"
 #include "oracle.h"
 #include "recording.h"
 #include "score.h"
 
-enum { POLICY, BUILT_IN, ORACLE, PLAYERS };
+enum { POLICY, BUILT_IN, BEST_FIXED, ORACLE, PLAYERS };
+enum { MAX_ROWS = (TRACE_KINDS + 1) * PLAYERS };
 
 static const char BUILT_IN_POLICY[] = "default";
 static const int64_t MAX_RECORDED_STEPS = 20000000;
@@ -20,6 +22,7 @@ static const int64_t MAX_RECORDED_SAMPLES = 10000000000;
 typedef struct {
     phrase trace;
     score scores[PLAYERS];
+    int64_t fixed_slice; /* 0 where slices are not enough, or the trace is a journal */
 } result;
 
 typedef struct {
@@ -46,6 +49,18 @@ static bool play(const simulation *run, track *job, result *into) {
     return false;
 }
 
+static void play_best_fixed(result *into, int kind, uint64_t seed) {
+    trace_step *steps = allocate(TRACE_STEPS, sizeof *steps);
+    trace_make(kind, seed, steps);
+    fixed_slice best = hindsight_best_slice(steps);
+    free(steps);
+    score *total = &into->scores[BEST_FIXED];
+    *total = into->scores[ORACLE];
+    total->cost = best.cost;
+    total->faults = best.faults;
+    into->fixed_slice = best.slice;
+}
+
 static bool play_trace(simulation *run, int kind) {
     result *into = &run->results[run->count++];
     into->trace = phrase_of("%s", trace_name(kind));
@@ -53,6 +68,8 @@ static bool play_trace(simulation *run, int kind) {
     job.remedies = run->remedies;
     bool played = play(run, &job, into);
     track_free(&job);
+    if (played && trace_family_of(kind) != TRACE_REMEDIED)
+        play_best_fixed(into, kind, (uint64_t)run->seed);
     return played;
 }
 
@@ -103,14 +120,23 @@ static json_t *score_as_json(const score *total) {
                      (json_int_t)total->inexact_steps);
 }
 
+static json_t *result_as_json(const result *each) {
+    json_t *object = json_pack("{ss sI so so so}", "trace", each->trace.text, "steps",
+                               (json_int_t)each->scores[ORACLE].steps, "policy",
+                               score_as_json(&each->scores[POLICY]), "built_in",
+                               score_as_json(&each->scores[BUILT_IN]), "oracle",
+                               score_as_json(&each->scores[ORACLE]));
+    if (each->fixed_slice == 0) return object;
+    json_t *fixed = score_as_json(&each->scores[BEST_FIXED]);
+    json_object_set_new(fixed, "slice", json_integer(each->fixed_slice));
+    json_object_set_new(object, "best_fixed", fixed);
+    return object;
+}
+
 static void print_as_json(const simulation *run) {
     json_t *traces = json_array();
-    for (const result *each = run->results; each < run->results + run->count; each++)
-        json_array_append_new(traces, json_pack("{ss sI so so so}", "trace", each->trace.text,
-                                                "steps", (json_int_t)each->scores[ORACLE].steps,
-                                                "policy", score_as_json(&each->scores[POLICY]),
-                                                "built_in", score_as_json(&each->scores[BUILT_IN]),
-                                                "oracle", score_as_json(&each->scores[ORACLE])));
+    for (int i = 0; i < run->count; i++)
+        json_array_append_new(traces, result_as_json(&run->results[i]));
     write_json(stdout, json_pack("{si ss sI sb sb so}", "version", JSON_OUTPUT_VERSION, "policy",
                                  phrase_visible(run->policy).text, "seed", (json_int_t)run->seed,
                                  "readings", run->with_readings, "cut_short", run->is_cut_short,
@@ -122,15 +148,28 @@ static int first_player(const simulation *run) {
     return strcmp(run->policy, BUILT_IN_POLICY) == 0 ? BUILT_IN : POLICY;
 }
 
+/* Gives how many rows there are, each a result's place times PLAYERS, plus a player. */
+static int list_rows(const simulation *run, int rows[MAX_ROWS]) {
+    int count = 0;
+    for (int i = 0; i < run->count; i++)
+        for (int player = first_player(run); player < PLAYERS; player++)
+            if (player != BEST_FIXED || run->results[i].fixed_slice > 0)
+                rows[count++] = i * PLAYERS + player;
+    return count;
+}
+
 static void fill_row(const void *source, int row, phrase cells[MAX_COLUMNS]) {
     const simulation *run = source;
-    int shown = PLAYERS - first_player(run);
-    int player = first_player(run) + row % shown;
-    const result *each = &run->results[row / shown];
+    int rows[MAX_ROWS] = {0};
+    list_rows(run, rows);
+    int player = rows[row] % PLAYERS;
+    const result *each = &run->results[rows[row] / PLAYERS];
     const score *total = &each->scores[player];
     const char *slash = strrchr(run->policy, '/');
-    const char *names[PLAYERS] = {slash ? slash + 1 : run->policy, "built-in", "oracle"};
-    if (row % shown == 0) cells[0] = each->trace;
+    phrase fixed = phrase_of("fixed at %s", phrase_count(each->fixed_slice).text);
+    const char *names[PLAYERS] = {slash ? slash + 1 : run->policy, "built-in", fixed.text,
+                                  "oracle"};
+    if (player == first_player(run)) cells[0] = each->trace;
     cells[1] = phrase_visible(names[player]);
     cells[2] = phrase_of("%.3f", score_goodput(total));
     cells[3] = phrase_count(total->committed);
@@ -147,7 +186,7 @@ static void print_as_text(const simulation *run) {
     document_table(&page, &(table){{"trace", "policy", "goodput", "committed", "faults", "skips",
                                     "give-ups", "waited", "with remedies", "inexact"},
                                    2,
-                                   run->count * (PLAYERS - first_player(run)),
+                                   list_rows(run, (int[MAX_ROWS]){0}),
                                    fill_row,
                                    run});
     printf(
