@@ -32,8 +32,8 @@ struct bf_profile {
     int64_t pid;
     bf_job_record *job; /* of the latest step */
     bf_entry note, own, other;
-    job_notes jobs[BF_MAX_JOBS];
     bf_store store;
+    job_notes jobs[BF_MAX_JOBS]; /* last, since each is cleared only for its first use */
 };
 
 static job_notes *notes_of(bf_profile *profile) {
@@ -195,9 +195,10 @@ static bool read_own_entry(bf_profile *profile) {
 void bf_profile_recall(bf_profile *profile, bf_job_record *job, bf_journal *journal) {
     profile->job = job;
     profile->is_new_load = false;
-    if (job->is_recalled || is_inherited(profile)) return;
+    if (job->is_recalled) return;
     job->is_recalled = true;
     *notes_of(profile) = (job_notes){0};
+    if (is_inherited(profile)) return;
     bf_store_begin(&profile->store, &profile->other);
     if (read_own_entry(profile) && !profile->has_looked)
         bf_log_write(profile->store.log, BF_LOG_WARNING,
@@ -275,8 +276,9 @@ void bf_profile_settle(bf_profile *profile) {
 
 bf_status bf_profile_open(const char *path, bf_machine *machine, const bf_history *history,
                           const bf_log *log, bf_profile **opened, bf_error *error) {
-    bf_profile *profile = calloc(1, sizeof *profile);
+    bf_profile *profile = malloc(sizeof *profile);
     if (!profile) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for the profile");
+    memset(profile, 0, offsetof(bf_profile, jobs));
     if (bf_store_open(&profile->store, path, log, error) != BF_OK) {
         free(profile);
         return BF_INVALID_ARGUMENT;
