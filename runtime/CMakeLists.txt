@@ -20,7 +20,8 @@ set(sources
   claim/claim.c
   core/causes.c core/curve.c core/drill.c core/error.c core/exactness.c core/fill.c core/jobs.c
   core/knowledge.c core/ladder.c core/machine.c core/model.c core/observations.c core/options.c
-  core/pace.c core/plan.c core/remedies.c core/remedy_search.c core/search.c core/steady.c core/status.c core/text.c core/votes.c
+  core/pace.c core/packing.c core/padded.c core/plan.c core/remedies.c core/remedy_search.c
+  core/search.c core/speed.c core/status.c core/steady.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
   host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c memory/spans.c
@@ -28,7 +29,6 @@ set(sources
   policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/log.c record/messages.c
   record/profile.c record/proven.c record/store.c
-  core/packing.c core/padded.c core/speed.c
   system/linux.c
   tuner/actions.c tuner/agreement.c tuner/step.c tuner/tuner.c)
 # Below -O3, GCC leaves the kernels' loops scalar.

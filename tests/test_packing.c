@@ -29,7 +29,7 @@ static double least_cost(const int64_t sizes[SAMPLES], double overhead) {
 }
 
 static bf_packing unlimited(const int64_t *sizes, double overhead) {
-    return (bf_packing){sizes, SAMPLES, {1, SAMPLES - 1, 1}, INT64_MAX, overhead};
+    return (bf_packing){sizes, SAMPLES, {1, SAMPLES - 1, 1}, INFINITY, overhead};
 }
 
 TEST(packing_comes_near_the_best_cut) {
@@ -43,7 +43,7 @@ TEST(packing_comes_near_the_best_cut) {
             draw_sizes(&random, sizes);
             bf_packing packing = unlimited(sizes, overhead);
             bf_packed packed = bf_packing_limit(&packing, SAMPLES);
-            cost += overhead * (double)packed.slices + (double)packed.area;
+            cost += overhead * (double)packed.slices + packed.area;
             best += least_cost(sizes, overhead);
         }
         assert_near(cost / best, 1.03, 0.03);
@@ -57,7 +57,7 @@ TEST(slices_keep_the_rules_and_the_area_and_are_no_more_than_the_plans) {
         draw_sizes(&random, sizes);
         bf_slice_rules rules = {1 + round % 3, 4 + round % 29, 1 + round / 3 % 4};
         bf_plan plan = bf_plan_make(&rules, SAMPLES - round % 5, 1 + round % 17);
-        bf_packing packing = {sizes, plan.samples, rules, plan.slice * LONGEST, 8};
+        bf_packing packing = {sizes, plan.samples, rules, (double)(plan.slice * LONGEST), 8};
         packing.rules.max_slice = bf_max(rules.max_slice, plan.slice);
         assert_in_range(bf_packing_limit(&packing, plan.slices).slices, 1, plan.slices);
         int64_t first = 0;
@@ -67,7 +67,7 @@ TEST(slices_keep_the_rules_and_the_area_and_are_no_more_than_the_plans) {
             assert_true(count >= rules.min_slice && (is_last || count % rules.multiple == 0));
             bool is_least = count < 2 * (rules.min_slice + rules.multiple);
             assert_true(is_least || count <= packing.rules.max_slice);
-            assert_true(is_least || count * sizes[first] <= packing.most_area);
+            assert_true(is_least || (double)(count * sizes[first]) <= packing.most_area);
         }
         assert_int_equal(first, plan.samples);
     }
@@ -83,10 +83,10 @@ static double run_for_speed(double overhead, double whole_factor) {
         int64_t sizes[SAMPLES];
         draw_sizes(&random, sizes);
         bf_packing packing = unlimited(sizes, 0);
-        bf_packed ran = {1, SAMPLES * sizes[0]};
+        bf_packed ran = {1, (double)(SAMPLES * sizes[0])};
         if (bf_speed_choose(&speed, &packing, sizes[0], SAMPLES))
             ran = bf_packing_limit(&packing, SAMPLES);
-        double seconds = overhead * (double)ran.slices + (double)ran.area;
+        double seconds = overhead * (double)ran.slices + ran.area;
         seconds *= ran.slices == 1 ? whole_factor : 1;
         bool is_timed = ran.slices > 1 || bf_speed_times_whole(&speed);
         bf_speed_note(&speed, ran, sizes[0],

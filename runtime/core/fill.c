@@ -1,15 +1,14 @@
 #include "fill.h"
 
-static int64_t count_from(const bf_step_state *step, int64_t first) {
+#include <math.h>
+
+#include "packing.h"
+
+/* Nothing is known of what a slice costs, so each is filled. */
+static bf_packing packing_of(const bf_step_state *step) {
     const bf_request *request = &step->request;
     double budget = (double)step->plan.slice * (double)bf_max(request->size, 1);
-    int64_t left = request->samples - first;
-    int64_t count = 0;
-    for (int64_t largest = 1; count < bf_min(left, step->rules.max_slice); count++) {
-        largest = bf_max(largest, request->sizes[first + count]);
-        if ((double)(count + 1) * (double)largest > budget) break;
-    }
-    return count == left ? count : count - count % step->rules.multiple;
+    return (bf_packing){request->sizes, request->samples, step->rules, budget, INFINITY};
 }
 
 /* The smallest slices stay as they are, since short samples too may need more than their share. */
@@ -17,10 +16,11 @@ void bf_fill_plan(bf_step_state *step) {
     step->is_filled = false;
     step->plan.slices = bf_plan_make(&step->rules, step->plan.samples, step->plan.slice).slices;
     if (step->plan.slices == 1 || step->plan.slice <= bf_step_smallest_slice(step)) return;
+    bf_packing packing = packing_of(step);
     int64_t slices = 0;
     for (int64_t first = step->first; first < step->request.samples; slices++) {
-        int64_t count = count_from(step, first);
-        if (count < step->rules.min_slice) return;
+        int64_t count = bf_packing_count(&packing, first);
+        if (count > step->plan.slice && !bf_packing_fits(&packing, first, count)) return;
         first += count;
     }
     step->is_filled = slices < step->plan.slices;
@@ -28,5 +28,7 @@ void bf_fill_plan(bf_step_state *step) {
 }
 
 int64_t bf_fill_count(const bf_step_state *step, int64_t index, int64_t first) {
-    return step->is_filled ? count_from(step, first) : bf_plan_count(&step->plan, index);
+    if (!step->is_filled) return bf_plan_count(&step->plan, index);
+    bf_packing packing = packing_of(step);
+    return bf_packing_count(&packing, first);
 }

@@ -3,8 +3,6 @@
  */
 #include "packing.h"
 
-#include <stdbool.h>
-
 static int64_t largest_of(const bf_packing *packing, int64_t first, int64_t end) {
     int64_t largest = 0;
     for (int64_t i = first; i < end; i++) largest = bf_max(largest, packing->sizes[i]);
@@ -16,23 +14,29 @@ int64_t bf_packing_count(const bf_packing *packing, int64_t first) {
     int64_t left = packing->samples - first;
     int64_t best = 0;
     int64_t largest = 0;
-    int64_t filled = 0;
+    double filled = 0;
     for (int64_t count = 1; count <= left; count++) {
         int64_t size = packing->sizes[first + count - 1];
         largest = bf_max(largest, size);
-        filled += size;
+        filled += (double)size;
         bool may_end =
             count == left || (count >= rules->min_slice && count % rules->multiple == 0 &&
                               left - count >= rules->min_slice);
         if (!may_end) continue;
-        bool is_full = count > rules->max_slice || count * largest > packing->most_area;
+        double area = (double)count * (double)largest;
+        bool is_full = count > rules->max_slice || area > packing->most_area;
         /* The last few samples are not worth a slice of their own. */
-        bool is_wasteful = (double)(count * largest - filled) > packing->overhead &&
-                           (double)((left - best) * (largest - size)) > packing->overhead;
+        bool is_wasteful = area - filled > packing->overhead &&
+                           (double)(left - best) * (double)(largest - size) > packing->overhead;
         if (best > 0 && (is_full || is_wasteful)) break;
         best = count;
     }
     return best;
+}
+
+bool bf_packing_fits(const bf_packing *packing, int64_t first, int64_t count) {
+    return count <= packing->rules.max_slice &&
+           (double)count * (double)largest_of(packing, first, first + count) <= packing->most_area;
 }
 
 static bf_packed sum_up(const bf_packing *packing) {
@@ -40,13 +44,13 @@ static bf_packed sum_up(const bf_packing *packing) {
     for (int64_t first = 0, count; first < packing->samples; first += count) {
         count = bf_packing_count(packing, first);
         packed.slices++;
-        packed.area += count * largest_of(packing, first, first + count);
+        packed.area += (double)count * (double)largest_of(packing, first, first + count);
     }
     return packed;
 }
 
 bf_packed bf_packing_limit(bf_packing *packing, int64_t most_slices) {
-    double whole_area = (double)(packing->samples * largest_of(packing, 0, packing->samples));
+    double whole_area = (double)packing->samples * (double)largest_of(packing, 0, packing->samples);
     bf_packed packed = sum_up(packing);
     while (packed.slices > most_slices && packing->overhead < whole_area) {
         packing->overhead = packing->overhead * 1.5 + 1;

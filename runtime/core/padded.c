@@ -12,7 +12,8 @@ bool bf_padded_pack(const bf_machine *machine, const bf_padded *padded, bf_packi
     if (plan.slices == 1 && !wants_speed) return false;
     rules.max_slice = bf_min(bf_min(rules.max_slice, step->ladder.ceiling), padded->samples - 1);
     if (!padded->may_overfill) rules.max_slice = bf_min(rules.max_slice, plan.slice);
-    *packing = (bf_packing){padded->sizes, padded->samples, rules, plan.slice * padded->padded_size,
+    *packing = (bf_packing){padded->sizes, padded->samples, rules,
+                            (double)plan.slice * (double)padded->padded_size,
                             bf_speed_guess(padded->padded_size)};
     /* With no more slices than the plan has, it cannot be slower, whatever the overhead is. */
     int64_t most_slices = bf_max(plan.slices, wants_speed ? MAX_CHOSEN_SLICES : 1);

@@ -42,7 +42,7 @@ static double gain_of(bf_packing packing, double overhead, int64_t padded_size,
     packing.overhead = overhead;
     bf_packed cut = bf_packing_limit(&packing, most_slices);
     return (overhead + (double)(packing.samples * padded_size)) /
-           (overhead * (double)cut.slices + (double)cut.area);
+           (overhead * (double)cut.slices + cut.area);
 }
 
 bool bf_speed_choose(const bf_speed *speed, bf_packing *packing, int64_t padded_size,
@@ -82,7 +82,7 @@ static void fit(bf_speed *speed, int64_t padded_size) {
 
 static void note_cut(bf_speed *speed, bf_packed ran, int64_t padded_size, double seconds) {
     double slices = (double)ran.slices / seconds;
-    double area = (double)ran.area / seconds;
+    double area = ran.area / seconds;
     speed->slices_slices = memory * speed->slices_slices + slices * slices;
     speed->slices_area = memory * speed->slices_area + slices * area;
     speed->area_area = memory * speed->area_area + area * area;
@@ -100,7 +100,7 @@ void bf_speed_note(bf_speed *speed, bf_packed ran, int64_t padded_size, double s
     if (ran.slices > 1) {
         note_cut(speed, ran, padded_size, seconds);
     } else if (speed->seconds_per_area > 0) {
-        double factor = seconds / (speed->seconds_per_area * (speed->overhead + (double)ran.area));
+        double factor = seconds / (speed->seconds_per_area * (speed->overhead + ran.area));
         speed->whole_factor = speed->whole_factor > 0 ? (speed->whole_factor + factor) / 2 : factor;
     }
 }

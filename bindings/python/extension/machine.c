@@ -290,7 +290,7 @@ static PyObject *note_speed(PyObject *self, PyObject *arguments) {
     if (!has_begun(self) ||
         !PyArg_ParseTuple(arguments, "LLLd", &figures[0], &figures[1], &figures[2], &seconds))
         return NULL;
-    bf_speed_note(&machine_of(self)->step.job->speed, (bf_packed){figures[0], figures[1]},
+    bf_speed_note(&machine_of(self)->step.job->speed, (bf_packed){figures[0], (double)figures[1]},
                   figures[2], seconds);
     Py_RETURN_NONE;
 }
