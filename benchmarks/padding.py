@@ -30,8 +30,9 @@ Step = Callable[[Batch], object]
 
 
 def read_clock() -> float:
-    if HAS_GPU:
-        torch.cuda.synchronize()
+    if not HAS_GPU:
+        return time.process_time()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
@@ -138,7 +139,7 @@ def trainer() -> list[bool]:
             arguments = transformers.TrainingArguments(
                 folder,
                 per_device_train_batch_size=SAMPLES,
-                num_train_epochs=3,
+                num_train_epochs=2,
                 learning_rate=2e-5,
                 train_sampling_strategy=sampling,
                 save_strategy="no",

@@ -276,12 +276,6 @@ def test_settings_that_break_a_promise_are_refused_by_name(tmp_path, name, value
 
 
 def test_what_would_bypass_the_tuner_is_refused(tmp_path):
-    class Above(batchfit.transformers.Trainer):
-        def training_step(self, *arguments):
-            return super().training_step(*arguments)
-
-    with pytest.raises(batchfit.OptionError, match="TrainerMixin, MyTrainer"):
-        Above(llama())
     with pytest.raises(batchfit.OptionError, match="TrainingArguments"):
         build(tmp_path, batchfit={"max_grad_norm": 1.0})
 

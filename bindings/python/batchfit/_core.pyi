@@ -57,6 +57,7 @@ def name_cuda_code(code: int, /) -> str:
     """The status that a CUDA error code stands for, such as "device_lost"."""
 
 class _Settings(TypedDict):
+    log: int
     update_guard: int
     watches_peak: bool
     max_wait_seconds: float

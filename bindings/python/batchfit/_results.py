@@ -44,6 +44,8 @@ class Result:
     """Whether the result is the plain loop's, up to rounding. None for unchecked slices."""
     own_losses: tuple[Tensor | None, ...] = ()
     """This rank's loss on each of `MicroBatches`, or on a batch that has been cut."""
+    lost_seconds: float = field(default=0.0, compare=False)
+    """Before the attempt that committed, waits included."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from ._step.failures import Failures
 from ._step.float32_accumulation import Float32Accumulation
 from ._step.gradients import GradientJob, IdleJob, Tools
 from ._step.jobs import UpdateJob
-from ._step.machine import create_machine
+from ._step.machine import Summary, create_machine
 from ._step.offers import Levels
 from ._step.reclaim import Reclaimer
 from ._step.slicing import Findings, Slicing
@@ -99,7 +99,8 @@ class Tuner:
         group = find_group(find_wrappers(models), process_group)
         self._machine = machine = create_machine(options, messages, group)
         # Also at exit, when Python may leave objects alive.
-        weakref.finalize(self, machine.close)
+        self._summary = Summary(machine)
+        weakref.finalize(self, self._summary.close)
         settings, devices, remedies = machine.settings(), Devices([]), Remedies()
         levels = Levels(remedies)
         self._updater = updater = Updater(
@@ -314,7 +315,7 @@ class Tuner:
         pad_value: float | None = None,
         lengths: Lengths = None,
         share: ShareFn | None = None,
-        reorders: bool = False,
+        reorders: bool | Callable[[], bool] = False,
     ) -> Attempts:
         """Does what the method named `mode` does, with a loop of yours in place of its function:
 
@@ -441,6 +442,11 @@ class Tuner:
         """Makes the running call roll back before its next slice, or end its wait, and raise
         Interrupted; or else the next call. Safe in a signal handler and from any thread."""
         self._driver.is_interrupted = True
+
+    def log_summary(self) -> None:
+        """One line on what faults have cost since the last, if there were any. The tuner logs it
+        by itself when it is dropped, or at exit."""
+        self._summary.log()
 
     def state_dict(self) -> dict[str, Any]:
         """What the tuner has counted and learned, as plain numbers, lists and dicts."""

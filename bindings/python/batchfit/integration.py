@@ -9,10 +9,11 @@ from torch import nn
 from ._data.layouts import Batches
 from ._inventory import Inventory
 from ._replace import replacing
+from ._results import Result
 from ._rollback.randomness import Randomness, Restore
 from ._rollback.state import StepState
 
-__all__ = ["Cutter", "SavedModules", "SavedRandomness", "replacing"]
+__all__ = ["Cutter", "SavedModules", "SavedRandomness", "Tally", "replacing"]
 
 
 class Cutter:
@@ -70,3 +71,33 @@ class SavedRandomness:
     def restore(self) -> None:
         for restore in self._restores:
             restore()
+
+
+class Tally:
+    """What steps have needed, as figures for a trainer's own log."""
+
+    def __init__(self) -> None:
+        self._is_telling = False
+        self._retries = self._inexact_steps = self._slices = self._remedies = 0
+        self._lost_seconds = 0.0
+
+    def add(self, result: Result) -> None:
+        self._retries += result.attempts - 1
+        self._inexact_steps += result.exact is not True
+        self._lost_seconds += result.lost_seconds
+        self._slices = max(self._slices, len(result.slices))
+        self._remedies = max(self._remedies, len(result.remedies))
+        self._is_telling |= result.attempts > 1 or self._slices > 1 or self._remedies > 0
+
+    def take_figures(self) -> dict[str, float]:
+        """None until a step has been retried or cut. Slices and remedies are the most that one
+        step has had since the last call, and the others are totals."""
+        figures = {
+            "batchfit/slices": self._slices,
+            "batchfit/remedies": self._remedies,
+            "batchfit/retries": self._retries,
+            "batchfit/inexact_steps": self._inexact_steps,
+            "batchfit/lost_seconds": self._lost_seconds,
+        }
+        self._slices = self._remedies = 0
+        return figures if self._is_telling else {}

@@ -333,8 +333,9 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("{si sN sd sN sN}", "update_guard", machine->options->update_guard,
-                         "watches_peak", PyBool_FromLong(wants_peak), "max_wait_seconds",
+    return Py_BuildValue("{si si sN sd sN sN}", "log", machine->options->log, "update_guard",
+                         machine->options->update_guard, "watches_peak",
+                         PyBool_FromLong(wants_peak), "max_wait_seconds",
                          machine->options->max_wait_seconds, "checks",
                          PyBool_FromLong(machine->options->exact != BF_EXACT_OFF), "wants_speed",
                          PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED));

@@ -31,6 +31,9 @@ class Pass:
     """Whether its loss must go through `take` before it is differentiated."""
     notes: list[Any] | None = None
     """Gains what else the pass has computed, where a trial compares that."""
+    is_recap: bool = False
+    """A trial after the last slice, in which every total is the whole batch's."""
+    wants_recap: bool = False
 
     def take_data(self) -> Any:
         """The pass lets go of it, so that a copy is freed as soon as it has been used."""

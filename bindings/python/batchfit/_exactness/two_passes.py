@@ -48,7 +48,14 @@ def _refuse_second_forward(key: Key) -> None:
 class Totals:
     """Those of a whole batch. `earlier` are from a pass in which nothing was put in their place."""
 
-    def __init__(self, sites: Sites, slices: Sequence[Outcome], earlier: "Totals | None") -> None:
+    def __init__(
+        self,
+        sites: Sites,
+        slices: Sequence[Outcome],
+        earlier: "Totals | None",
+        is_differentiated: bool = True,
+    ) -> None:
+        self._is_differentiated = is_differentiated
         self._sites = sites
         self._own = [outcome.watch.readings for outcome in slices]
         self._values: dict[Key, Tensor] = {}
@@ -77,6 +84,10 @@ class Totals:
         combine = _EXTREMES.get(kind, torch.add)
         self._values[key] = combine(self._values[key], value) if key in self._values else value
 
+    def _check_place(self, key: Key) -> None:
+        if self._is_differentiated:
+            _refuse_second_forward(key)
+
     def _is_derived(self, index: int, key: Key, reading: Reading) -> bool:
         """Whether a divisor has changed, now that the totals before it are the whole batch's."""
         own = self._own[index].get(key)
@@ -90,11 +101,11 @@ class Totals:
             is_right = reading.role is Role.CONSTANT or self._is_derived(index, key, reading)
             if is_right or not self._counts.get(key):
                 return out
-            _refuse_second_forward(key)
+            self._check_place(key)
             return self._counts[key] ** (1 if reading.role is Role.COUNT else -1)
         if key not in self._values:
             return out
-        _refuse_second_forward(key)
+        self._check_place(key)
         value, part = self._values[key], 1.0
         if value.shape != out.shape:
             raise _reject(key, "has another shape in each pass")

@@ -28,6 +28,7 @@ class Part:
         slices: How many slices the batch takes, if nothing more fails.
         micro_batch: Which of several `MicroBatches` it is from, or 0.
         is_trial: Whether it only serves batchfit's checks. What it changes is undone.
+        is_recap: Whether it is the trial that `ask_for_recap` brings.
         is_weighed: Whether its loss must go through `backward` or `weigh`.
     """
 
@@ -37,6 +38,7 @@ class Part:
         self.index, self.slices = current.index, current.slices
         self.micro_batch = current.micro_batch
         self.is_trial, self.is_weighed = current.is_trial, current.is_weighed
+        self.is_recap = current.is_recap
         self._driver, self._job, self._turn = driver, job, turn
         self._data = current.take_data()
         self._stack = ExitStack()
@@ -74,6 +76,12 @@ class Part:
         trimmed only if that stays the same too, and a number is a mean over samples or `Whole`."""
         if self._has_begun and not self._has_ended and self._pass.notes is not None:
             self._pass.notes.append(value)
+
+    def ask_for_recap(self) -> None:
+        """If this batch's slices are exact, one runs forward once more after the last. Every sum,
+        mean and extreme over samples is then the whole batch's, as figures to log need."""
+        if self._has_begun and not self._has_ended:
+            self._pass.wants_recap = True
 
     def _weigh(self, returned: Any) -> torch.Tensor | None:
         if self._job.evaluates:

@@ -30,13 +30,13 @@ from .._errors import Error, OptionError, TornUpdate, logger, summarise
 from .._exactness.errors import without_variables
 from .._exactness.finding import Doubt
 from .._exactness.passes import Pass, Work
+from .._log import show_messages
 from .._remedies.eager import running_eagerly
 from .._remedies.remedies import Remedies
 from .._results import Result
 from .._update.updater import Updater
 from .failures import Failures
 from .jobs import Job
-from .machine import log_messages
 from .modes import SavedModes
 from .offers import Levels
 from .reclaim import Reclaimer
@@ -94,6 +94,8 @@ class Driver:
         self._bypassing = bypassing
         self._bypass: AbstractContextManager[None] = _NOTHING
         self._watches_peak = machine.settings()["watches_peak"]
+        self._is_debugging = machine.settings()["log"] > 1
+        self._began_at = self._retried_at = 0.0
         self._turns = Turns()
         self._modes: SavedModes | None = None
         self._has_job = self._has_begun = self._is_dirty = self._is_retry = False
@@ -162,6 +164,7 @@ class Driver:
         batch, across_ranks = job.batch, job.sharing.across_ranks
         self._is_dirty = self._is_retry = self._has_begun = False
         self._job, self._has_job = job, True
+        self._began_at = self._retried_at = time.perf_counter()
         try:
             self._action = self._machine.begin(
                 name,
@@ -203,8 +206,10 @@ class Driver:
         action, messages = self._action, self._messages
         while True:
             if messages:
-                # A wait must be seen even where logging has not been set up.
-                log_messages(messages, logging.WARNING if action == _core.WAIT else logging.DEBUG)
+                # A wait must be seen even where only warnings are.
+                show_messages(
+                    messages, self._is_debugging, logging.WARNING * (action == _core.WAIT)
+                )
             if action == _IN_PASS or action == _core.FINISH:
                 return action == _IN_PASS
             self._action = action = _ACTIONS[action](self)
@@ -263,6 +268,7 @@ class Driver:
             if status == _core.OK:
                 job.commit(self._machine.counts())
                 job.result.attempts = attempts
+                job.result.lost_seconds = self._retried_at - self._began_at
                 job.result.remedies = tuple(self._in_force)
                 return job.result
             if status != _core.SKIPPED:
@@ -345,6 +351,7 @@ class Driver:
         self._job.is_exact = _EXACT[exactness]
         self._updater.begin_attempt(self._in_force, guard)
         if is_retry:
+            self._retried_at = time.perf_counter()
             for batch in self._job.batches:
                 batch.refuse_edited()
         self._remedies.begin_attempt(self._in_force, self._job.updates)

@@ -70,6 +70,7 @@ class MapJob(Job):
         is_known = slicing.finding is not None
         self._has_reason = hints is not None or is_in_doubt or is_known or wants_trimming
         self._trimmed: Trimmed | None = None
+        self._wants_recap = False
         slicing.wants_check &= self._has_reason
 
     def unpack(self, returned: Any) -> tuple[Terms, Any]:
@@ -100,7 +101,9 @@ class MapJob(Job):
         with torch.no_grad():
             data = (self._trimmed or (self.batch.copying() if watch else self.batch)).cut(*span)
         around = contexts[0] if len(contexts) == 1 else entering(contexts)
-        return Pass(data, *span, self.index, self.slices, take, around, is_trial=is_trial)
+        return Pass(
+            data, *span, self.index, self.slices, take, around, 0, is_trial, is_recap=is_trial
+        )
 
     def _find_shares(self, finding: Finding | None) -> Shares:
         batch, share = self._trimmed or self.batch, self.count / self.batch.samples
@@ -165,7 +168,8 @@ class MapJob(Job):
             self._outputs.put(self.index, self.count, outputs, self.slices == 1)
 
         try:
-            yield self._make_pass(span, take, watch, is_trial=False)
+            yield (current := self._make_pass(span, take, watch, is_trial=False))
+            self._wants_recap |= current.wants_recap
         except Exception as error:
             is_unchecked = self._may_check and self.slicing.check is None
             if not (is_unchecked and self.first == 0 and self.slices > 1 and is_of_cutting(error)):
@@ -202,7 +206,8 @@ class MapJob(Job):
             finding.paths |= paths
             finding.slicing, finding.due_step = _core.SLICING_UNKNOWN, 0
         spans = [kept.span for kept in self._kept]
-        if finding.is_plain_mean and are_alike([each.figures for each in outcomes], spans):
+        is_plain = finding.is_plain_mean and not self._wants_recap
+        if is_plain and are_alike([each.figures for each in outcomes], spans):
             return False
         index = max(range(len(outcomes)), key=lambda at: (len(outcomes[at].figures), at))
 
@@ -211,7 +216,7 @@ class MapJob(Job):
             self._loss.add(weigh(terms, WHOLLY, True), WHOLLY, True)
 
         try:
-            totals = Totals(finding.sites, outcomes, None)
+            totals = Totals(finding.sites, outcomes, None, is_differentiated=False)
             watch = self._watch(finding, partial(totals.substitute, index, 1.0))
             with self.rollback.aside(self.inventory):
                 yield self._make_pass(spans[index], take, watch, is_trial=True)

@@ -6,16 +6,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
-from .._errors import OptionError, PolicyError, logger
+from .._errors import OptionError, PolicyError
+from .._log import show, show_messages
 from .offers import describe_offers
 
-_LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_TOTALS = ("steps", "faults", "faults_recovered", "skips")
 
 
-def log_messages(messages: list[tuple[int, str]], at_least: int = logging.DEBUG) -> None:
-    while messages:
-        level, text = messages.pop(0)
-        logger.log(max(_LOG_LEVELS[level], at_least), "%s", text)
+class Summary:
+    def __init__(self, machine: _core.Machine) -> None:
+        self._machine = machine
+        self._process = os.getpid()
+        self._told = dict.fromkeys(_TOTALS, 0)
+
+    def log(self) -> None:
+        jobs = self._machine.export_jobs().values()
+        totals = {name: sum(job[name] for job in jobs) for name in _TOTALS}
+        steps, faults, recovered, skips = (totals[name] - self._told[name] for name in _TOTALS)
+        self._told = totals
+        if faults > 0 and self._machine.settings()["log"] > 0:
+            text = (
+                f"in {steps} steps and evaluations, {recovered} of {faults} faults were recovered"
+            )
+            show(logging.INFO, text + (f"; batches skipped: {skips}" if skips else ""))
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self.log()
+        self._machine.close()
 
 
 def create_machine(
@@ -40,5 +58,5 @@ def create_machine(
     except ValueError as error:
         status, message = error.args
         raise (PolicyError if status == _core.POLICY_ERROR else OptionError)(message) from None
-    log_messages(messages)
+    show_messages(messages, machine.settings()["log"] > 1)
     return machine

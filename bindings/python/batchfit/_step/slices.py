@@ -1,7 +1,7 @@
 """The real slices of one batch, for a step or a backward."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Pass, Work
 from .._exactness.stage import ActivationsNeeded, Outcome, Span, Stage, entering
 from .._exactness.state import Merger, id_of
+from .._exactness.two_passes import Totals
 from .._exactness.vigil import Vigil
 from .._rollback.attributes import name_cell
 from .._rollback.randomness import Restore
@@ -52,6 +53,8 @@ class ExactSlices(Stage):
         self._is_in_one_pass = finding.method.runs_in_one_pass
         self._vigil = Vigil(finding, [(0, self.samples)] if self._is_in_one_pass else self.spans)
         self._merger = Merger([] if self._is_in_one_pass else finding.merged_cells(), self.shares)
+        self._wants_recap = self._is_recapping = False
+        self._outcomes: list[Outcome] = []
         self._random_states: dict[int, list[Restore]] = {}
         self.span = self.spans[0]
         self._gradients: list[tuple[torch.Tensor, torch.Tensor, int]] = []
@@ -75,7 +78,7 @@ class ExactSlices(Stage):
             self._guard_gradients()
         # The second pass must find the batch as the first did.
         batch = self.batch if counts else self.batch.copying()
-        yield Pass(
+        current = Pass(
             batch.cut(first, count),
             first,
             count,
@@ -87,8 +90,11 @@ class ExactSlices(Stage):
             is_trial=not counts,
             retains_graph=self.finding.retains_graph,
             is_weighed=True,
+            is_recap=self._is_recapping,
         )
-        if not counts and self._micro_batch == 0:
+        yield current
+        self._wants_recap |= current.wants_recap
+        if not counts and self._micro_batch == 0 and not self._is_recapping:
             self.program.rollback.announce()
 
     def _keep_outputs(self, index: int | None, outputs: Any, counts: bool) -> None:
@@ -99,6 +105,7 @@ class ExactSlices(Stage):
 
     def _see(self, index: int | None, outcome: Outcome) -> None:
         self._check_gradients()
+        self._outcomes.append(outcome)
         self._vigil.see(index or 0, outcome)
 
     def _guard_gradients(self) -> None:
@@ -134,11 +141,21 @@ class ExactSlices(Stage):
             if id_of(cell) not in finding.cells:
                 raise Doubt(f"no trial has changed {name_cell(cell, models)}", self.spans[:1])
 
+    def _recap(self) -> Work[None]:
+        """On the slice that has come to the most totals, unless they cannot be joined."""
+        self._is_recapping, outcomes = True, self._outcomes
+        index = max(range(len(outcomes)), key=lambda at: (len(outcomes[at].figures), at))
+        with self.program.rollback.aside(self.program.inventory), suppress(Doubt):
+            totals = Totals(self.finding.sites, outcomes, None, is_differentiated=False)
+            yield from self.gather(index, partial(totals.substitute, index, 1.0))
+
     def run_all(self) -> Work[None]:
         try:
             self._vigil.open(self.batch)
             yield from self.finding.method.run(self)
             self._settle_state()
+            if self._wants_recap and not self._is_in_one_pass:
+                yield from self._recap()
         except Doubt as raised:
             doubt = raised
         except ActivationsNeeded:

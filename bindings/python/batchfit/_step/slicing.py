@@ -81,7 +81,8 @@ class Slicing:
     """
 
     lengths: list[list[int]] | None = None
-    trims = reorders = True
+    trims = True
+    reorders: bool | Callable[[], bool] = True
     trimming: Trimming | None = None
     _doubts = 0
 

@@ -67,7 +67,7 @@ class Trimming:
         batches: Sequence[Batch],
         lengths: Sequence[list[int]] | None,
         trims: bool,
-        reorders: bool,
+        reorders: bool | Callable[[], bool],
         synchronise: Callable[[], None],
     ) -> None:
         self._machine = machine
@@ -110,7 +110,8 @@ class Trimming:
         if check is None or check.obstacle is not None or not allows_trimming(check.finding):
             return
         finding = check.finding
-        sorts = self._reorders and not _minds_order(finding, check.program)
+        may_sort = self._reorders() if callable(self._reorders) else self._reorders
+        sorts = may_sort and not _minds_order(finding, check.program)
         for index, paddings in enumerate(self._paddings):
             for padding in (each for each in paddings if _is_blank(finding, each)):
                 order = padding.sort(self._multiple(finding) if sorts else padding.batch.samples)

@@ -122,12 +122,14 @@ class BatchFit(Callback):
             self._failure = type(error)
             raise
         self._failure = None
+        training.log_figures()
         return outputs
 
     def _uninstall(self) -> None:
         if self.tuner is not None and self._swaps is not None:
             self._state = self.tuner.state_dict()
             self._swaps.close()
+            self.tuner.log_summary()
         self.tuner = self._swaps = None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

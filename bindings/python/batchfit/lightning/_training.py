@@ -1,5 +1,6 @@
 """One batch of Lightning's automatic optimisation, with its hooks in their stock order."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from .. import BatchError, Part, Result
-from ..integration import replacing
+from ..integration import Tally, replacing
 from ._refusals import check_classes, is_overridden, refuse
 from ._steps import Steps
 
@@ -39,6 +40,7 @@ class Training:
         self._loop = steps.trainer.fit_loop.epoch_loop.automatic_optimization
         self._run_stock = self._loop.run
         self.scaler = getattr(steps.trainer.precision_plugin, "scaler", None)
+        self.tally = Tally()
         self._wants_verdict = steps.settings.verify
         # Lightning leaves an update's gradients in place until after the next forward pass.
         self._kept_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
@@ -69,6 +71,17 @@ class Training:
         if outputs is None:
             _refuse_optimizer_step()
         return outputs or {}
+
+    def log_figures(self) -> None:
+        """Straight to the loggers, since each rank's differ and `self.log` may wait for all."""
+        trainer = self._trainer
+        if trainer.fit_loop._should_accumulate() or trainer.global_step % (
+            trainer.log_every_n_steps or math.inf
+        ):
+            return
+        if figures := self.tally.take_figures():
+            for each in trainer.loggers:
+                each.log_metrics(figures, trainer.global_step - 1)
 
     def _step(self, batch: Any, _optimizer: Any, closure: Any, **keywords: Any) -> Any:
         if closure is not _refuse_optimizer_step or keywords or self._outputs is not None:
@@ -106,6 +119,7 @@ class Training:
                     self._run_slice(part)
                     self._has_tried = part.is_trial
             result = attempts.result
+            self.tally.add(result)
             if result.own_losses and (loss := result.own_losses[0]) is not None:
                 self._steps.take_loss(loss * self._count_divisor())
         if self._steps.loss is not None:

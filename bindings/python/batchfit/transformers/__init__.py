@@ -9,9 +9,9 @@ except ImportError as error:
         "pip install 'batchfit[transformers]'"
     ) from error
 
-from ._mixin import TrainerMixin
+from ._mixin import TrainerMixin, protect
 
-__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin", "protect"]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

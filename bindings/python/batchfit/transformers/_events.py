@@ -19,7 +19,15 @@ class Events(CallbackHandler):
     def announce_update(self, args: Any, state: Any, control: Any) -> Any:
         return super().on_pre_optimizer_step(args, state, control)
 
+    def skip_clipping(self, norm: Any) -> None:
+        """The loop's own call gets the norm that the update has found."""
+        self._accelerator.clip_grad_norm_ = lambda *_, **__: norm
+
+    def allow_clipping(self) -> None:
+        vars(self._accelerator).pop("clip_grad_norm_", None)
+
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        self.allow_clipping()
         self._accelerator.sync_gradients = False
         return control
 

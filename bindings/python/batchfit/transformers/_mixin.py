@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import transformers
@@ -13,13 +13,16 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import BatchError, Interrupted, Result, Tuner
-from ..integration import replacing
+from .. import BatchError, Interrupted, OptionError, Result, Tuner
+from ..integration import Tally, replacing
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
 from ._events import Events
+from ._ledger import Ledger
 from ._micro_batch import MicroBatch
-from ._prediction import predict_in_slices
+from ._parts import Parts
+from ._prediction import agree_on, predict_in_slices
+from ._prompts import make_inputs, makes_its_inputs, taking_inputs_as_they_are
 from ._window import Window
 
 if TYPE_CHECKING:
@@ -30,6 +33,44 @@ else:
 logger = logging.getLogger("batchfit")
 
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
+
+Step = Callable[[Any, nn.Module, Any, Any], torch.Tensor]
+Protected = TypeVar("Protected", bound=transformers.Trainer)
+
+
+def _derive(trainer: Any, bases: tuple[type, ...], **methods: Any) -> None:
+    """Makes it an instance of a class that goes by the same name."""
+    kind = type(trainer)
+    trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__, **methods})
+
+
+def _step_on_made_inputs(trainer: Any, model: nn.Module, inputs: Any, items: Any) -> torch.Tensor:
+    with taking_inputs_as_they_are(trainer):
+        return transformers.Trainer.training_step(trainer, model, inputs, items)
+
+
+def protect(trainer: Protected, **options: Any) -> Protected:
+    """Makes a Trainer of any subclass survive running out of memory, and returns it.
+
+    Args:
+        options: Keyword arguments for the `batchfit.Tuner`, which is `trainer.tuner`.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise OptionError(f"protect takes a transformers.Trainer, not a {type(trainer).__name__}")
+    if isinstance(trainer, TrainerMixin):
+        raise OptionError("this trainer is protected already")
+    _refusals.check_version()
+    _refusals.check_options(options)
+    _refusals.check_arguments(trainer.args)
+    _refusals.check_accelerator(trainer.accelerator)
+    own_class, before = type(trainer), dict(vars(trainer))
+    _derive(trainer, (TrainerMixin, own_class))
+    try:
+        cast("TrainerMixin", trainer)._protect(own_class, options)
+    except BaseException:
+        trainer.__class__, trainer.__dict__ = own_class, before
+        raise
+    return trainer
 
 
 class TrainerMixin(_Base):
@@ -44,17 +85,22 @@ class TrainerMixin(_Base):
     def __init__(
         self, *arguments: Any, batchfit: Mapping[str, Any] | None = None, **keywords: Any
     ) -> None:
-        options = dict(batchfit or {})
         _refusals.check_version()
-        _refusals.check_options(options)
-        if type(self).training_step is not TrainerMixin.training_step:
-            _refusals.refuse(
-                "a training_step that overrides batchfit's",
-                "it would not see each slice; write class Mine(TrainerMixin, MyTrainer)",
-            )
+        _refusals.check_options(batchfit or {})
         super().__init__(*arguments, **keywords)
+        self._protect(type(self), dict(batchfit or {}))
+
+    def _protect(self, own_class: type[Any], options: dict[str, Any]) -> None:
+        """`own_class` has the training_step that each slice runs."""
         _refusals.check_model(self)
+        if type(self).training_step is not TrainerMixin.training_step:
+            _derive(self, (own_class,), training_step=TrainerMixin.training_step)
         self.callback_handler = Events(self.callback_handler, self.accelerator)
+        self.__own_step = own_class.training_step
+        self.__is_inside = False
+        self.__ledger, self.__tally = Ledger(vars(self)), Tally()
+        self.__preprocess: Any = None
+        self.__is_looping = False
         self.__waiting: list[Any] = []
         self.__gradients: list[tuple[nn.Parameter, torch.Tensor]] = []
         self.__grad_norm: Any = None
@@ -91,7 +137,16 @@ class TrainerMixin(_Base):
         if folder:
             load_tuner(self.tuner, folder, self.args)
         self.__last_step = LastStep()
-        return super().train(resume_from_checkpoint, *arguments, **keywords)
+        try:
+            return super().train(resume_from_checkpoint, *arguments, **keywords)
+        finally:
+            self.callback_handler.allow_clipping()
+            self.tuner.log_summary()
+
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        if "loss" in logs:
+            logs.update(self.__tally.take_figures())
+        super().log(logs, *arguments, **keywords)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -104,14 +159,20 @@ class TrainerMixin(_Base):
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         """Holds micro-batches back until the last of an update, then makes all of that update."""
+        if self.__is_inside:
+            return super().training_step(model, inputs, num_items_in_batch)
+        self.__attach()
+        step = self.__own_step
+        if makes_its_inputs(self, inputs):
+            own_step = partial(self.__run, step, model, num_items_in_batch, inputs)
+            inputs, step = make_inputs(self, self.tuner, own_step), _step_on_made_inputs
         self.__waiting.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         waiting, self.__waiting = self.__waiting, []
-        self.__attach()
         # Dropout and BatchNorm must be in this mode when the tuner looks at them.
         model.train()
-        train = partial(self.__train, model, num_items_in_batch)
+        train = partial(self.__train, step, model, num_items_in_batch)
         window = Window(list(map(self.__read, waiting)), train, self.accelerator)
         result = self.__step(window, self.__hints(num_items_in_batch))
         if result.skipped:
@@ -127,24 +188,51 @@ class TrainerMixin(_Base):
         **keywords: Any,
     ) -> Any:
         self.__attach()
-        stock = super().prediction_step
-        items = self._get_num_items_in_batch([inputs], self.args.device)
+        stock = partial(super().prediction_step, model)
+        settings = prediction_loss_only, ignore_keys
+        around: Callable[[], AbstractContextManager[None]] = nullcontext
+        if makes_its_inputs(self, inputs):
+            inputs = make_inputs(self, self.tuner, partial(stock, inputs, *settings, **keywords))
+            around = partial(taking_inputs_as_they_are, self)
+        count_items = getattr(self, "_get_num_items_in_batch", lambda *_: None)
+        items = count_items([inputs], self.args.device)
 
         def predict(part: Any) -> Any:
-            with self.__alone(), replacing(self, _get_num_items_in_batch=lambda *_: items):
-                return stock(model, part, prediction_loss_only, ignore_keys, **keywords)
+            with (
+                self.__alone(),
+                around(),
+                replacing(self, _get_num_items_in_batch=lambda *_: items),
+            ):
+                loss, logits, labels = stock(part, *settings, **keywords)
+            if logits is not None and self.__preprocess is not None:
+                logits = self.__preprocess(logits, labels)
+            return loss, logits, labels
 
         if getattr(self.args, "predict_with_generate", False) and not prediction_loss_only:
             arguments = {**self.__hints(None), "name": "generate", "pad_value": self.__find_pad()}
         else:
             arguments = self.__hints(items)
-        return predict_in_slices(self.tuner, self.__read(inputs), predict, **arguments)
+        batch, parts = self.__read(inputs), Parts(self, self.__ledger)
+        run = partial(predict_in_slices, self.tuner, parts, batch, predict, **arguments)
+        return agree_on(self.accelerator, run) if self.__is_looping else run()
 
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        return self.__grad_norm
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        return self.__grad_norm
+    def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        """Logits are reduced before their slices are joined, and gathered on the host."""
+        self.__preprocess = self.preprocess_logits_for_metrics
+        self.__is_looping = self.args.world_size > 1
+        steps = self.args.eval_accumulation_steps
+        if steps is None and not (
+            keywords.get("prediction_loss_only") or self.args.prediction_loss_only
+        ):
+            steps = 1
+        try:
+            with (
+                replacing(self, preprocess_logits_for_metrics=None),
+                replacing(self.args, eval_accumulation_steps=steps),
+            ):
+                return super().evaluation_loop(*arguments, **keywords)
+        finally:
+            self.__preprocess, self.__is_looping = None, False
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The one part of a checkpoint that every rank writes."""
@@ -183,6 +271,7 @@ class TrainerMixin(_Base):
         return {
             "reduction": "sum" if items is not None and takes_items else "mean",
             "share": self.slice_share if is_overridden else None,
+            "reorders": lambda: not self.__ledger.lists_samples,
         }
 
     def __find_pad(self) -> float | None:
@@ -193,15 +282,19 @@ class TrainerMixin(_Base):
         except (AttributeError, ValueError):
             return None
 
-    def __train(self, model: nn.Module, items: Any, inputs: Any) -> torch.Tensor:
+    def __run(self, step: Step, model: nn.Module, items: Any, inputs: Any) -> torch.Tensor:
+        with replacing(self, _TrainerMixin__is_inside=True):
+            return step(self, model, inputs, items)
+
+    def __train(self, step: Step, model: nn.Module, items: Any, inputs: Any) -> torch.Tensor:
         with self.__alone():
-            return super().training_step(model, inputs, items)
+            return self.__run(step, model, items, inputs)
 
     def __step(self, window: Window, hints: dict[str, Any]) -> Result:
         """Leaves things as the Trainer's loop expects after its update."""
         self.__is_stepping, self.__grad_norm = True, None
         try:
-            result = window.step(self.tuner, **hints)
+            result = window.step(self.tuner, Parts(self, self.__ledger), **hints)
         except (BatchError, Interrupted):
             # Other ranks get another error, and would not take part in the checkpoint.
             if self.args.world_size == 1:
@@ -209,6 +302,8 @@ class TrainerMixin(_Base):
             raise
         finally:
             gradients, self.__gradients, self.__is_stepping = self.__gradients, [], False
+        self.__tally.add(result)
+        self.callback_handler.skip_clipping(self.__grad_norm)
         # For on_optimizer_step. The loop clears them after it.
         for parameter, gradient in gradients:
             parameter.grad = gradient
@@ -227,11 +322,15 @@ class TrainerMixin(_Base):
             torch._foreach_div_(gradients, ranks)
         # The tuner has unscaled them.
         with replacing(self.accelerator, unscale_gradients=lambda *_: None):
-            stock: Any = super()
-            norm = stock._clip_grad_norm(model) if self.args.max_grad_norm > 0 else None
-            self.__grad_norm = stock._get_grad_norm(model, grad_norm=norm)
+            self.__grad_norm = self.__clip(model)
         self.control = self.callback_handler.announce_update(self.args, self.state, self.control)
         self.__gradients = [(p, p.grad) for p in parameters if p.grad is not None]
+
+    def __clip(self, model: nn.Module) -> Any:
+        most = self.args.max_grad_norm
+        if most and (clip := getattr(self, "_clip_grad_norm", None)):
+            return clip(model)
+        return self.accelerator.clip_grad_norm_(model.parameters(), most or math.inf)
 
     def __roll_back(self) -> None:
         self.__gradients, self.__grad_norm = [], None
@@ -240,6 +339,8 @@ class TrainerMixin(_Base):
 
     def __add_up(self, losses: list[Any]) -> torch.Tensor:
         """Logs all but the last loss as the loop would have, had they been known then."""
+        if not hasattr(self, "_tr_loss"):  # Older versions keep that sum in a variable.
+            return torch.stack(losses).sum()
         for loss in losses[:-1]:
             if self.args.logging_nan_inf_filter and not torch.isfinite(loss):
                 loss = self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
@@ -250,6 +351,6 @@ class TrainerMixin(_Base):
     def __save_last_step(self) -> None:
         if self.__is_stepping:
             self.__last_step.rewind(self)
-        # A rank gives up on an evaluation alone, but a checkpoint takes them all.
+        # The others learn only later that a rank has given up on an evaluation.
         if self.__is_stepping or (self.is_in_train and self.args.world_size == 1):
             self.__last_step.save(self)

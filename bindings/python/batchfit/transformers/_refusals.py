@@ -12,14 +12,8 @@ _WAITS = "it waits for other ranks inside the model, so a retry on one rank woul
 _STEPS_IN_BACKWARD = "it changes weights during backward, which a rollback cannot undo"
 
 # The Trainer has no public way to what these do. Were one renamed, its override would be ignored.
-_PRIVATE_METHODS = (
-    "_clip_grad_norm",
-    "_get_grad_norm",
-    "_get_num_items_in_batch",
-    "_get_output_dir",
-    "_save_checkpoint",
-    "_save_rng_state",
-)
+_PRIVATE_METHODS = ("_get_output_dir", "_prepare_inputs", "_save_checkpoint", "_save_rng_state")
+_OLDEST = 4, 56
 
 _OWNED_OPTIONS = {
     "max_grad_norm": "set max_grad_norm in the TrainingArguments",
@@ -35,12 +29,12 @@ def refuse(setting: str, reason: str) -> NoReturn:
 
 
 def check_version() -> None:
+    version = transformers.__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        refuse(f"transformers {version}", "it needs {}.{} or later".format(*_OLDEST))
     for name in _PRIVATE_METHODS:
         if not hasattr(transformers.Trainer, name):
-            refuse(
-                f"transformers {transformers.__version__}",
-                f"its Trainer has no {name}; install the version that batchfit[transformers] names",
-            )
+            refuse(f"transformers {version}", f"its Trainer has no {name}; try a later batchfit")
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -72,14 +66,14 @@ def check_accelerator(accelerator: Any) -> None:
         refuse("XLA", "it runs operations later, so a fault cannot be traced to a slice")
     if accelerator.mixed_precision == "fp8":
         refuse("fp8", "its scaling history is not rolled back, and is shared between ranks")
-    config = accelerator.parallelism_config
+    config = getattr(accelerator, "parallelism_config", None)
     for name in ("tp", "cp", "sp", "dp_shard"):
         if getattr(config, f"{name}_size", 1) > 1:
             refuse(f"parallelism_config with {name}_size above 1", _WAITS)
 
 
 def check_model(trainer: Any) -> None:
-    if trainer.is_distributed_loading_by_transformers or (
+    if getattr(trainer, "is_distributed_loading_by_transformers", False) or (
         (getattr(trainer.model, "tp_size", None) or 1) > 1
     ):
         refuse("a model that is sharded or tensor parallel", _WAITS)

@@ -8,6 +8,7 @@ import torch
 from .. import MicroBatches, Part, Result, Tuner
 from ..integration import replacing
 from ._micro_batch import MicroBatch
+from ._parts import Parts
 
 
 class Window:
@@ -20,19 +21,16 @@ class Window:
         self._train = train
         self._accelerator = accelerator
 
-    def step(self, tuner: Tuner, **hints: Any) -> Result:
-        attempts = tuner.attempts(
-            MicroBatches([each.marked for each in self._batches]), reorders=True, **hints
-        )
-        for part in attempts:
-            with part:
-                inputs = self._batches[part.micro_batch].unmark(part.batch)
-                if part.is_weighed:
-                    self._train_weighed(part, inputs)
-                else:
-                    part.report(self._train(inputs))
-                del inputs
-        return attempts.result
+    def step(self, tuner: Tuner, parts: Parts, **arguments: Any) -> Result:
+        marked = MicroBatches([each.marked for each in self._batches])
+        return parts.run(tuner.attempts(marked, **arguments), self._run)
+
+    def _run(self, part: Part) -> None:
+        inputs = self._batches[part.micro_batch].unmark(part.batch)
+        if part.is_weighed:
+            self._train_weighed(part, inputs)
+        else:
+            part.report(self._train(inputs))
 
     def _train_weighed(self, part: Part, inputs: Any) -> None:
         backward = self._accelerator.backward
