@@ -75,6 +75,13 @@ def one_rank_gives_up(rank, folder):
     return outcome(resumed)["weights"]
 
 
+def one_rank_gives_up_on_an_evaluation(rank, folder):
+    ours = build(folder, batchfit={})
+    Starve(ours, [0] if rank == 1 else [])
+    with pytest.raises(batchfit.GaveUp, match="gave up on a batch"):
+        ours.evaluate()
+
+
 class Gathering(transformers.Trainer):
     def compute_loss(self, model, inputs, **keywords):
         self.accelerator.gather(inputs["labels"])
@@ -84,7 +91,7 @@ class Gathering(transformers.Trainer):
 def run_the_manual(folder):
     arguments = transformers.TrainingArguments(str(folder), **ARGUMENTS)
     model = bert("MaskedLM")
-    names = {"model": model, "args": arguments, "data": texts()}
+    names = {"model": model, "args": arguments, "data": texts(), "transformers": transformers}
     for code in examples("docs/transformers.md")[:-1]:
         exec(code, names)
     own = names["PerAnswer"](model, arguments, batchfit={"max_slice": 3})
@@ -96,6 +103,7 @@ def every_case(rank, memory, folder):
     weights += [one_ranks_first_update_fails(rank, memory, folder), one_rank_gives_up(rank, folder)]
     with pytest.raises(batchfit.OptionError, match="other ranks inside compute_loss"):
         build(folder, base=Gathering, batchfit={}).train()
+    one_rank_gives_up_on_an_evaluation(rank, folder)
     run_the_manual(folder)
     return weights
 

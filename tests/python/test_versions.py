@@ -19,16 +19,16 @@ def test_the_trainer_gives_its_stock_run_and_resumes(tmp_path):
         if len(inputs[0]) > 3:
             raise out_of_memory()
 
-    expected = outcome(trained(make()))
     for checkpoint in (None, str(tmp_path / "checkpoint-4")):
+        expected = outcome(trained(make(), resume=checkpoint))
         ours = protect(make(), exact="require", max_wait_seconds=0)
         ours.model.lm_head.register_forward_hook(fail_above_three)
         found = outcome(trained(ours, resume=checkpoint))
-        assert_same(found["weights"], expected["weights"])
-        if checkpoint is None:
-            assert_same(found, expected)
-            assert ours.state.log_history[0]["batchfit/slices"] >= 3
-            assert (tmp_path / "checkpoint-4" / "batchfit_state.json").exists()
+        if checkpoint:
+            # transformers 4.56 then ends on a micro-batch that is in no update, but in this figure.
+            del found["log"][-1]["train_loss"], expected["log"][-1]["train_loss"]
+        assert_same(found, expected)
+        assert ours.tuner.state_dict()["jobs"]["train"]["faults"] > 0
 
 
 @pytest.mark.filterwarnings("ignore")

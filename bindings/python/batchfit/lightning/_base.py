@@ -1,25 +1,26 @@
 """Lightning ships under two names. A callback made with either works in both trainers."""
 
-import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __all__ = ["Callback"]
 
 
-def _import_callback() -> Any:
-    for name in sorted(
-        ("lightning.pytorch", "pytorch_lightning"), key=lambda n: n not in sys.modules
-    ):
+def _import_callbacks() -> tuple[type, ...]:
+    """Older trainers take only their own package's."""
+    found = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
-            return import_module(name).Callback
+            found.append(import_module(name).Callback)
         except ModuleNotFoundError as error:
             if error.name not in (name, name.partition(".")[0]):
                 raise
-    raise ImportError("batchfit.lightning needs Lightning: pip install 'batchfit[lightning]'")
+    if not found:
+        raise ImportError("batchfit.lightning needs Lightning: pip install 'batchfit[lightning]'")
+    return tuple(found)
 
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    Callback = _import_callback()
+    Callback = type("Callback", _import_callbacks(), {})

@@ -136,7 +136,7 @@ class TrainerMixin(_Base):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         if folder:
             load_tuner(self.tuner, folder, self.args)
-        self.__last_step = LastStep()
+        self.__last_step, self.__waiting = LastStep(), []
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
@@ -151,8 +151,9 @@ class TrainerMixin(_Base):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> Any:
-        self.__waiting = []
-        self.__last_step.mark(self)
+        # After resuming, some versions end an update in the middle of these batches.
+        if not self.__waiting:
+            self.__last_step.mark(self)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def training_step(
@@ -166,14 +167,15 @@ class TrainerMixin(_Base):
         if makes_its_inputs(self, inputs):
             own_step = partial(self.__run, step, model, num_items_in_batch, inputs)
             inputs, step = make_inputs(self, self.tuner, own_step), _step_on_made_inputs
-        self.__waiting.append(inputs)
+        divisor = getattr(self, "current_gradient_accumulation_steps", None)
+        train = partial(self.__train, step, model, num_items_in_batch, divisor)
+        self.__waiting.append((self.__read(inputs), train))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         waiting, self.__waiting = self.__waiting, []
         # Dropout and BatchNorm must be in this mode when the tuner looks at them.
         model.train()
-        train = partial(self.__train, step, model, num_items_in_batch)
-        window = Window(list(map(self.__read, waiting)), train, self.accelerator)
+        window = Window(waiting, self.accelerator)
         result = self.__step(window, self.__hints(num_items_in_batch))
         if result.skipped:
             return self.__add_up([torch.tensor(math.nan, device=self.args.device)] * len(waiting))
@@ -286,8 +288,10 @@ class TrainerMixin(_Base):
         with replacing(self, _TrainerMixin__is_inside=True):
             return step(self, model, inputs, items)
 
-    def __train(self, step: Step, model: nn.Module, items: Any, inputs: Any) -> torch.Tensor:
-        with self.__alone():
+    def __train(
+        self, step: Step, model: nn.Module, items: Any, divisor: Any, inputs: Any
+    ) -> torch.Tensor:
+        with self.__alone(), replacing(self, current_gradient_accumulation_steps=divisor):
             return self.__run(step, model, items, inputs)
 
     def __step(self, window: Window, hints: dict[str, Any]) -> Result:

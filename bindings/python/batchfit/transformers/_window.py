@@ -10,29 +10,28 @@ from ..integration import replacing
 from ._micro_batch import MicroBatch
 from ._parts import Parts
 
+Train = Callable[[Any], torch.Tensor]
+"""Runs forward and backward on inputs, and gives the loss."""
+
 
 class Window:
-    """`train` runs forward and backward on inputs, and gives the loss."""
-
-    def __init__(
-        self, batches: Sequence[MicroBatch], train: Callable[[Any], torch.Tensor], accelerator: Any
-    ) -> None:
+    def __init__(self, batches: Sequence[tuple[MicroBatch, Train]], accelerator: Any) -> None:
         self._batches = batches
-        self._train = train
         self._accelerator = accelerator
 
     def step(self, tuner: Tuner, parts: Parts, **arguments: Any) -> Result:
-        marked = MicroBatches([each.marked for each in self._batches])
+        marked = MicroBatches([each.marked for each, _ in self._batches])
         return parts.run(tuner.attempts(marked, **arguments), self._run)
 
     def _run(self, part: Part) -> None:
-        inputs = self._batches[part.micro_batch].unmark(part.batch)
+        batch, train = self._batches[part.micro_batch]
+        inputs = batch.unmark(part.batch)
         if part.is_weighed:
-            self._train_weighed(part, inputs)
+            self._train_weighed(part, train, inputs)
         else:
-            part.report(self._train(inputs))
+            part.report(train(inputs))
 
-    def _train_weighed(self, part: Part, inputs: Any) -> None:
+    def _train_weighed(self, part: Part, train: Train, inputs: Any) -> None:
         backward = self._accelerator.backward
         calls: list[bool] = []
 
@@ -44,6 +43,6 @@ class Window:
                 backward(objective, **keywords)
 
         with replacing(self._accelerator, backward=weighed_backward):
-            loss = self._train(inputs)
+            loss = train(inputs)
         if not calls:
             part.report(loss)
