@@ -67,10 +67,12 @@ static void take_advice(bf_machine *machine) {
         if (advice.remedies.bits == suggested.remedies.bits) advice.remedies = remedies;
         step->ladder.fallback.kind = BF_MOVE_NONE;
     }
-    step->plan = bf_search_allowed(&step->job->search, &step->batch, advice.slice);
+    /* Two plans can share their largest slice, and a journal tells an answer by that alone. */
+    int64_t slice = bf_search_allowed(&step->job->search, &step->batch, advice.slice).slice;
+    if (slice != suggested.slice)
+        step->plan = bf_search_allowed(&step->job->search, &step->batch, slice);
     bool keeps_remedies = advice.remedies.bits == suggested.remedies.bits;
-    if (step->plan.slice != suggested.slice || keeps_remedies)
-        step->ladder.ceiling = step->plan.slice;
+    if (slice != suggested.slice || keeps_remedies) step->ladder.ceiling = slice;
     if (keeps_remedies) return;
     step->batch.remedies = step->ladder.first_remedies = advice.remedies;
     step->ladder.fallback.kind = BF_MOVE_NONE;

@@ -10,9 +10,8 @@ class Replay(CommandTest):
     def test_a_run_from_before_the_memory_model_is_replayed_without_it(self):
         sized = (ROOT / "tests/fuzz/seeds/journal/version_1_sizes.jsonl").read_text()
         self.batchfit("replay", self.file(sized))
-        self.batchfit(
-            "replay", self.file(sized.replace('"options"', '"model":1,"options"')), code=1
-        )
+        with_model = sized.replace('"options"', '"model":1,"options"')
+        self.batchfit("replay", self.file(with_model), code=1)
 
     def test_a_changed_decision_fails(self):
         changed = RECORDED.replace('"next_slice":64', '"next_slice":32')

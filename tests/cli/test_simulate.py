@@ -36,8 +36,8 @@ class Simulate(CommandTest):
 
     def test_the_best_fixed_slice_is_what_a_policy_gets_that_halves_from_it(self):
         def halving_from(slice):
-            self.file(f"return {{ plan = function() return {slice} end, "
-                      "on_oom = function(s) return (s.slice + 1) // 2 end }", "p")  # fmt: skip
+            halve = "on_oom = function(step) return (step.slice + 1) // 2 end"
+            self.file(f"return {{ plan = function() return {slice} end, {halve} }}", "p")
             return self.as_json("simulate", "./p", "--trace", "sawtooth")["traces"][0]
 
         best = halving_from(1)["best_fixed"]
