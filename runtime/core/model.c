@@ -17,7 +17,7 @@
 /* Fits, and failures, for one set of remedies. */
 enum { MAX_ALIKE = 32 };
 
-/* Sizes are near if they differ by one part in this. */
+/* Sizes and readings are near if they differ by one part in this. */
 enum { NEAR_SHARE = 16 };
 
 /* Of two sizes, beyond which a failure at the larger says little about the smaller. */
@@ -46,6 +46,12 @@ static bool is_elsewhere(const bf_observation *observation, const bf_batch *batc
     return observation->load.size != batch->size || observation->free_bytes != batch->free_bytes;
 }
 
+/* With less free memory, the slice that fits shrinks at least in proportion. */
+static bool is_near(const bf_observation *failure, const bf_batch *batch) {
+    return llabs(failure->load.size - batch->size) <= batch->size / NEAR_SHARE &&
+           failure->free_bytes >= batch->free_bytes - batch->free_bytes / NEAR_SHARE;
+}
+
 bf_forecast bf_model_forecast(const bf_model *model, const bf_batch *batch) {
     bf_scale scale = bf_model_scale(model, batch);
     bf_forecast forecast = {.failure.load.slice = INT64_MAX};
@@ -53,7 +59,7 @@ bf_forecast bf_model_forecast(const bf_model *model, const bf_batch *batch) {
         const bf_observation *failure = &model->failures.items[i];
         if (!bf_scale_suits(&scale, failure)) continue;
         forecast.is_scaled |= is_elsewhere(failure, batch);
-        forecast.is_near |= llabs(failure->load.size - batch->size) <= batch->size / NEAR_SHARE;
+        forecast.is_near |= is_near(failure, batch);
         int64_t slice = (int64_t)(samples_like(&scale, failure) * (1 - ROUNDING)) + 1;
         if (slice >= forecast.failure.load.slice) continue;
         forecast.failure = *failure;

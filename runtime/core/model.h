@@ -17,7 +17,7 @@ typedef struct bf_model {
 /* What is expected of one batch, under its remedies and its reading. */
 typedef struct bf_forecast {
     bool is_scaled;         /* from another size or reading; if not, the rest is no news */
-    bool is_near;           /* something of about this size has failed */
+    bool is_near;           /* something of about this size has failed, with as much memory free */
     int64_t whole, slice;   /* the most samples that fit as a whole batch, and as one of several */
     bf_observation failure; /* with the smallest slice that fails */
 } bf_forecast;

@@ -260,7 +260,7 @@ bf_plan bf_search_choose(bf_search *search, const bf_batch *batch, bool grow, bo
     /* With the model, slices that keep flapping are the steady rule's business. */
     if (!grow || (!batch->is_modelled && !bf_search_may_probe(search))) return safe;
     if (aim_high && !forecast.is_scaled) return bf_search_allowed(search, batch, failed_slice - 1);
-    /* No reading shows that the curve is wrong for a size at which nothing has failed. */
+    /* No reading shows that the curve is wrong where nothing has failed yet. */
     has_reading &= !forecast.is_scaled || forecast.is_near;
     bf_plan probe;
     if (retry_failure(search, batch, &forecast.failure, &safe, &top, has_reading, &probe))
