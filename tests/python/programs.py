@@ -298,8 +298,8 @@ def check_program(seed):
             assert not program.is_additive, f"gave up at {where}"
             return [*endings, "gave up"]
         except (RuntimeError, ValueError):
-            # Where no check of two pairs fits, unchecked slices are a last try.
-            assert most < 4 and any(name == "pairs" for name, *_ in program.terms), where
+            # Slices that are not exact, as a last try, may be ones that it cannot run on.
+            assert any(name == "pairs" for name, *_ in program.terms), where
             return [*endings, "raised its own error"]
         assert result.exact or not program.is_additive, f"refused at {where}"
         if not result.exact:

@@ -146,6 +146,12 @@ def test_samples_that_start_to_meet_late_are_reported(loss):
     assert not [tuner.step(function, flagged(step, 6)).exact for step in range(7)][-1]
 
 
+@pytest.mark.parametrize("seed", [82, 167, 841, 953, 1030])
+def test_programs_that_few_seeds_bring(seed):
+    """Two checks that undo each other's work, state that is only rounding, and a clamped count."""
+    assert "exact, in slices" in check_program(seed)
+
+
 def test_a_weight_of_zero_does_not_drop_a_loss():
     def loss(model, batch):
         return square(model, batch["x"])

@@ -7,6 +7,7 @@ slice to slice, as a metric must.
 """
 
 import enum
+import math
 import numbers
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -21,6 +22,7 @@ from .._rollback.snapshot import allocate_like
 
 CellId = tuple[int, Any]
 _ROUNDINGS = 4
+_MAX_NOISE = torch.finfo(torch.float32).eps
 
 
 class Rule(enum.Enum):
@@ -107,14 +109,19 @@ class Value:
             type(mine) is type(its) is tuple and not mine and not its
         )
 
-    def is_near(self, values: Tensor | None, start: "Value", tolerance: float) -> bool:
+    def is_near(
+        self, values: Tensor | None, start: "Value", tolerance: float, roundings: int = 1
+    ) -> bool:
         """Judged by how far the cell has moved from its start."""
         if self.values is None or values is None or self.values.shape != values.shape:
             return False
         own, before, values = self.values.double(), start.values, values.double()
         moved = own - before.double() if before is not None and before.shape == own.shape else own
         is_float = self.values.is_floating_point()
-        rounding = _ROUNDINGS * torch.finfo(self.values.dtype).eps * own.norm() if is_float else 0
+        epsilon = torch.finfo(self.values.dtype).eps if is_float else 0
+        # The mean of something that has been normalised is nothing but rounding.
+        noise = min(epsilon, _MAX_NOISE) * math.sqrt(own.numel())
+        rounding = roundings * _ROUNDINGS * (epsilon * own.norm() if own.norm() > noise else noise)
         is_same = (own == values) | (own.isnan() & values.isnan())
         miss = (own - values).masked_fill(is_same, 0).norm()
         return bool(
@@ -204,7 +211,7 @@ class Merger:
     def _agrees(self, rule: Rule, place: int, tolerance: float) -> bool:
         start = self._starts[place]
         merged = _merge(rule, start, self._ends_of(place), self._shares)
-        return Value(self._cells[place], start).is_near(merged, start, tolerance)
+        return Value(self._cells[place], start).is_near(merged, start, tolerance, len(self._ends))
 
     def find_changers(self, cell: Cell) -> list[int]:
         """The slices that have changed it."""

@@ -48,12 +48,17 @@ def _find_levels(figures: Figures, samples: int) -> Iterator[tuple[tuple[Key, st
 
 
 def find_signs_of_life(figures: Figures) -> set[tuple[Key, str]]:
-    """All turns of a loop count as one."""
+    """All turns of a loop count as one. A count of 1 beside an empty total may have been 0."""
+    has_empty = any(figure.has_graph and figure.total == 0 for figure in figures.values())
     return {
         ((key[0], key[1], 0), name)
         for key, figure in figures.items()
-        for name, value in (("total", figure.total), ("slope", figure.slope))
-        if figure.has_graph and value
+        for name, value in (
+            ("total", figure.has_graph and figure.total),
+            ("slope", figure.has_graph and figure.slope),
+            ("clamp", has_empty and figure.role is Role.COUNT and figure.total == 1),
+        )
+        if value
     }
 
 
@@ -153,8 +158,8 @@ class Vigil:
             if not outcome.watch.paths[path]:
                 raise Doubt(f"no trial has come to {spell_path(path)}", [span])
             finding.paths.add(path)
-        for (path, _, _), _ in signs:
-            reason = f"{spell_path(path)} has been 0 in every trial"
+        for (path, _, _), sign in signs:
+            reason = f"no trial has seen {spell_path(path)} with such a {sign}"
             raise Doubt(reason, [span], accept=partial(finding.signs_of_life.update, signs))
 
     def _doubt_spread(self, path: Path, values: list[float]) -> Doubt:
