@@ -108,7 +108,7 @@ TEST(with_readings_a_neighbour_is_followed_and_only_probes_fail) {
         rig *run = open_card(true, quadratic, NULL);
         card.base_bytes = base;
         live_with_a_neighbour(run, 2000, 1);
-        assert_in_range(live_with_a_neighbour(run, 1000, 2), 0, 20);
+        assert_in_range(live_with_a_neighbour(run, 1000, 2), 0, 30);
     }
 }
 

@@ -204,7 +204,8 @@ static bool retry_failure(const bf_search *search, const bf_batch *batch,
     bool is_slice_due = bf_search_is_probe_due(search, failure, search->probe_failed_at, break_even,
                                                risk, safe, has_reading);
     /* With readings, the model has ruled the whole batch out if a first slice has failed. */
-    bool is_whole_open = failure->load.accumulating || !(has_reading && batch->is_modelled);
+    bool is_whole_open =
+        failure->load.accumulating || !batch->is_modelled || batch->free_bytes == BF_UNKNOWN;
     /* What a policy makes of the whole batch is one more probe of slices, so it takes their turn.
      */
     bool takes_whole = is_slice_due == (search->whole_was_cut != 0) && top->slices == 1 &&
