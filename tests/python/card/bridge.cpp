@@ -30,7 +30,9 @@ struct Bridge final : c10::Allocator {
         return {block, block, release, c10::Device(c10::DeviceType::CPU)};
     }
 
-    c10::DeleterFnPtr raw_deleter() const override { return release; }
+    c10::DeleterFnPtr raw_deleter() const override {
+        return release;
+    }
 
     void copy_data(void *target, const void *source, size_t bytes) const override {
         default_copy_data(target, source, bytes);

@@ -58,7 +58,9 @@ static CUresult answer_zero(int *value) {
     return CUDA_SUCCESS;
 }
 
-static CUresult do_nothing(void) { return CUDA_SUCCESS; }
+static CUresult do_nothing(void) {
+    return CUDA_SUCCESS;
+}
 
 /* Each ignores the arguments after its own, which the platform's calling convention allows. */
 static const struct {

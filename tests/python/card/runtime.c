@@ -87,7 +87,9 @@ const char *cudaGetErrorString(cudaError_t error) {
     return error == cudaErrorMemoryAllocation ? "out of memory" : "not part of the test bed";
 }
 
-const char *cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
+const char *cudaGetErrorName(cudaError_t error) {
+    return cudaGetErrorString(error);
+}
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
     (void)device;
@@ -100,9 +102,13 @@ static cudaError_t answer(int *place, int value) {
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int *device) { return answer(device, 0); }
+cudaError_t cudaGetDevice(int *device) {
+    return answer(device, 0);
+}
 
-cudaError_t cudaGetDeviceCount(int *count) { return answer(count, 1); }
+cudaError_t cudaGetDeviceCount(int *count) {
+    return answer(count, 1);
+}
 
 cudaError_t cudaDriverGetVersion(int *driverVersion) {
     return answer(driverVersion, CUDART_VERSION);
@@ -121,4 +127,6 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
 }
 
 /* The linker gives this the names of all other calls. */
-cudaError_t card_do_nothing(void) { return cudaSuccess; }
+cudaError_t card_do_nothing(void) {
+    return cudaSuccess;
+}
