@@ -40,6 +40,17 @@ def undoing(undo: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
+def unwinding() -> Iterator[None]:
+    """After an error, undoes what is left from within, before anything from outside is undone."""
+    count = count_replacements()
+    try:
+        yield
+    except BaseException:
+        undo_replacements(count)
+        raise
+
+
+@contextmanager
 def replacing(owner: object, **replacements: Any) -> Iterator[None]:
     attributes = vars(owner)
     before = {name: attributes[name] for name in replacements if name in attributes}

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._data.nest import is_scalar
 from .._remedies.recompute import Forward, SliceRecompute
-from .._replace import replacing
+from .._replace import replacing, unwinding
 from .finding import Doubt
 from .passes import Work
 from .stage import Stage
@@ -146,6 +146,7 @@ class Pieces:
                 forward = Forward(self._forward, stage, run, module, module.forward)
                 update_wrapper(forward, module.forward, updated=())
                 stack.enter_context(replacing(module, forward=forward))
+            stack.enter_context(unwinding())
             yield
         if not run.check.passes():
             raise Doubt("a module gave other values when it ran again", rejects_method=True)

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._data.nest import is_array
+from .._replace import undoing
 from .._rollback.randomness import is_generator
 from .saved_tensors import is_plain, version_of
 
@@ -264,7 +265,12 @@ class BlockState:
         arrays = [(array, array.copy()) for array, _ in self._arrays]
         aliases = [tensor.data for tensor in self._copied]
         copies, restore_random = _copies_of(self._aliases), self.save_random()
-        try:
+
+        def come_back() -> None:
+            self._put(containers, arrays, aliases, copies)
+            restore_random()
+
+        with undoing(come_back):
             changed = zip(self._containers, containers, strict=True)
             earlier = [then for then, now in changed if then[1] is not now[1]]
             self._put(earlier, self._arrays, self._aliases, self._copies)
@@ -272,9 +278,6 @@ class BlockState:
             is_same = self._attention_kernels == _allowed_attention_kernels()
             with nullcontext() if is_same else sdpa_kernel(self._attention_kernels):
                 yield
-        finally:
-            self._put(containers, arrays, aliases, copies)
-            restore_random()
 
     def _put(
         self,

@@ -16,6 +16,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as all_modules
 
+from .._replace import undoing
 from .arguments import leaves_of
 from .block_state import BlockState
 from .saved_tensors import KEEPING_HOOKS, Hooks, hooks_in_force, version_of
@@ -34,14 +35,16 @@ def _wrapping(modules: list[nn.Module], wrapper: Callable[..., Any]) -> Iterator
     tables = [all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks]
     tables += [t for m in modules for t in (m._forward_pre_hooks, m._forward_hooks) if t]
     hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
-    try:
-        for table, key, hook in hooks:
-            table[key] = partial(wrapper, hook)
-        yield
-    finally:
+
+    def unwrap() -> None:
         for table, key, hook in hooks:
             if key in table:
                 table[key] = hook
+
+    with undoing(unwrap):
+        for table, key, hook in hooks:
+            table[key] = partial(wrapper, hook)
+        yield
 
 
 class HookLog:

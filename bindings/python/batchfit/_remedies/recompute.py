@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._replace import replacing
+from .._replace import replacing, unwinding
 from .arguments import Arguments
 from .block_call import NAME, BlockCall, copy_with_strides, reach_of
 from .blocks import Block, is_plain_sequential
@@ -168,6 +168,7 @@ class Recompute:
         with ExitStack() as stack:
             for module, forward in self._make_forwards(run):
                 stack.enter_context(replacing(module, forward=forward))
+            stack.enter_context(unwinding())
             yield
         if not run.check.passes():
             raise RemedyFailed(NAME, "a block gave other values when it ran again")
