@@ -4,6 +4,7 @@ Fails if a target is missed.
 """
 
 import argparse
+import dataclasses
 import importlib.metadata
 import sys
 import tempfile
@@ -58,7 +59,7 @@ def check_overhead(device: str, library: Path) -> list[bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python benchmarks/peers", description=__doc__)
-    parts = [*SCENARIOS, "overhead"]
+    parts = [*SCENARIOS, "checks", "overhead"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument(
         "--repeats", type=int, default=3, help="times are medians of this many runs"
@@ -90,6 +91,11 @@ def main() -> int:
             for ratio, other in zip(found["cap"], ("by hand", "without checks"), strict=True):
                 target = f"a fixed cap: at most 1.03 times {other}"
                 met.append(report(target, f"{ratio:.3f}", ratio <= 1.03))
+        if "checks" in arguments.only:
+            wide = dataclasses.replace(SHAPES[device], width=4 * SHAPES[device].width)
+            ratio = table.cost_of_checks(Runner(wide, library))
+            target = "the same with a model four times as wide"
+            met.append(report(target, f"{ratio:.3f}", ratio <= 1.03))
         if (steps := found.get("squeeze")) is not None:
             readings = "with" if device == "cuda" else "without"
             met.append(

@@ -105,4 +105,4 @@ def in_turns(task: Task, choices: list[int]) -> tuple[float, float]:
             if task.device.type == "cuda":
                 torch.cuda.synchronize()
             seconds[turn % len(ways)] += time.perf_counter() - began
-    return seconds[0] / min(seconds[2:]), seconds[0] / seconds[1]
+    return seconds[0] / min(seconds[2:], default=seconds[0]), seconds[0] / seconds[1]

@@ -21,7 +21,7 @@ from scenarios import Cap, Scenario, Weather
 from workload import Ledger, Shape, Stop, Task
 
 GROUP_TIMEOUT = timedelta(seconds=15)
-DEADLINE_SECONDS = 180
+DEADLINE_SECONDS = 600
 
 # Imports are left out of every tool's time. Those that are missing are ignored.
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -34,19 +34,27 @@ def installed_peers(device: str, ranks: int = 1) -> dict[str, Tool]:
     }
 
 
-def _calibrate(runner: Runner, scenario: Scenario) -> tuple[Runner, Outcome]:
-    """Gives a runner that knows what training needs, and the run with unlimited memory."""
-    unlimited = dataclasses.replace(
-        scenario, room=None, squeezed_room=None, starves_an_update=False
-    )
+def _without_limits(scenario: Scenario) -> Scenario:
+    return dataclasses.replace(scenario, room=None, squeezed_room=None, starves_an_update=False)
+
+
+def _calibrate(runner: Runner, scenario: Scenario) -> Runner:
+    """Gives a runner that knows what training needs."""
     ordinary = dataclasses.replace(
-        unlimited, has_long_sample=False, evaluation_batches=0, stops_after=2
+        _without_limits(scenario), has_long_sample=False, evaluation_batches=0, stops_after=2
     )
     least, whole = (
         runner.run(partial(loops.by_hand, slices=k), ordinary).peak_bytes
         for k in (runner.shape.batch, 1)
     )
-    return dataclasses.replace(runner, needs=(least, whole)), runner.run(loops.plain, unlimited)
+    return dataclasses.replace(runner, needs=(least, whole))
+
+
+def cost_of_checks(runner: Runner) -> float:
+    """The time under a fixed cap, over that with exact="off"."""
+    scenario = SCENARIOS["cap"]
+    outcome = _calibrate(runner, scenario).run(partial(loops.in_turns, choices=[]), scenario)
+    return float(outcome.returned[1])
 
 
 def _choose_by_hand(runner: Runner, scenario: Scenario) -> list[int]:
@@ -72,7 +80,8 @@ def _describe(outcome: Outcome, reference: Outcome, ratio: float) -> str:
 
 def compare(runner: Runner, scenario: Scenario, repeats: int) -> Any:
     """Prints the rows. Gives the figures that the scenario has targets for."""
-    runner, reference = _calibrate(runner, scenario)
+    runner = _calibrate(runner, scenario)
+    reference = runner.run(loops.plain, _without_limits(scenario))
     # No number of slices helps an update, so the hand-chosen run is spared that fault.
     spared = dataclasses.replace(scenario, starves_an_update=False)
     choices = _choose_by_hand(runner, spared)
