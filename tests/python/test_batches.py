@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from batchfit import PerSample, Whole
+from interrupts import run_traced
 from support import (
     as_bits,
     assert_same_weights,
@@ -255,3 +256,14 @@ def test_importing_batchfit_does_not_import_torch():
         "import batchfit, sys; batchfit.classify(MemoryError()); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: ["a"] * n, lambda n: PerSample(torch.ones(n, 1).unbind())]
+)
+def test_the_work_of_cutting_a_list_grows_in_proportion_to_it(make):
+    def count_lines(samples):
+        tuner, batch = tuner_for(mlp(), max_slice=2), make(samples)
+        return run_traced(lambda: tuner.map(lambda rows: torch.ones(len(rows)), batch), -1)
+
+    assert count_lines(800) < 4.2 * count_lines(200)

@@ -119,9 +119,11 @@ class Batch:
         self._anchored = 0
         self.lists_samples = self.lists_tensors = False
         self._lists: tuple[int, ...] = ()
+        self._scalar_lists: dict[int, Any] = {}
         self._kept: torch.Tensor | None = None
         # Each with its version, its path, and whether every slice sees all of it.
         self.tensors: list[tuple[torch.Tensor, int, Path, bool]] = []
+        self._shared: list[tuple[torch.Tensor, int, Path, bool]] = []
         self._is_flat = layout is USUAL and _is_flat(data)
         if self._is_flat:
             self.longest_list = len(data)
@@ -185,6 +187,7 @@ class Batch:
                 self._lengths.setdefault(value.shape[dim], path)
                 self._bytes += value.nbytes
         elif _is_list_of_samples(value):
+            self._scalar_lists[id(value)] = value
             self._lengths.setdefault(len(value), path)
         elif self._lists_samples(value, len(path)):
             self._lists += (id(value),)
@@ -246,6 +249,8 @@ class Batch:
         except RuntimeError:
             version, self._copies = _NO_VERSION, True
         self.tensors.append((tensor, version, path, samples is None))
+        if samples is None:
+            self._shared.append(self.tensors[-1])
 
     def _count_samples(self, given: int | None) -> int:
         if given is None and len(self._lengths) == 1 and 0 not in self._lengths:
@@ -315,7 +320,7 @@ class Batch:
             if (dim := self._dim_of(value)) is not None:
                 value = self._cut_items(value.swapaxes(0, dim), first, count).swapaxes(0, dim)
             return self._own(value, 0)
-        if _is_list_of_samples(value):
+        if id(value) in self._scalar_lists or _is_list_of_samples(value):
             return self._cut_items(value, first, count)
         if id(value) in self._lists:
             return self._own(self._cut_items(value, first, count), 0)
@@ -334,12 +339,8 @@ class Batch:
         return rebuild(value, [self._own(child, depth + 1) for _, child in entries])
 
     def find_edit(self, shared_only: bool = False) -> Path | None:
-        for tensor, version, path, shared in self.tensors:
-            if (
-                version != _NO_VERSION
-                and tensor._version != version
-                and (shared or not shared_only)
-            ):
+        for tensor, version, path, _ in self._shared if shared_only else self.tensors:
+            if version != _NO_VERSION and tensor._version != version:
                 return path
         return None
 
