@@ -233,6 +233,8 @@ class Lines(pl.loggers.Logger):
         self.lines = []
 
     def log_metrics(self, metrics, step=None):
+        if "batchfit/slices" in metrics:
+            return
         self.lines.append((step, as_lists(metrics)))
 
     def log_hyperparams(self, params):
