@@ -9,7 +9,8 @@ except ImportError as error:
         "pip install 'batchfit[transformers]'"
     ) from error
 
-from ._mixin import TrainerMixin, protect
+from ._mixin import TrainerMixin
+from ._protect import protect
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin", "protect"]
 

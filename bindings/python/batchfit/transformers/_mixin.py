@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -13,7 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import BatchError, Interrupted, OptionError, Result, Tuner
+from .. import BatchError, Interrupted, Result, Tuner
 from ..integration import Tally, replacing
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
@@ -35,10 +35,9 @@ logger = logging.getLogger("batchfit")
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 Step = Callable[[Any, nn.Module, Any, Any], torch.Tensor]
-Protected = TypeVar("Protected", bound=transformers.Trainer)
 
 
-def _derive(trainer: Any, bases: tuple[type, ...], **methods: Any) -> None:
+def derive(trainer: Any, bases: tuple[type, ...], **methods: Any) -> None:
     """Makes it an instance of a class that goes by the same name."""
     kind = type(trainer)
     trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__, **methods})
@@ -47,30 +46,6 @@ def _derive(trainer: Any, bases: tuple[type, ...], **methods: Any) -> None:
 def _step_on_made_inputs(trainer: Any, model: nn.Module, inputs: Any, items: Any) -> torch.Tensor:
     with taking_inputs_as_they_are(trainer):
         return transformers.Trainer.training_step(trainer, model, inputs, items)
-
-
-def protect(trainer: Protected, **options: Any) -> Protected:
-    """Makes a Trainer of any subclass survive running out of memory, and returns it.
-
-    Args:
-        options: Keyword arguments for the `batchfit.Tuner`, which is `trainer.tuner`.
-    """
-    if not isinstance(trainer, transformers.Trainer):
-        raise OptionError(f"protect takes a transformers.Trainer, not a {type(trainer).__name__}")
-    if isinstance(trainer, TrainerMixin):
-        raise OptionError("this trainer is protected already")
-    _refusals.check_version()
-    _refusals.check_options(options)
-    _refusals.check_arguments(trainer.args)
-    _refusals.check_accelerator(trainer.accelerator)
-    own_class, before = type(trainer), dict(vars(trainer))
-    _derive(trainer, (TrainerMixin, own_class))
-    try:
-        cast("TrainerMixin", trainer)._protect(own_class, options)
-    except BaseException:
-        trainer.__class__, trainer.__dict__ = own_class, before
-        raise
-    return trainer
 
 
 class TrainerMixin(_Base):
@@ -94,7 +69,7 @@ class TrainerMixin(_Base):
         """`own_class` has the training_step that each slice runs."""
         _refusals.check_model(self)
         if type(self).training_step is not TrainerMixin.training_step:
-            _derive(self, (own_class,), training_step=TrainerMixin.training_step)
+            derive(self, (own_class,), training_step=TrainerMixin.training_step)
         self.callback_handler = Events(self.callback_handler, self.accelerator)
         self.__own_step = own_class.training_step
         self.__is_inside = False
