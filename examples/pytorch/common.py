@@ -5,7 +5,6 @@ import atexit
 import ctypes
 import gc
 import gzip
-import logging
 import math
 import os
 import re
@@ -24,6 +23,7 @@ from plain import PlainLoop
 from torch import Tensor
 
 CLASSES = 10
+TEXT = "/usr/share/games/fortunes/literature", "texts, parted by % lines or else by empty ones"
 
 # The numbers that glibc's malloc.h gives to these settings of mallopt.
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
@@ -64,8 +64,6 @@ def parse_arguments(
     args.device = "cuda" if torch.cuda.is_available() else "cpu"
     if args.plain:
         vars(batchfit)["Tuner"] = PlainLoop
-    logging.basicConfig(format="%(name)s: %(message)s", stream=sys.stdout)
-    logging.getLogger("batchfit").setLevel(logging.INFO)
     torch.manual_seed(0)
     return args
 
@@ -96,6 +94,18 @@ def load_fashion_mnist(folder: str, part: str, count: int | None = None) -> tupl
             "dataset-fashion-mnist, or name a folder with its four files in --data"
         )
     return images[:count, None].float().div_(255), labels[:count]
+
+
+def load_texts(args: argparse.Namespace) -> list[str]:
+    try:
+        content = Path(args.text).read_text(encoding="utf-8-sig")
+        parts = re.split("\n%\n" if "\n%\n" in content else r"\n\s*\n", content)
+        texts = [part.strip() for part in parts if part.strip()]
+        if len(texts) < args.batch + args.test_samples:
+            raise ValueError(f"it holds {len(texts)} texts, too few for a batch and the test")
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot use {args.text}: {error}. Install Debian's fortunes-min, or pass --text")
+    return texts
 
 
 def _cap_gpu(room_bytes: int) -> None:
@@ -140,6 +150,7 @@ def cap_memory(args: argparse.Namespace) -> None:
         print(f"{args.device}: memory is capped at {args.cap_mib} MiB above the present level")
 
 
-def report(tuner: batchfit.Tuner, metric: str, value: float) -> None:
-    faults = sum(job["faults"] for job in tuner.state_dict()["jobs"].values())
+def report(tuner: batchfit.Tuner | None, metric: str, value: float) -> None:
+    jobs = tuner.state_dict()["jobs"].values() if tuner else ()
+    faults = sum(job["faults"] for job in jobs)
     print(f"{faults} faults recovered, {metric} {value:.4f}")

@@ -6,9 +6,7 @@ longest text is, so that short batches get larger slices than long ones.
 
 import math
 import random
-import re
 import sys
-from pathlib import Path
 
 import batchfit
 import common
@@ -27,16 +25,9 @@ args = common.parse_arguments(
     test_samples=32,
     cap_mib=2304,
     model=("HuggingFaceTB/SmolLM2-135M", "a causal language model's name on the hub, or folder"),
-    text=("/usr/share/games/fortunes/literature", "texts, parted by % lines or else by empty ones"),
+    text=common.TEXT,
 )
-try:
-    content = Path(args.text).read_text(encoding="utf-8")
-    parts = re.split("\n%\n" if "\n%\n" in content else r"\n\s*\n", content)
-    texts = [part.strip() for part in parts if part.strip()]
-    if len(texts) < args.batch + args.test_samples:
-        raise ValueError(f"it holds {len(texts)} texts, too few for a batch and the test")
-except (OSError, ValueError) as error:
-    sys.exit(f"cannot use {args.text}: {error}. Install Debian's fortunes-min, or pass --text")
+texts = common.load_texts(args)
 try:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)

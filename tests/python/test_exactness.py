@@ -236,9 +236,9 @@ class Mixup(nn.Module):
         return 0.7 * x + 0.3 * x.roll(1, 0)
 
 
-def stacked_pairs(model, batch):
-    better, worse = model(batch[0]).sum(1).chunk(2)
-    return -F.logsigmoid(better - worse).mean()
+def above_median(model, batch):
+    scores = model(batch[0]).sum(1)
+    return F.relu(scores - scores.median()).mean()
 
 
 def classify(model, batch):
@@ -248,7 +248,7 @@ def classify(model, batch):
 MEETINGS = {
     "batch norm": (lambda: mlp(nn.BatchNorm1d(16)), classify, "model.1 (BatchNorm1d)"),
     "mixup": (lambda: mlp(Mixup()), classify, "model.1 (Mixup)"),
-    "stacked pairs": (lambda: nn.Linear(6, 3).double(), stacked_pairs, "test_exactness.py"),
+    "median": (lambda: nn.Linear(6, 3).double(), above_median, "test_exactness.py"),
 }
 
 

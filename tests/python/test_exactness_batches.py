@@ -44,6 +44,16 @@ def test_time_major_sequences_are_cut_by_column(length):
     assert_sliced_exactly(nn.GRU(6, 4).double(), loss, batch, count=lambda b: b[0].shape[1])
 
 
+@pytest.mark.parametrize("most", [4, 7])
+def test_pairs_that_are_stacked_in_one_tensor_are_cut_by_pair(most):
+    def loss(model, batch):
+        chosen, rejected = (model(batch["x"])[:, 0] * torch.tensor(batch["scale"])).chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    batch = {"x": randn(16, 6), "scale": list(range(1, 17))}
+    assert_sliced_exactly(mlp(), loss, batch, count=lambda b: len(b["x"]), most=most)
+
+
 def test_class_weights_that_have_a_row_for_each_sample_stay_whole():
     def loss(model, batch):
         return F.cross_entropy(model(batch["x"]), batch["y"], batch["weights"])

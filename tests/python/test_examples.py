@@ -12,7 +12,13 @@ import pytest
 import torch
 from support import ROOT
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    BertConfig,
+    BertModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 EXAMPLES = ROOT / "examples" / "pytorch"
 
@@ -42,7 +48,9 @@ def rescued_scores(script, *flags):
         plain, tuned = pool.map(lambda mode: run(script, *flags, *mode), (["--plain"], []))
     assert plain.returncode == 1, plain.stdout + plain.stderr
     assert "can't allocate memory" in plain.stderr.splitlines()[-1], plain.stderr
-    assert re.search(r'plain\.py", line \d+, in step', plain.stderr), "it must crash in training"
+    assert re.search(r'(plain|trainer)\.py", line \d+, in \w*step', plain.stderr), (
+        "it must crash in training"
+    )
     assert tuned.returncode == 0, tuned.stdout + tuned.stderr
     last_line = tuned.stdout.splitlines()[-1]
     assert re.match(r"[1-9]\d* faults recovered, ", last_line)
@@ -56,15 +64,33 @@ def test_a_program_crashes_without_batchfit_and_learns_with_it(script):
     assert score >= least_score
 
 
-def test_fine_tuning_crashes_without_batchfit_and_learns_with_it(tmp_path):
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+
+
+def save_tokenizer(folder):
+    """Gives its number of words."""
     pieces = ByteLevelBPETokenizer()
     pieces.train(
         "/usr/share/games/fortunes/literature", 2000, special_tokens=["<end>"], show_progress=False
     )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>")
-    tokenizer.save_pretrained(tmp_path)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=pieces._tokenizer, eos_token="<end>", pad_token="<end>"
+    )
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def test_in_batch_negatives_crash_without_batchfit_and_train_with_it(tmp_path):
+    config = BertConfig(vocab_size=save_tokenizer(tmp_path), num_hidden_layers=2, **SIZES)
+    BertModel(config).save_pretrained(tmp_path)
+    flags = ["--cap-mib", "64", "--steps", "2", "--batch", "128"]
+    before, after = rescued_scores("sentence_embeddings", "--model", tmp_path, *flags)
+    assert after != before
+
+
+def test_fine_tuning_crashes_without_batchfit_and_learns_with_it(tmp_path):
+    config = LlamaConfig(vocab_size=save_tokenizer(tmp_path), num_hidden_layers=1, **SIZES)
+    model = LlamaForCausalLM(config)
     model.save_pretrained(tmp_path)
     flags = ["--cap-mib", "28", "--steps", "15", "--test-samples", "16"]
     before, after = rescued_scores("fine_tuning", "--model", tmp_path, *flags)

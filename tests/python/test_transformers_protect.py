@@ -9,11 +9,11 @@ import batchfit.transformers
 import pytest
 import torch
 from batchfit.transformers import protect
-from support import out_of_memory
 from transformers_support import (
     SLICED,
     assert_same,
     build,
+    fail_once,
     forward_sizes,
     llama,
     outcome,
@@ -52,17 +52,6 @@ def counting(base):
 def counted(trainer):
     counts = [trainer.calls, trainer.samples, trainer.tokens, trainer.lengths]
     return outcome(trainer), counts, dict(trainer.figures)
-
-
-def fail_once(model, nth):
-    calls = []
-
-    def fail(*_):
-        calls.append(None)
-        if len(calls) == nth:
-            raise out_of_memory()
-
-    model.register_forward_hook(fail)
 
 
 @pytest.mark.parametrize("way", ["protect", "above the mixin", "one fault"])

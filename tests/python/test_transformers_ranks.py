@@ -6,14 +6,16 @@ from functools import partial
 
 import batchfit
 import pytest
+import torch
 import torch.distributed as dist
-from support import examples
+from support import examples, out_of_memory
 from transformers_support import (
     ARGUMENTS,
     Starve,
     assert_same,
     bert,
     build,
+    fail_once,
     forward_sizes,
     llama,
     outcome,
@@ -83,9 +85,41 @@ def one_rank_gives_up_on_an_evaluation(rank, folder):
 
 
 class Gathering(transformers.Trainer):
-    def compute_loss(self, model, inputs, **keywords):
-        self.accelerator.gather(inputs["labels"])
-        return super().compute_loss(model, inputs, **keywords)
+    """It logs figures of all ranks, and may divide its loss by one."""
+
+    divides = False
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        ranks, mask = self.accelerator, inputs["attention_mask"]
+        lengths = ranks.gather_for_metrics({"lengths": mask.sum(1)})["lengths"]
+        figures = {
+            "samples": ranks.reduce(torch.tensor(len(mask))),
+            "longest": ranks.gather(mask.sum(1).max()).sum(),
+            "median": lengths.median(),
+            "logit": ranks.reduce(outputs.logits.detach().mean(), "mean"),
+        }
+        self.lengths = [*getattr(self, "lengths", []), *lengths.tolist()]
+        self.log({name: value.item() for name, value in figures.items()})
+        loss = loss * 20 / lengths.sum().item() ** 0.5 if self.divides else loss
+        return (loss, outputs) if return_outputs else loss
+
+
+def a_loss_gathers(rank, folder, divides):
+    make = partial(build, folder, base=Gathering, eval_strategy="epoch", num_train_epochs=1)
+    stock, ours = make(), make(batchfit={"exact": "require"})
+    stock.divides = ours.divides = divides
+    sizes = forward_sizes(ours.model)
+    if rank == 1:
+        fail_once(ours.model, 2)
+        ours.model.register_forward_hook(lambda *_: None if divides or sizes[-1] <= 5 else fail())
+    assert_same(outcome(trained(ours)), outcome(trained(stock)))
+    assert ours.lengths == stock.lengths, (ours.lengths, stock.lengths)
+    assert (min(sizes) < 6) == (rank == 1)
+
+
+def fail():
+    raise out_of_memory()
 
 
 def run_the_manual(folder):
@@ -101,8 +135,8 @@ def run_the_manual(folder):
 def every_case(rank, memory, folder):
     weights = [one_rank_is_capped(rank, memory, folder, settings) for settings in LOSSES.values()]
     weights += [one_ranks_first_update_fails(rank, memory, folder), one_rank_gives_up(rank, folder)]
-    with pytest.raises(batchfit.OptionError, match="other ranks inside compute_loss"):
-        build(folder, base=Gathering, batchfit={}).train()
+    for divides in (False, True):
+        a_loss_gathers(rank, folder, divides)
     one_rank_gives_up_on_an_evaluation(rank, folder)
     run_the_manual(folder)
     return weights

@@ -144,6 +144,17 @@ def forward_sizes(model):
     return sizes
 
 
+def fail_once(model, nth):
+    calls = []
+
+    def fail(*_):
+        calls.append(None)
+        if len(calls) == nth:
+            raise out_of_memory()
+
+    model.register_forward_hook(fail)
+
+
 class Starve(transformers.TrainerCallback):
     """From one step on, no forward pass fits."""
 

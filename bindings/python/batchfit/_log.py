@@ -30,7 +30,10 @@ def show(level: int, text: str, is_asked_for: bool = False) -> None:
         logger.log(level, "%s", text)
     elif level > logger.manager.disable:
         record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), None)
-        (logger if has_handlers else _CONSOLE).handle(record)
+        if has_handlers:
+            logger.handle(record)
+        elif logger.filter(record):
+            _CONSOLE.handle(record)
 
 
 def show_messages(messages: list[tuple[int, str]], is_debugging: bool, at_least: int = 0) -> None:

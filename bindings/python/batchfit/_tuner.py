@@ -438,6 +438,13 @@ class Tuner:
             raise Error("no memory to drill even the smallest slices")
         return job.report
 
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Gives every rank's message, by rank. It takes no device memory.
+
+        All ranks must call it equally often, whatever their slices and retries. Inside a step, it
+        ends the attempt if another rank has failed, where a collective would hang."""
+        return self._parallelism.exchange(message)
+
     def interrupt(self) -> None:
         """Makes the running call roll back before its next slice, or end its wait, and raise
         Interrupted; or else the next call. Safe in a signal handler and from any thread."""

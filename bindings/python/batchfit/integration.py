@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from ._data.layouts import Batches
+from ._exactness.watch import Settled
 from ._inventory import Inventory
 from ._replace import replacing
 from ._results import Result
 from ._rollback.randomness import Randomness, Restore
 from ._rollback.state import StepState
 
-__all__ = ["Cutter", "SavedModules", "SavedRandomness", "Tally", "replacing"]
+__all__ = ["Cutter", "SavedModules", "SavedRandomness", "Settled", "Tally", "replacing"]
 
 
 class Cutter:

@@ -51,6 +51,8 @@ class Layout(NamedTuple):
     """The part that counts the samples. Tensors of another length go to every slice whole."""
     kept: Path | None = None
     """A tensor that goes to every slice whole, although it has the length."""
+    stacks: int = 1
+    """The rows are so many stacks, and a sample has a row in each: chosen texts, then rejected."""
     is_one: bool = False
     """The batch cannot be cut, and counts as one sample."""
 
@@ -135,7 +137,9 @@ class Batch:
             if layout.anchor is not None:
                 self._anchored = _length_at(data, layout.anchor)
             self._survey(data, ())
-        self.samples = self._count_samples(samples)
+        self.samples, rest = divmod(self._count_samples(samples), layout.stacks)
+        if rest or (layout.stacks > 1 and any(each[0].is_sparse for each in self.tensors)):
+            raise BatchError(f"the batch's rows do not form {layout.stacks} stacks")
         self.size = self._bytes // self.samples if size is None else operator.index(size)
 
     def laid_out(self, layout: Layout) -> "Batch":
@@ -287,21 +291,32 @@ class Batch:
         return self.cut(0, self.samples)
 
     def _rows(self, first: int, count: int) -> Sequence[int]:
-        return range(first, first + count)
+        starts = range(first, self.layout.stacks * self.samples, self.samples)
+        return [row for start in starts for row in range(start, start + count)]
 
     def _cut_items(self, items: Any, first: int, count: int) -> Any:
-        return items[first : first + count]
+        return (
+            items[first : first + count]
+            if self.layout.stacks == 1
+            else self._pick(items, first, count)
+        )
+
+    def _pick(self, items: Any, first: int, count: int) -> Any:
+        rows = self._rows(first, count)
+        return items[rows] if is_array(items) else type(items)(items[row] for row in rows)
 
     def rows_of(self, tensor: torch.Tensor, dim: int, first: int, count: int) -> torch.Tensor:
-        return tensor.narrow(dim, first, count)
+        if self.layout.stacks == 1:
+            return tensor.narrow(dim, first, count)
+        return torch.cat([stack.narrow(0, first, count) for stack in tensor.split(self.samples)])
 
     def _cut_tensor(self, tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
         if (
             count < self.samples
             and (dim := 0 if tensor.is_sparse else self._dim_of(tensor)) is not None
         ):
-            narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
-            tensor = narrow(dim, first, count)
+            narrow = torch.narrow_copy if tensor.is_sparse else self.rows_of
+            tensor = narrow(tensor, dim, first, count)
             # The program may take a view that needs the rows side by side.
             tensor = tensor.contiguous() if dim else tensor
         elif tensor.dtype.is_floating_point and not tensor.requires_grad:

@@ -18,6 +18,8 @@ Cutting = tuple[Any, Split | None, int | None, int | None]
 # A shorter list is more often the fields or the views of a batch than its samples.
 MAX_FIELDS = 4
 _MAX_KEPT = 6
+# Pairs and triplets.
+_STACKS = 2, 3
 _ONE = Layout(is_one=True)
 _BY_LISTS = (Layout(lists_from=0), Layout(lists_from=1))
 
@@ -84,11 +86,19 @@ def find_others(batch: Batch) -> Iterator[Batch]:
         # Weights and masks are smaller than inputs.
         tensors = sorted((t for t in usual.tensors if not t[3]), key=lambda each: each[0].numel())
         others += [_fit(cutting, True, Layout(kept=each[2])) for each in tensors[:-1][:_MAX_KEPT]]
+        others += [_fit(cutting, True, Layout(stacks=n)) for n in _STACKS if cutting[2] is None]
     for other in filter(None, others):
         if other.cuts not in seen:
             seen.add(other.cuts)
             other.problem = batch.problem
             yield other
+
+
+def count_as_at_first(batch: Batch) -> int:
+    """Ranks are weighed by this, since only one that has had a fault finds another layout."""
+    return (
+        batch.samples if batch.is_plain else Batches(are_checked=True).open(batch.arguments).samples
+    )
 
 
 class Batches:

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import BatchError
 from .batch import Batch
-from .nest import Path, is_array
+from .nest import Path
 
 Lengths = Sequence[int] | torch.Tensor | Callable[[Any], Any] | None
 
@@ -165,8 +165,7 @@ class Trimmed(Batch):
         return self.order[first : first + count]
 
     def _cut_items(self, items: Any, first: int, count: int) -> Any:
-        rows = self._rows(first, count)
-        return items[rows] if is_array(items) else type(items)(items[row] for row in rows)
+        return self._pick(items, first, count)
 
     def rows_of(self, tensor: torch.Tensor, dim: int, first: int, count: int) -> torch.Tensor:
         return tensor.index_select(

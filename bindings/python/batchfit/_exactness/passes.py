@@ -34,6 +34,9 @@ class Pass:
     is_recap: bool = False
     """A trial after the last slice, in which every total is the whole batch's."""
     wants_recap: bool = False
+    offers_recap: bool = False
+    has_own_totals: bool = False
+    """Whether it is the one run of a slice that has its own totals. Trials of the check are not."""
 
     def take_data(self) -> Any:
         """The pass lets go of it, so that a copy is freed as soon as it has been used."""

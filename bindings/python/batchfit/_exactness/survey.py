@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .figures import Figures, differ, measure
 from .graph import Formula, Graph
 from .places import Path, find_module
-from .totals import CONVERSIONS, LAYING_OUT, READERS, Kind
+from .totals import CONVERSIONS, EQUALITIES, LAYING_OUT, PRODUCTS, READERS, Kind
 from .watch import Key, Role, Sites, Watch
 
 _MAX_KEPT_VALUES = 64
@@ -34,10 +34,13 @@ class Survey(Watch):
         self.graph: Graph | None = None
         self.local: set[Key] = set()
         """Counts that must stay the slice's own."""
+        self.compared: dict[Key, int] = {}
+        """Counts that are tested against a number, as in `mask.sum() == mask.numel()`."""
+        self._latest_count: tuple[Tensor, Key] | None = None
         self._counts: list[tuple[Tensor, Key]] = []
 
     def _is_read(self, path: Path) -> bool:
-        return path[1] in READERS or path[1] in LAYING_OUT or path[1] in CONVERSIONS
+        return any(path[1] in each for each in (READERS, LAYING_OUT, CONVERSIONS, EQUALITIES))
 
     def _call_and_read(
         self, path: Path, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -47,7 +50,15 @@ class Survey(Watch):
             key = path, Kind.SUM, self._turns[path, Kind.SUM] - 1
             is_count = key in self.readings and out.ndim == 1 and not out.requires_grad
             self._counts += [(out, key)] if is_count else []
+            if key in self.readings and not (out.ndim or out.is_floating_point()):
+                self._latest_count = out, key
+            elif func in PRODUCTS and (count := self._find_count_in(args)) is not None:
+                self._latest_count = out, count
             return out
+        if func in EQUALITIES:
+            if (count := self._find_count_in(args)) is not None:
+                self.compared[count] = args[1]
+            return func(*args, **kwargs)
         out, given = func(*args, **kwargs), (*args, *kwargs.values())
         for key in [key for count, key in self._counts if any(count is each for each in given)]:
             if func in LAYING_OUT:
@@ -55,6 +66,12 @@ class Survey(Watch):
             else:
                 self._counts.append((out, key))
         return out
+
+    def _find_count_in(self, args: Sequence[Any]) -> Key | None:
+        """If they are the latest scalar count and a whole number."""
+        if self._latest_count is None or len(args) != 2 or not isinstance(args[1], int):
+            return None
+        return self._latest_count[1] if args[0] is self._latest_count[0] else None
 
     def _role_of(self, key: Key) -> Role | None:
         return Role.TOTAL
@@ -72,7 +89,7 @@ class Survey(Watch):
 
     def finish(self, objective: Tensor | None, first_node_number: int) -> None:
         """It then holds nothing of the pass's graph."""
-        self._counts = []
+        self._counts, self._latest_count = [], None
         self.figures = measure(self.readings, self.samples, None)
         if objective is not None:
             edges = {key: each.edge for key, each in self.readings.items() if each.edge is not None}
@@ -134,7 +151,8 @@ def _find_roles(whole: Survey, parts: Sequence[Survey], tolerance: float) -> dic
         is_steady = bool(present) and all(p.count_turns()[path, kind] == turns for p in present)
         for turn in range(turns):
             key = path, kind, turn
-            is_shared = is_steady and key not in whole.local
+            meets_own_size = len({each.compared.get(key) for each in (whole, *present)}) > 1
+            is_shared = is_steady and key not in whole.local and not meets_own_size
             roles[key] = _find_role(key, whole, present, tolerance) if is_shared else None
     if whole.graph is not None:
         totals = {key for key, role in roles.items() if role is not None}

@@ -158,6 +158,7 @@ SCALINGS = PRODUCTS.union(_QUOTIENTS)
 # Counts that go into these say where a slice's own rows are, as for a mixture of experts.
 LAYING_OUT = frozenset(_both("cumsum", "tolist", "split", "repeat_interleave"))
 CONVERSIONS = frozenset(_both("to", "cpu", "int", "long"))
+EQUALITIES = frozenset(_both("eq", "ne", "__eq__", "__ne__"))
 
 READERS: dict[Any, Reader] = {
     **dict.fromkeys(_both(*_SUMS, *_SUMS_BY_BIN), _reading_as(Kind.SUM)),

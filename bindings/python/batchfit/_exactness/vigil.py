@@ -111,7 +111,8 @@ def find_traits(batch: Batch, first: int, count: int) -> set[str]:
         dim = min(batch.layout.dim, tensor.ndim - 1)
         if is_shared or tensor.is_sparse or tensor.is_nested or tensor.is_complex():
             continue
-        if tensor.numel() and tensor.size(dim) == batch.samples and not batch.lists_samples:
+        rows = batch.samples * batch.layout.stacks
+        if tensor.numel() and tensor.size(dim) == rows and not batch.lists_samples:
             lowest, highest = torch.stack(
                 batch.rows_of(tensor.detach(), dim, first, count).aminmax()
             ).tolist()

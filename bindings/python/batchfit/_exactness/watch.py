@@ -66,6 +66,11 @@ Substitute = Callable[[Key, Reading, Any], Any]
 _ADDING = (Tensor.sum, torch.sum, Tensor.mean, torch.mean)
 
 
+class Settled(Tensor):
+    """Values that do not come from the slice at hand, such as all ranks' figures. A sum over them,
+    or over anything that is computed from them, is not taken for one over the slice's samples."""
+
+
 class Watch(TorchFunctionMode):
     """It costs a few microseconds for each call of PyTorch, and nothing within compiled code.
 
@@ -98,7 +103,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: object,
+        types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
@@ -111,7 +116,7 @@ class Watch(TorchFunctionMode):
         # A term with a coefficient of 0 has not been seen at work.
         is_muted = func in PRODUCTS and operand_of(args) == 0
         path = place_of(frame), None if is_muted else func
-        if self._is_read(path):
+        if self._is_read(path) and Settled not in types:
             out = self._call_and_read(path, func, args, kwargs)
         else:
             out = func(*args, **kwargs)

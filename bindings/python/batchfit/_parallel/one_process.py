@@ -104,6 +104,9 @@ class OneProcess:
         """For one call of the tuner's method of that name."""
         return ALONE
 
+    def exchange(self, message: bytes) -> list[bytes]:
+        return [message]
+
     def bypassing(self, runs_backward: bool) -> AbstractContextManager[None]:
         """Goes around all code of the user's that a call runs."""
         return bypassing(self.wrappers, runs_backward) if self._may_meet_wrappers else _NOTHING

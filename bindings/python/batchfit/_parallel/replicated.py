@@ -16,6 +16,7 @@ from .._update.updater import Updater
 from .one_process import OneProcess
 from .replicas import Replicas
 from .sharing import Sharing
+from .sync_points import SyncPoint
 
 
 def _refuse_partial_gradients(owner: "weakref.ref[Updater]", optimizer: Any, *_: Any) -> None:
@@ -63,3 +64,6 @@ class Replicated(OneProcess):
         self._replicas.make_equal(self._fingerprint)
         self._replicas.sync_points.program = zlib.crc32(call.encode(), self._fingerprint)
         return Sharing(self._replicas, inventory, self._updater, call != "backward")
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return self._replicas.sync_points.meet(SyncPoint.EXCHANGE, message)

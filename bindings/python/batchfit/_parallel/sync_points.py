@@ -20,6 +20,7 @@ class SyncPoint(enum.IntEnum):
     START = enum.auto()
     WEIGHTS = enum.auto()
     EMBEDDINGS = enum.auto()
+    EXCHANGE = enum.auto()
     LAYOUT = enum.auto()
     ALIGNED = enum.auto()
     READY = enum.auto()

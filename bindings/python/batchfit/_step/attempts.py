@@ -29,6 +29,8 @@ class Part:
         micro_batch: Which of several `MicroBatches` it is from, or 0.
         is_trial: Whether it only serves batchfit's checks. What it changes is undone.
         is_recap: Whether it is the trial that `ask_for_recap` brings.
+        is_last_run: Whether no run of its micro-batch can follow in this attempt, recap included.
+        has_own_totals: Whether it is the one run of a slice in which the sums are that slice's own.
         is_weighed: Whether its loss must go through `backward` or `weigh`.
     """
 
@@ -38,7 +40,9 @@ class Part:
         self.index, self.slices = current.index, current.slices
         self.micro_batch = current.micro_batch
         self.is_trial, self.is_weighed = current.is_trial, current.is_weighed
-        self.is_recap = current.is_recap
+        self.is_recap, self.has_own_totals = current.is_recap, current.has_own_totals
+        is_last_slice = not current.is_trial and current.index == current.slices - 1
+        self.is_last_run = current.is_recap or (is_last_slice and not current.offers_recap)
         self._driver, self._job, self._turn = driver, job, turn
         self._data = current.take_data()
         self._stack = ExitStack()

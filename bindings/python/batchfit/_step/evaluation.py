@@ -101,9 +101,10 @@ class MapJob(Job):
         with torch.no_grad():
             data = (self._trimmed or (self.batch.copying() if watch else self.batch)).cut(*span)
         around = contexts[0] if len(contexts) == 1 else entering(contexts)
-        return Pass(
-            data, *span, self.index, self.slices, take, around, 0, is_trial, is_recap=is_trial
-        )
+        current = Pass(data, *span, self.index, self.slices, take, around, 0, is_trial)
+        current.is_recap, current.has_own_totals = is_trial, not is_trial
+        current.offers_recap = watch is not None and all(kept.outcome for kept in self._kept)
+        return current
 
     def _find_shares(self, finding: Finding | None) -> Shares:
         batch, share = self._trimmed or self.batch, self.count / self.batch.samples
@@ -222,5 +223,8 @@ class MapJob(Job):
                 yield self._make_pass(spans[index], take, watch, is_trial=True)
         except Doubt:
             self.result.exact = False
+            if self._wants_recap:
+                with self.rollback.aside(self.inventory):
+                    yield self._make_pass(spans[index], lambda *_: None, None, is_trial=True)
             return False
         return True

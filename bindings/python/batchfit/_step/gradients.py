@@ -9,6 +9,7 @@ import torch
 
 from .._classify import classify
 from .._data.batch import Batch
+from .._data.layouts import count_as_at_first
 from .._data.loss import BatchLoss, Hints, Shares, Terms
 from .._data.nest import spell
 from .._data.outputs import Outputs
@@ -124,8 +125,9 @@ class GradientJob(Job):
             self._samples_weighed = 1
         elif not self._samples_weighed:
             batch = self.batches[0]
-            self._samples_in_all = self.sharing.weigh(batch.samples, self.loss, batch.whole)
-            self._samples_weighed = batch.samples
+            own = count_as_at_first(batch) if self.sharing.across_ranks else batch.samples
+            self._samples_in_all = self.sharing.weigh(own, self.loss, batch.whole)
+            self._samples_weighed = own
         self.sharing.begin_attempt()
         self._slices_to_end = self.slices - 1
         if self.slices > 1:
@@ -228,10 +230,8 @@ class GradientJob(Job):
                     shares = Shares({}, batch.samples / samples_in_all)
             take = partial(self._take, loss, shares, count < samples_in_all, count, index, slices)
             current = Pass(data, first, count, index, slices, take, around, micro_batch)
-            current.retains_graph, current.is_weighed = (
-                retains_graph,
-                slices > 1 or shares.others != 1,
-            )
+            current.retains_graph, current.has_own_totals = retains_graph, True
+            current.is_weighed = slices > 1 or shares.others != 1
             del data
             try:
                 yield current

@@ -1,7 +1,7 @@
 """The real slices of one batch, for a step or a backward."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from .._exactness.stage import ActivationsNeeded, Outcome, Span, Stage, entering
 from .._exactness.state import Merger, id_of
 from .._exactness.two_passes import Totals
 from .._exactness.vigil import Vigil
+from .._exactness.watch import Substitute, Watch
 from .._rollback.attributes import name_cell
 from .._rollback.randomness import Restore
 
@@ -53,7 +54,7 @@ class ExactSlices(Stage):
         self._is_in_one_pass = finding.method.runs_in_one_pass
         self._vigil = Vigil(finding, [(0, self.samples)] if self._is_in_one_pass else self.spans)
         self._merger = Merger([] if self._is_in_one_pass else finding.merged_cells(), self.shares)
-        self._wants_recap = self._is_recapping = False
+        self._wants_recap = self._is_recapping = self._has_own_totals = False
         self._outcomes: list[Outcome] = []
         self._random_states: dict[int, list[Restore]] = {}
         self.span = self.spans[0]
@@ -62,6 +63,10 @@ class ExactSlices(Stage):
     def rescale(self, factor: float) -> None:
         self._owner.rescale_gradients(factor)
         self.loss.rescale(factor)
+
+    def _make_watch(self, substitute: Substitute | None) -> Watch:
+        self._has_own_totals = substitute is None and not self._is_recapping
+        return super()._make_watch(substitute)
 
     def _make_pass(
         self,
@@ -91,6 +96,8 @@ class ExactSlices(Stage):
             retains_graph=self.finding.retains_graph,
             is_weighed=True,
             is_recap=self._is_recapping,
+            offers_recap=not self._is_in_one_pass,
+            has_own_totals=self._has_own_totals,
         )
         yield current
         self._wants_recap |= current.wants_recap
@@ -142,12 +149,19 @@ class ExactSlices(Stage):
                 raise Doubt(f"no trial has changed {name_cell(cell, models)}", self.spans[:1])
 
     def _recap(self) -> Work[None]:
-        """On the slice that has come to the most totals, unless they cannot be joined."""
+        """On the slice that has come to the most totals. It keeps its own if the whole's fail."""
         self._is_recapping, outcomes = True, self._outcomes
         index = max(range(len(outcomes)), key=lambda at: (len(outcomes[at].figures), at))
-        with self.program.rollback.aside(self.program.inventory), suppress(Doubt):
-            totals = Totals(self.finding.sites, outcomes, None, is_differentiated=False)
-            yield from self.gather(index, partial(totals.substitute, index, 1.0))
+        aside = partial(self.program.rollback.aside, self.program.inventory)
+        try:
+            with aside():
+                totals = Totals(self.finding.sites, outcomes, None, is_differentiated=False)
+                yield from self.gather(index, partial(totals.substitute, index, 1.0))
+        except Exception as error:
+            if not (isinstance(error, Doubt) or is_of_cutting(error)):
+                raise
+            with aside():
+                yield from self.gather(index, None)
 
     def run_all(self) -> Work[None]:
         try:

@@ -5,18 +5,25 @@ micro-batch, and what it leaves is set aside. After the last slice, the tuner ru
 more, with the whole micro-batch's totals in place of its own. What that recap leaves is what the
 whole would have, for a count of tokens as for an accuracy or a maximum. The exception is whatever
 goes with the number of samples, such as a list with an item for each: it is put together from all
-slices. Runs of different sizes, which the trials bring, show which entries those are."""
+slices."""
 
+import operator
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+from .. import Part
+from ._additivity import Additivity
 
 Path = tuple[Any, ...]
 
 _MAX_DEPTH, _MAX_ITEMS = 5, 512
 _LEFT_OUT = ("train_dataset", "eval_dataset", "_tr_loss")
+_VALUES = object()
 
 
 class Saved(NamedTuple):
@@ -65,9 +72,18 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
+def _kept(start: Saved, end: Saved) -> list[Any]:
+    """The list's earlier items, unless it has been replaced by one that starts afresh."""
+    before, after = (
+        each.contents if isinstance(each.contents, list) else [] for each in (start, end)
+    )
+    is_longer = len(after) >= len(before) and all(map(operator.is_, before, after))
+    return before if end.value is start.value or is_longer else []
+
+
 def _added(start: Saved, end: Saved) -> list[Any]:
     items: list[Any] = end.contents if isinstance(end.contents, list) else []
-    return items[len(start.contents) :] if end.value is start.value else items
+    return items[len(_kept(start, end)) :]
 
 
 def _changes(start: Saved, end: Saved, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -81,36 +97,44 @@ def _changes(start: Saved, end: Saved, path: Path = ()) -> Iterator[tuple[Path, 
         yield from [(path, rise)] if (rise := end.value - (start.value or 0)) else []
 
 
+def _sum_up(items: Any) -> float:
+    numbers = [x for x in tree_leaves(items) if isinstance(x, (int, float)) or torch.is_tensor(x)]
+    return sum(
+        float(x.detach().double().abs().sum() if torch.is_tensor(x) else abs(x)) for x in numbers
+    )
+
+
 class Ledger:
     """For one trainer. It lasts, since it learns which entries go with the samples."""
 
     def __init__(self, attributes: dict[str, Any]) -> None:
         self.logs: list[Any] = []
         self._root = {"attributes": attributes, "logs": self.logs}
-        self._rates: dict[Path, dict[int, float]] = {}
+        self._additivity = Additivity()
         self.lists_samples = False
 
     def save(self) -> Saved:
         return save(self._root)
 
-    def see(self, start: Saved, end: Saved, samples: int) -> list[tuple[Path, Any]]:
-        """Gives what a run on so many samples has changed."""
+    def see(self, start: Saved, end: Saved, part: Part, gathers: bool) -> list[tuple[Path, Any]]:
+        """Gives what a run has changed."""
         changes = list(_changes(start, end))
-        for path, change in changes:
-            is_list = isinstance(change, list)
-            self._rates.setdefault(path, {})[samples] = len(change) if is_list else change
-            self.lists_samples |= is_list and self._varies(path)
+        if part.is_trial and not part.has_own_totals:
+            amounts = {path: len(c) if isinstance(c, list) else c for path, c in changes}
+            if gathers:
+                with torch._C.DisableTorchFunction():
+                    amounts |= {(_VALUES, p): _sum_up(c) for p, c in changes if isinstance(c, list)}
+            self._additivity.see_trial(part, amounts)
+        lists = [path for path, change in changes if isinstance(change, list)]
+        self.lists_samples |= any(map(self._additivity.holds, lists))
         return changes
 
-    def _varies(self, path: Path) -> bool:
-        return len(set(self._rates.get(path, {}).values())) > 1
-
-    def merge(self, start: Saved, ends: Sequence[Saved], recap: Saved | None) -> Saved:
+    def merge(self, start: Saved, ends: Sequence[Saved], recap: Saved) -> Saved:
         """Slices that are not exact have no recap. The last one then stands for it."""
         sums: dict[int, int] = {}
         # The first round finds the counts, of which a list may hold a copy.
-        self._merge(start, ends, recap or ends[-1], (), sums)
-        return self._merge(start, ends, recap or ends[-1], (), sums)
+        self._merge(start, ends, recap, (), sums)
+        return self._merge(start, ends, recap, (), sums)
 
     def _merge(
         self, start: Saved, ends: Sequence[Saved], last: Saved, path: Path, sums: dict[int, int]
@@ -125,15 +149,19 @@ class Ledger:
             return Saved(last.value, entries)
         if isinstance(last.contents, list):
             added = [sums.get(x, x) if type(x) is int else x for x in _added(start, last)]
-            if self._varies(path):
-                added = [item for end in ends for item in _added(start, end)]
-            return Saved(last.value, (start.contents if last.value is start.value else []) + added)
+            in_slices = [_added(start, end) for end in ends]
+            lengths = list(map(len, in_slices))
+            # Where slices have listed made-up answers of other ranks, the recap has the real ones.
+            is_own = len(added) in lengths and not self._additivity.fails((_VALUES, path))
+            if is_own and self._additivity.holds(path, lengths):
+                added, self.lists_samples = list(chain(*in_slices)), True
+            return Saved(last.value, _kept(start, last) + added)
         values = [end.value for end in ends]
         # A count that the whole's totals have left as it was goes by shapes.
         is_count = (
             type(last.value) is int and last.value in values and set(map(type, values)) == {int}
         )
-        if is_count and path in self._rates and (self._varies(path) or len(set(values)) > 1):
+        if is_count and self._additivity.holds(path, values):
             before = start.value or 0
             sums[last.value] = before + sum(value - before for value in values)
             return Saved(sums[last.value])

@@ -18,10 +18,11 @@ from ..integration import Tally, replacing
 from . import _refusals
 from ._checkpoints import LastStep, load_tuner, save_tuner
 from ._events import Events
+from ._gathers import Gathers
 from ._ledger import Ledger
 from ._micro_batch import MicroBatch
 from ._parts import Parts
-from ._prediction import agree_on, predict_in_slices
+from ._prediction import Agreement, predict_in_slices
 from ._prompts import make_inputs, makes_its_inputs, taking_inputs_as_they_are
 from ._window import Window
 
@@ -31,8 +32,6 @@ else:
     _Base = object
 
 logger = logging.getLogger("batchfit")
-
-_COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
 Step = Callable[[Any, nn.Module, Any, Any], torch.Tensor]
 
@@ -74,6 +73,7 @@ class TrainerMixin(_Base):
         self.__own_step = own_class.training_step
         self.__is_inside = False
         self.__ledger, self.__tally = Ledger(vars(self)), Tally()
+        self.__gathers = Gathers(self.accelerator) if self.args.world_size > 1 else None
         self.__preprocess: Any = None
         self.__is_looping = False
         self.__waiting: list[Any] = []
@@ -175,11 +175,7 @@ class TrainerMixin(_Base):
         items = count_items([inputs], self.args.device)
 
         def predict(part: Any) -> Any:
-            with (
-                self.__alone(),
-                around(),
-                replacing(self, _get_num_items_in_batch=lambda *_: items),
-            ):
+            with around(), replacing(self, _get_num_items_in_batch=lambda *_: items):
                 loss, logits, labels = stock(part, *settings, **keywords)
             if logits is not None and self.__preprocess is not None:
                 logits = self.__preprocess(logits, labels)
@@ -189,9 +185,10 @@ class TrainerMixin(_Base):
             arguments = {**self.__hints(None), "name": "generate", "pad_value": self.__find_pad()}
         else:
             arguments = self.__hints(items)
-        batch, parts = self.__read(inputs), Parts(self, self.__ledger)
+        agreement = Agreement(self.tuner)
+        batch, parts = self.__read(inputs), self.__begin_parts(agreement.exchange)
         run = partial(predict_in_slices, self.tuner, parts, batch, predict, **arguments)
-        return agree_on(self.accelerator, run) if self.__is_looping else run()
+        return agreement.run(run) if self.__is_looping else run()
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Logits are reduced before their slices are joined, and gathered on the host."""
@@ -228,11 +225,13 @@ class TrainerMixin(_Base):
             _refusals.check_optimizer(optimizer)
             self.tuner.optimizer = optimizer
 
-    def __alone(self) -> AbstractContextManager[None]:
-        if self.args.world_size == 1:
-            return nullcontext()
-        refusals = dict.fromkeys(_COLLECTIVES, _refusals.refuse_collective)
-        return replacing(self.accelerator, **refusals)
+    def __begin_parts(self, exchange: Callable[[bytes], list[bytes]]) -> Parts:
+        if self.__gathers is not None:
+            self.__gathers.begin_call(exchange)
+        return Parts(self, self.__ledger, self.__gathers)
+
+    def __may_reorder(self) -> bool:
+        return not (self.__ledger.lists_samples or (self.__gathers and self.__gathers.are_used))
 
     def __read(self, inputs: Any) -> MicroBatch:
         batch = MicroBatch(inputs)
@@ -248,7 +247,7 @@ class TrainerMixin(_Base):
         return {
             "reduction": "sum" if items is not None and takes_items else "mean",
             "share": self.slice_share if is_overridden else None,
-            "reorders": lambda: not self.__ledger.lists_samples,
+            "reorders": self.__may_reorder,
         }
 
     def __find_pad(self) -> float | None:
@@ -266,14 +265,14 @@ class TrainerMixin(_Base):
     def __train(
         self, step: Step, model: nn.Module, items: Any, divisor: Any, inputs: Any
     ) -> torch.Tensor:
-        with self.__alone(), replacing(self, current_gradient_accumulation_steps=divisor):
+        with replacing(self, current_gradient_accumulation_steps=divisor):
             return self.__run(step, model, items, inputs)
 
     def __step(self, window: Window, hints: dict[str, Any]) -> Result:
         """Leaves things as the Trainer's loop expects after its update."""
         self.__is_stepping, self.__grad_norm = True, None
         try:
-            result = window.step(self.tuner, Parts(self, self.__ledger), **hints)
+            result = window.step(self.tuner, self.__begin_parts(self.tuner.exchange), **hints)
         except (BatchError, Interrupted):
             # Other ranks get another error, and would not take part in the checkpoint.
             if self.args.world_size == 1:

@@ -1,18 +1,20 @@
 """Running a trainer's own code in the parts of one call of the tuner."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from .. import Attempts, Part, Result, Whole
 from ..integration import replacing
+from ._gathers import Gathers
 from ._ledger import Ledger, Saved, restore
 
 
 class Parts:
     """It keeps the trainer's state before each micro-batch, and what each slice has left."""
 
-    def __init__(self, trainer: Any, ledger: Ledger) -> None:
-        self._trainer, self._ledger = trainer, ledger
+    def __init__(self, trainer: Any, ledger: Ledger, gathers: Gathers | None) -> None:
+        self._trainer, self._ledger, self._gathers = trainer, ledger, gathers
         self._starts = [ledger.save()]
         self._ends: list[Saved] = []
 
@@ -26,7 +28,8 @@ class Parts:
                 if number > 0:
                     restore(self._starts[part.micro_batch])
                 with part:
-                    with replacing(self._trainer, log=self._hold_log):
+                    answering = self._gathers.answering(part) if self._gathers else nullcontext()
+                    with answering, replacing(self._trainer, log=self._hold_log):
                         work(part)
                     self._set_aside(part)
         except BaseException:
@@ -44,16 +47,16 @@ class Parts:
         end = ledger.save()
         if part.is_recap:
             end = ledger.merge(start, self._ends, end)
-        elif part.is_trial:
-            part.note(Whole(ledger.see(start, end, part.count)))
-            return
-        elif part.slices > 1:
-            self._ends[part.index :] = [end]
-            if ledger.see(start, end, part.count):
+        elif part.is_trial or part.slices > 1:
+            changes = ledger.see(start, end, part, bool(self._gathers and self._gathers.are_used))
+            part.note(Whole(changes))
+            if changes:
                 part.ask_for_recap()
-            if part.index < part.slices - 1:
+            if part.has_own_totals:
+                self._ends[part.index :] = [end]
+            if part.is_trial or part.index < part.slices - 1:
                 return
-            end = ledger.merge(start, self._ends, None)
+            end = ledger.merge(start, self._ends, end)
         self._starts[part.micro_batch + 1 :] = [end]
         if part.slices > 1:
             restore(end)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from .. import GaveUp, Part, Tuner
 from ._micro_batch import MicroBatch
 from ._parts import Parts
@@ -38,15 +36,27 @@ def predict_in_slices(
     return whole[0] if whole else (result.loss, result.outputs[0], result.outputs[1])
 
 
-def agree_on(accelerator: Any, predict: Callable[[], Predicted]) -> Predicted:
+class Agreement:
     """Ranks that went on would wait in their next gather for one that has given up."""
-    # There may be no memory for it later.
-    has_given_up = torch.zeros(1, device=accelerator.device)
-    try:
-        predicted = predict()
-    except GaveUp:
-        accelerator.gather(has_given_up.fill_(1))
-        raise
-    if ranks := accelerator.gather(has_given_up).nonzero().flatten().tolist():
-        raise GaveUp(f"rank {ranks[0]} gave up on a batch of the evaluation")
-    return predicted
+
+    def __init__(self, tuner: Tuner) -> None:
+        self._tuner = tuner
+        self._is_known = False
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """An empty message says that its rank has given up."""
+        messages = self._tuner.exchange(message)
+        if message and b"" in messages:
+            self._is_known = True
+            raise GaveUp(f"rank {messages.index(b'')} gave up on a batch of the evaluation")
+        return messages
+
+    def run(self, predict: Callable[[], Predicted]) -> Predicted:
+        try:
+            predicted = predict()
+        except GaveUp:
+            if not self._is_known:
+                self.exchange(b"")
+            raise
+        self.exchange(b"done")
+        return predicted

@@ -5,14 +5,16 @@ such a trainer's own step runs first, up to its loss. What it has made is the mi
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from .. import GaveUp, Tuner
-from ..integration import replacing
+from ..integration import Cutter, replacing
 from ._micro_batch import MicroBatch
+from ._sampling import WholeDraws
 
 
 def makes_its_inputs(trainer: Any, inputs: Any) -> bool:
@@ -30,15 +32,20 @@ def _generating_in_slices(trainer: Any, tuner: Tuner) -> AbstractContextManager[
         batch = MicroBatch({name: v for name, v in keywords.items() if torch.is_tensor(v)})
         if arguments or config.return_dict_in_generate or (config.num_return_sequences or 1) > 1:
             return stock(*arguments, **keywords)
+        samples = Cutter(batch.marked).samples
+        draws = WholeDraws(samples, trainer.args.device)
         generated = tuner.map(
-            lambda rows: stock(**{**keywords, **batch.unmark(rows)}),
-            batch.marked,
+            lambda part: draws.run(
+                part[1], partial(stock, **{**keywords, **batch.unmark(part[0])})
+            ),
+            (batch.marked, torch.arange(samples)),
             name="generate",
             output_device=None,
             pad_value=config.pad_token_id,
         )
         if generated is None:
             raise GaveUp("the policy skipped a batch, but every prompt needs its completion")
+        draws.finish()
         return generated
 
     return replacing(model, **({} if stock is None else {"generate": generate}))

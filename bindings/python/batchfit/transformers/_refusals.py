@@ -98,6 +98,6 @@ def check_optimizer(optimizer: object) -> None:
 
 def refuse_collective(*_arguments: object, **_keywords: object) -> NoReturn:
     refuse(
-        "a call to other ranks inside compute_loss, training_step or prediction_step",
-        "each rank runs its own number of slices; gather in a callback instead",
+        "padding across ranks or gathering objects, inside compute_loss or a step",
+        "each rank runs its own number of slices; gather tensors, or do it in a callback",
     )
