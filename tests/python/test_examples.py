@@ -35,7 +35,13 @@ SHORT_FORMS = {
 def run(script, *flags):
     return subprocess.run(
         [sys.executable, EXAMPLES / f"{script}.py", "--device", "cpu", *flags],
-        env={**os.environ, "HF_HUB_OFFLINE": "1", "BATCHFIT_MAX_WAIT_SECONDS": "0"},
+        env={
+            **os.environ,
+            "HF_HUB_OFFLINE": "1",
+            "BATCHFIT_MAX_WAIT_SECONDS": "0",
+            # Under the cap, a tokenizer's threads take a page for each small allocation.
+            "TOKENIZERS_PARALLELISM": "false",
+        },
         capture_output=True,
         text=True,
         timeout=300,
