@@ -19,7 +19,7 @@ set(sources
   ../kernels/cpu.c
   claim/claim.c
   core/causes.c core/curve.c core/drill.c core/error.c core/exactness.c core/fill.c core/jobs.c
-  core/knowledge.c core/ladder.c core/machine.c core/model.c core/observations.c core/options.c
+  core/knowledge.c core/ladder.c core/lockstep.c core/machine.c core/model.c core/observations.c core/options.c
   core/pace.c core/packing.c core/padded.c core/plan.c core/remedies.c core/remedy_search.c
   core/search.c core/speed.c core/status.c core/steady.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c

@@ -33,6 +33,7 @@ static bf_slice_rules loose_rules(const bf_step_state *step, const bf_options *o
     rules.min_slice = bf_max(rules.min_slice, step->request.min_slice);
     if (step->verdict.multiple > 1)
         rules.multiple = common_multiple(rules.multiple, step->verdict.multiple);
+    rules.most_slices = step->most_slices;
     return rules;
 }
 
@@ -47,6 +48,12 @@ static bool keeps_whole(const bf_step_state *step, const bf_options *options) {
 static bool can_be_cut(const bf_step_state *step, const bf_options *options) {
     bf_slice_rules rules = loose_rules(step, options);
     return bf_plan_make(&rules, step->batch.samples, 1).slices > 1;
+}
+
+int64_t bf_exactness_most_slices(const bf_step_state *step, const bf_options *options) {
+    bf_slice_rules rules = loose_rules(step, options);
+    rules.most_slices = 0;
+    return bf_plan_make(&rules, step->batch.samples, 1).slices;
 }
 
 /* A check takes two of the smallest slices at once. */

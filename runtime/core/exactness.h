@@ -26,4 +26,7 @@ bf_remedy_set bf_exactness_loosen(bf_step_state *step, const bf_options *options
 /* Given a loose plan that has fit, may change the attempt to a probe that is exact. Tells if so. */
 bool bf_exactness_probe(bf_step_state *step, const bf_options *options, bool has_reading);
 
+/* That this rank's batch can be cut into, exactly or not. */
+int64_t bf_exactness_most_slices(const bf_step_state *step, const bf_options *options);
+
 #endif

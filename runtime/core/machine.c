@@ -8,6 +8,7 @@
 #include "exactness.h"
 #include "fill.h"
 #include "ladder.h"
+#include "lockstep.h"
 #include "remedy_search.h"
 
 /* A host that changes its mind this often in one step does not know its slices, so they count as
@@ -35,7 +36,14 @@ static bool wants_check(const bf_step_state *step) {
     return step->request.checks && !step->is_loose && bf_step_slices(step) > 1;
 }
 
-static bf_action start_slices(bf_step_state *step) {
+static bf_action propose(bf_machine *machine) {
+    machine->step.proposal = bf_lockstep_propose(&machine->step, machine->options);
+    return BF_PROPOSE;
+}
+
+static bf_action start_slices(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
+    if (step->request.in_lockstep) return propose(machine);
     bf_action run = run_next_slice(step);
     return wants_check(step) && step->first == 0 ? BF_CHECK : run;
 }
@@ -44,15 +52,16 @@ static void begin_attempt(bf_step_state *step, bf_plan plan) {
     step->plan = plan;
     step->slice_index = 0;
     step->attempts++;
-    step->ladder.passed_heavy_check = false;
+    step->ladder.passed_heavy_check = step->is_checked = false;
     step->phase = BF_PHASE_SLICES;
 }
 
-static bf_action retry(bf_step_state *step) {
+static bf_action retry(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
     step->batch.remedies = step->move.remedies;
     step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->move.remedies);
     begin_attempt(step, bf_search_allowed(&step->job->search, &step->batch, step->move.slice));
-    return start_slices(step);
+    return start_slices(machine);
 }
 
 static void take_advice(bf_machine *machine) {
@@ -233,7 +242,7 @@ static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
         (step->smallest_failed == 0 || step->plan.slice < step->smallest_failed))
         step->smallest_failed = step->plan.slice;
     step->undo_update = in_update && outcome->undoable;
-    if (!step->request.evaluates) step->first = step->slices_done = step->largest_done = 0;
+    if (!bf_step_keeps_slices(step)) step->first = step->slices_done = step->largest_done = 0;
     return BF_ROLL_BACK;
 }
 
@@ -280,7 +289,7 @@ static bf_action after_slice(bf_machine *machine, const bf_outcome *outcome) {
     step->slices_done++;
     step->largest_done = bf_max(step->largest_done, step->count);
     if (++step->slice_index < step->plan.slices)
-        return step->request.evaluates ? BF_PREPARE : run_next_slice(step);
+        return bf_step_keeps_slices(step) ? BF_PREPARE : run_next_slice(step);
     note_fit(machine, outcome->strained);
     return end_slices(machine, BF_OK);
 }
@@ -351,6 +360,7 @@ static bf_action after_check(bf_machine *machine, const bf_outcome *outcome) {
         return BF_ROLL_BACK;
     }
     bf_verdict before = step->verdict;
+    step->ranks_exactness = BF_EXACT;
     step->verdict = accept_verdict(step, outcome->verdict);
     if (is_recounted) recount(step, outcome);
     if (is_recounted || before.slicing != step->verdict.slicing ||
@@ -358,7 +368,8 @@ static bf_action after_check(bf_machine *machine, const bf_outcome *outcome) {
         heed_verdict(machine, is_recounted);
         emit(machine, BF_EVENT_VERDICT);
     }
-    return run_next_slice(step);
+    step->is_checked = true;
+    return step->request.in_lockstep ? propose(machine) : run_next_slice(step);
 }
 
 static bf_action after_update(bf_machine *machine, const bf_outcome *outcome) {
@@ -386,6 +397,17 @@ static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) 
     return roll_back(step, agreed);
 }
 
+static bf_action after_proposal(bf_machine *machine, const bf_outcome *agreed) {
+    bf_step_state *step = &machine->step;
+    if (agreed->status != BF_OK) {
+        step->vote.status = BF_OK;
+        return after_agreement(machine, agreed);
+    }
+    bf_lockstep_adopt(step, machine->options, &agreed->proposal);
+    bf_action run = run_next_slice(step);
+    return wants_check(step) && !step->is_checked ? BF_CHECK : run;
+}
+
 static bf_action reclaim(bf_step_state *step) {
     const bf_fault *fault = &step->fault;
     bool is_grave =
@@ -397,10 +419,11 @@ static bf_action reclaim(bf_step_state *step) {
     return BF_RECLAIM;
 }
 
-static bf_action redo(bf_step_state *step) {
+static bf_action redo(bf_machine *machine) {
+    bf_step_state *step = &machine->step;
     step->batch.samples = step->request.samples - step->first;
     step->move = bf_step_attempt(step);
-    retry(step);
+    if (retry(machine) == BF_PROPOSE) return BF_PROPOSE;
     return wants_check(step) ? BF_CHECK : BF_RUN_SLICE;
 }
 
@@ -413,7 +436,7 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
-    if (fault->status == BF_OK) return redo(step);
+    if (fault->status == BF_OK) return redo(machine);
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
@@ -436,7 +459,7 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
         bf_ladder_climb(step, machine->options, &machine->adviser, outcome);
     emit(machine, BF_EVENT_FAULT);
     if (bf_step_is_torn(step)) return conclude(machine, BF_TORN_UPDATE);
-    if (step->move.kind == BF_MOVE_TRY) return retry(step);
+    if (step->move.kind == BF_MOVE_TRY) return retry(machine);
     if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;
     if (step->fault.suspect) return end_slices(machine, step->fault.status);
     step->exhausted = true;
@@ -460,13 +483,18 @@ static bf_action start_planning(bf_machine *machine) {
 
 static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     bf_step_state *step = &machine->step;
+    if (outcome->is_outrun) {
+        step->request.in_lockstep = true;
+        return roll_back(step, outcome);
+    }
     switch (machine->action) {
     case BF_SURVEY: return start_planning(machine);
     case BF_MEASURE: return after_measuring(machine, &outcome->reading);
     case BF_PREPARE:
-        if (outcome->status == BF_OK) return start_slices(step);
+        if (outcome->status == BF_OK) return start_slices(machine);
         step->fault = (bf_fault){.status = outcome->status};
         return end_slices(machine, outcome->status);
+    case BF_PROPOSE: return after_proposal(machine, outcome);
     case BF_CHECK: return after_check(machine, outcome);
     case BF_RUN_SLICE: return after_slice(machine, outcome);
     case BF_AGREE: return after_agreement(machine, outcome);
@@ -480,7 +508,7 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
         if (outcome->status != BF_OK) return end_slices(machine, outcome->status);
         step->waited_seconds += step->wait_seconds;
         step->batch.free_bytes = BF_UNKNOWN;
-        return retry(step);
+        return retry(machine);
     case BF_GIVE_UP:
     case BF_FINISH: break;
     }

@@ -11,7 +11,7 @@ int64_t bf_plan_count(const bf_plan *plan, int64_t index) {
     return index == plan->slices - 1 ? count + plan->samples % plan->multiple : count;
 }
 
-static bf_plan plan_of(const bf_slice_rules *rules, int64_t samples, int64_t slices) {
+bf_plan bf_plan_of(const bf_slice_rules *rules, int64_t samples, int64_t slices) {
     bf_plan plan = {samples, rules->multiple, slices, 0};
     plan.slice = bf_max(bf_plan_count(&plan, 0), bf_plan_count(&plan, slices - 1));
     return plan;
@@ -22,7 +22,8 @@ static int64_t most_slices(const bf_slice_rules *rules, int64_t samples) {
     int64_t min_units = divide_up(rules->min_slice, rules->multiple);
     int64_t short_slice = (min_units - 1) * rules->multiple + samples % rules->multiple;
     int64_t units = samples / rules->multiple + (short_slice >= rules->min_slice);
-    return bf_max(1, units / min_units);
+    int64_t slices = bf_max(1, units / min_units);
+    return rules->most_slices > 0 ? bf_min(slices, rules->most_slices) : slices;
 }
 
 /* Both the first slice, with an extra unit, and the last, with the remainder, must be in bounds. */
@@ -36,11 +37,11 @@ bf_plan bf_plan_make(const bf_slice_rules *rules, int64_t samples, int64_t slice
     slice = bf_max(bf_min(slice, rules->max_slice), rules->multiple);
     if (slice >= samples) return (bf_plan){samples, rules->multiple, 1, samples};
     int64_t slices = fewest_slices(samples, rules->multiple, slice);
-    return plan_of(rules, samples, bf_min(slices, most_slices(rules, samples)));
+    return bf_plan_of(rules, samples, bf_min(slices, most_slices(rules, samples)));
 }
 
 bf_plan bf_plan_next_larger(const bf_slice_rules *rules, const bf_plan *plan) {
     int64_t slices = bf_plan_make(rules, plan->samples, plan->slice).slices;
     if (slices == 1) return *plan;
-    return bf_plan_make(rules, plan->samples, plan_of(rules, plan->samples, slices - 1).slice);
+    return bf_plan_make(rules, plan->samples, bf_plan_of(rules, plan->samples, slices - 1).slice);
 }

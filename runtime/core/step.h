@@ -11,6 +11,8 @@ typedef enum bf_action {
     BF_SURVEY,    /* read memory for the diagnosis, now and then before a step: reading */
     BF_MEASURE,   /* read memory: reading */
     BF_PREPARE,   /* save state; in training, also clear gradients: status */
+    BF_PROPOSE,   /* in lockstep, join step.proposal with the other ranks': proposal; or as for
+                     BF_AGREE, if one of them has voted instead */
     BF_CHECK,     /* find out whether the plan's slices are exact: as for a slice, and verdict */
     BF_RUN_SLICE, /* run step.first and step.count: status, suspect, strained, failed_remedies,
                      redo */
@@ -47,6 +49,14 @@ typedef struct bf_blame {
     int rank;
 } bf_blame;
 
+/* One rank's choice of the next attempt, or the join of several: see lockstep.h. */
+typedef struct bf_proposal {
+    int64_t slices, most_slices;
+    bf_remedy_set remedies, available;
+    bf_exactness exactness; /* of slices */
+    bool is_loose, is_kept_whole, is_checked;
+} bf_proposal;
+
 typedef struct bf_outcome {
     bf_status status;
     bool suspect;  /* the failure only suggests a lack of memory */
@@ -54,8 +64,9 @@ typedef struct bf_outcome {
     bool undoable; /* BF_ROLL_BACK can undo this update, whether it failed or not */
     bool freed_own_cache; /* one that the caller registered */
     bool freed_allocator_cache;
-    bool redo;     /* the slices must run again: another rank or a doubt has outdated them */
-    bool is_alone; /* nobody else holds memory that this step could wait for */
+    bool redo;      /* the slices must run again: another rank or a doubt has outdated them */
+    bool is_outrun; /* another rank has gone on to a new attempt; the step is in lockstep now */
+    bool is_alone;  /* nobody else holds memory that this step could wait for */
     bool is_inexact, is_unchecked; /* of a vote: the rank's slices are */
     bool follows_retries;          /* of a vote: the rank's error does */
     bf_remedy_set failed_remedies; /* a mask: the fault was theirs, as when a disk is full */
@@ -63,7 +74,8 @@ typedef struct bf_outcome {
     bf_reading reading;
     bf_verdict verdict;
     int64_t samples, size; /* if the check has found other samples in the batch; else 0 */
-    int64_t microseconds;  /* with step.is_timed, for any action: since the first BF_PREPARE */
+    bf_proposal proposal;
+    int64_t microseconds; /* with step.is_timed, for any action: since the first BF_PREPARE */
 } bf_outcome;
 
 typedef struct bf_request {
@@ -73,6 +85,7 @@ typedef struct bf_request {
     int64_t min_slice;    /* what the model needs, on top of the option; may be 0 */
     bool evaluates;       /* finished slices are kept, and there is no update */
     bool across_ranks;    /* the ranks agree after their slices, and again after the update */
+    bool in_lockstep;     /* and on each attempt, since their slices wait for each other */
     bool surveys;         /* the diagnosis wants a reading first */
     bf_remedy_set levels; /* how many each remedy has in this call; 0 where it cannot help */
     bf_verdict verdict;   /* as it stands */
@@ -180,6 +193,10 @@ typedef struct bf_step_state {
     bf_reclaim reclaim;
     int guard; /* whether to save what the update changes; with BF_GUARD_AUTO, if it may fail */
     bf_ladder ladder;
+    bf_proposal proposal;
+    int64_t most_slices;          /* that every rank in lockstep can run; else 0 */
+    bf_exactness ranks_exactness; /* the worst of their slices' */
+    bool is_checked;              /* they have all had BF_CHECK in this attempt */
     bf_outcome vote;
     bf_blame blame; /* of the latest agreement */
     bool is_any_rank_inexact, is_any_rank_unchecked;
@@ -204,11 +221,22 @@ static inline int64_t bf_step_slices(const bf_step_state *step) {
 }
 
 /* What slices would be, under the rules in force. */
-static inline bf_exactness bf_step_slice_exactness(const bf_step_state *step) {
+static inline bf_exactness bf_step_own_slice_exactness(const bf_step_state *step) {
     bf_slicing slicing = step->verdict.slicing;
     if (slicing == BF_SLICING_EXACT) return BF_EXACT;
     if (slicing == BF_SLICING_UNCHECKED || slicing == BF_SLICING_UNKNOWN) return BF_UNCHECKED;
     return slicing == BF_SLICING_EXACT_WITH_BATCH && !step->is_loose ? BF_EXACT : BF_INEXACT;
+}
+
+/* Ranks in lockstep must all run their slices in the same way. */
+static inline bf_exactness bf_step_slice_exactness(const bf_step_state *step) {
+    bf_exactness own = bf_step_own_slice_exactness(step);
+    return own == BF_EXACT && step->most_slices > 0 ? step->ranks_exactness : own;
+}
+
+/* Whether slices that have run stay done after a fault. */
+static inline bool bf_step_keeps_slices(const bf_step_state *step) {
+    return step->request.evaluates && !step->request.in_lockstep;
 }
 
 /* Of this rank's running attempt, or of the one that committed. */

@@ -208,7 +208,8 @@ bool bf_diagnosis_see(bf_history *history, bf_step_state *step, bf_action done,
     if (done == BF_SURVEY) return survey(history, step, &outcome->reading);
     if (done == BF_RECLAIM) return diagnose_fault(history, step, outcome);
     bool is_last_slice = done == BF_RUN_SLICE && step->slice_index == step->plan.slices - 1;
-    if (is_last_slice && outcome->status == BF_OK && !outcome->redo) note_fit(step);
+    if (is_last_slice && outcome->status == BF_OK && !outcome->redo && !outcome->is_outrun)
+        note_fit(step);
     return false;
 }
 

@@ -185,6 +185,7 @@ static void write_step_once(bf_journal *journal) {
     bf_lines_integer(lines, "min_slice", request->min_slice);
     bf_lines_boolean(lines, "evaluates", request->evaluates);
     bf_lines_boolean(lines, "across_ranks", request->across_ranks);
+    if (request->in_lockstep) bf_lines_boolean(lines, "in_lockstep", true);
     if (request->verdict.slicing != BF_SLICING_UNCHECKED || request->verdict.multiple != 0)
         add_verdict(lines, request->verdict);
     if (request->checks) bf_lines_boolean(lines, "checks", true);

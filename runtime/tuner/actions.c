@@ -217,6 +217,7 @@ static void carry_out(bf_run *run, bf_action action, bf_outcome *outcome) {
     case BF_RECLAIM: reclaim(run, outcome); break;
     case BF_WAIT: outcome->status = wait_for_memory(run); break;
     case BF_GIVE_UP: give_up(run); break;
+    case BF_PROPOSE:
     case BF_CHECK:
     case BF_FINISH: break;
     }

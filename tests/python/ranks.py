@@ -19,8 +19,6 @@ import torch
 import torch.distributed as dist
 from capped import install_allocator
 
-_HANG_SECONDS = 180
-
 # Importing PyTorch once, and forking that, saves seconds in each test.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "batchfit._tuner"])
@@ -40,7 +38,7 @@ def _run(library, folder, rank, count, timeout, program, arguments):
     torch.save(program(rank, memory, *arguments), folder / str(rank))
 
 
-def launch(library, folder, count, program, *arguments, timeout=60):
+def launch(library, folder, count, program, *arguments, timeout=60, hang_seconds=180):
     """`timeout` is the group's."""
     processes = [
         CONTEXT.Process(
@@ -50,7 +48,7 @@ def launch(library, folder, count, program, *arguments, timeout=60):
     ]
     for process in processes:
         process.start()
-    ends_at = time.monotonic() + _HANG_SECONDS
+    ends_at = time.monotonic() + hang_seconds
     for process in processes:
         process.join(max(ends_at - time.monotonic(), 0))
     codes = [process.exitcode for process in processes]

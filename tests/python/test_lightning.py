@@ -338,9 +338,9 @@ def call_closure(self, epoch, batch_idx, optimizer, optimizer_closure):
         ("optimizer_zero_grad", {"optimizer_zero_grad": lambda *_: None}, {}),
         ("BatchSizeFinder", {"configure_callbacks": lambda self: QuietFinder()}, {}),
         (
-            "FSDPStrategy",
+            "DeepSpeedStrategy",
             {},
-            {"strategy": type("FSDPStrategy", (pl.strategies.SingleDeviceStrategy,), {})()},
+            {"strategy": type("DeepSpeedStrategy", (pl.strategies.SingleDeviceStrategy,), {})()},
         ),
     ],
 )

@@ -76,10 +76,8 @@ def refuse(rank, batches):
         loss = Plain.training_step(self, batch, batch_idx)
         return self.all_gather(loss) if rank == 1 else loss
 
-    with pytest.raises(batchfit.Error, match="all_gather inside a step"):
+    with pytest.raises(batchfit.Error, match="to all_gather"):
         fit(overriding(training_step=gather_on_rank_1), batches, batch_fit(), **DDP)
-    with pytest.raises(batchfit.OptionError, match="sync_batchnorm"):
-        fit(Plain(), batches, batch_fit(), sync_batchnorm=True, **DDP)
 
 
 def program(rank, memory, folder):

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import nullcontext
+from unittest import mock
 
 import batchfit
 import pytest
@@ -16,7 +17,6 @@ from support import as_bits, classifier, limited, make_batch, mlp, tuner_for
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 
@@ -249,12 +249,14 @@ def refusals(rank, memory):
             batchfit.Tuner(model, optimizer, **settings)
 
     world, hooked = dist.group.WORLD, DDP(mlp())
-    refuse("SyncBatchNorm .* waits for other ranks", mlp(nn.SyncBatchNorm(16)), process_group=world)
+    synced = mlp(nn.SyncBatchNorm(16))
     refuse(
-        "FSDPModule .* waits for other ranks",
-        fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,))),
+        "give the tuner the DistributedDataParallel", synced, torch.optim.SGD(synced.parameters())
     )
-    refuse("ZeroRedundancy", hooked, ZeroRedundancyOptimizer(hooked.parameters(), torch.optim.SGD))
+    sharded = fully_shard(mlp(), mesh=dist.init_device_mesh("cpu", (2,)))
+    refuse("beside FSDP", [hooked, sharded])
+    with mock.patch.object(torch, "__version__", "2.99.0"):
+        refuse("FSDP is not supported with PyTorch 2.99", sharded)
     refuse("outside DistributedDataParallel", [hooked, mlp()])
     refuse("sparse", nn.Embedding(2, 2, sparse=True), process_group=world)
     refuse("another model", mlp(width=4 + rank), process_group=world)

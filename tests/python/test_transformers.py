@@ -261,7 +261,6 @@ def test_a_skipped_batch_holds_the_schedule_and_an_evaluation_is_never_skipped(t
     ("name", "value", "words"),
     [
         ("deepspeed", "config.json", "DeepSpeed"),
-        ("fsdp", True, "FSDP"),
         ("auto_find_batch_size", True, "auto_find_batch_size"),
         ("optim", "adalomo", "adalomo"),
         ("optim", "galore_adamw_layerwise", "during backward"),

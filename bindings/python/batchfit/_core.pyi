@@ -21,6 +21,7 @@ MEASURE: int
 PREPARE: int
 CHECK: int
 RUN_SLICE: int
+PROPOSE: int
 AGREE: int
 UPDATE: int
 ROLL_BACK: int
@@ -85,6 +86,7 @@ class Machine:
         min_slice: int,
         evaluates: bool,
         across_ranks: bool,
+        in_lockstep: bool,
         levels: bytes,
         verdict: tuple[int, int],
         checks: bool,
@@ -100,6 +102,9 @@ class Machine:
         self, status: int, suspect: bool, undoable: bool, failed_remedy: str = ..., /
     ) -> int: ...
     def redo(self) -> int: ...
+    def follow(self) -> int:
+        """Another rank has gone on to a new attempt."""
+
     def report_verdict(
         self, verdict: tuple[int, int], samples: int = 0, size: int = 0, /
     ) -> int: ...
@@ -121,14 +126,21 @@ class Machine:
     def report_votes(self, votes: list[tuple[int, bool, bool]], redo: bool, /) -> int:
         """Answers AGREE with every rank's vote, and gives the next action."""
 
+    def proposal(self) -> tuple[int, ...]:
+        """For PROPOSE."""
+
+    def report_proposals(self, proposals: list[tuple[int, ...]], /) -> int:
+        """Answers PROPOSE with the other ranks', and gives the next action."""
+
     def blamed_rank(self) -> int | None:
         """The other rank whose failure the latest agreement took."""
 
     def slice(self) -> tuple[int, int, int, int]:
         """The first sample, count, index and number of slices."""
 
-    def counts(self, samples: int = ..., /) -> tuple[int, ...]:
-        """Of every slice in this attempt, or of the like for another number of samples."""
+    def counts(self, samples: int = ..., slices: int = ..., /) -> tuple[int, ...]:
+        """Of every slice in this attempt, or of the like for another number of samples. With
+        `slices`, of as many as the rules allow, up to that number."""
 
     def pack(
         self, sizes: bytes, padded_size: int, multiple: int, may_overfill: bool, /

@@ -12,15 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._data.nest import as_list
 from ._errors import OptionError, logger
+from ._local import is_a
 
-# By name, since importing them is slow. Each talks to other ranks where a fault can strike.
-_COLLECTIVE_MODULES = {
-    "FullyShardedDataParallel",
-    "FSDPModule",
-    "DeepSpeedEngine",
-    "SyncBatchNorm",
+_REFUSED_MODULES = {
+    "DeepSpeedEngine": "it makes the update itself, and has no way back from a failed pass",
+    "PipelineModule": "its stages are at different places, and cannot unwind together",
 }
-_COLLECTIVE_OPTIMIZERS = {"ZeroRedundancyOptimizer", "PostLocalSGDOptimizer"}
 
 _describe = attrgetter("requires_grad", "dtype", "shape", "device")
 
@@ -33,12 +30,9 @@ def check_models(given: Any) -> list[nn.Module]:
     for model in models:
         if not isinstance(model, nn.Module):
             raise OptionError(f"a model must be a torch.nn.Module, not a {type(model).__name__}")
-        kinds = {base.__name__ for module in model.modules() for base in type(module).__mro__}
-        if refused := sorted(kinds & _COLLECTIVE_MODULES):
-            raise OptionError(
-                f"{refused[0]} is not supported: it waits for other ranks inside the step, so a "
-                "retry on one rank would hang them all"
-            )
+        for name, reason in _REFUSED_MODULES.items():
+            if any(is_a(module, name) for module in model.modules()):
+                raise OptionError(f"{name} is not supported: {reason}")
     return models
 
 
@@ -57,11 +51,10 @@ def check_optimizers(given: Any) -> list[torch.optim.Optimizer]:
         kind = type(optimizer).__name__
         if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):
             raise OptionError(f"an optimizer must be a torch.optim.Optimizer, not a {kind}")
-        if refused := {base.__name__ for base in type(optimizer).__mro__} & _COLLECTIVE_OPTIMIZERS:
-            raise OptionError(
-                f"{min(refused)} is not supported: it waits for other ranks inside the update, so "
-                "a fault on one rank would hang them all"
-            )
+        if is_a(optimizer, "PostLocalSGDOptimizer"):
+            raise OptionError(f"{kind} is not supported: batchfit sums every step's gradients")
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            raise OptionError("overlap_with_ddp is not supported: it updates during backward")
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise OptionError(
@@ -83,8 +76,13 @@ class Inventory:
     """Taken anew for each call, since pruning and unfreezing change a model in place."""
 
     def __init__(
-        self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[torch.optim.Optimizer],
+        devices: Sequence[torch.device] = (),
     ) -> None:
+        """`devices` compute, although no weight may be on them now."""
+        self._devices = devices
         self.models = models
         self.optimizers = optimizers
         self.batch_norms: list[_BatchNorm] = []
@@ -122,6 +120,14 @@ class Inventory:
             if module._modules:
                 self._walk(module._modules.values(), seen, found)
 
+    @property
+    def has_sync_batch_norm(self) -> bool:
+        return any(isinstance(module, nn.SyncBatchNorm) for module in self.modules)
+
+    @property
+    def has_collective_optimizer(self) -> bool:
+        return any(is_a(each, "ZeroRedundancyOptimizer") for each in self.optimizers)
+
     def sign(self) -> Signature:
         try:
             return self._ids, list(map(_describe, self.parameters))
@@ -139,7 +145,7 @@ class Inventory:
             return False
 
     def accelerators(self) -> list[torch.device]:
-        devices = {parameter.device for parameter in self.parameters}
+        devices = {parameter.device for parameter in self.parameters}.union(self._devices)
         for module in self.modules:
             if isinstance(module, nn.DataParallel):
                 devices.update(

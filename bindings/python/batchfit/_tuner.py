@@ -15,8 +15,8 @@ from ._devices.memory import Devices
 from ._errors import EmptyBatch, Error, OptionError
 from ._inventory import Inventory, check_models, check_optimizers, warn_of_updates_in_backward
 from ._markers import MicroBatches
-from ._parallel.choice import choose_parallelism
-from ._parallel.wrappers import find_group, find_wrappers
+from ._parallel.choice import Choice
+from ._parallel.one_process import OneProcess
 from ._remedies.remedies import Remedies
 from ._results import DrillReport, Result, Verdict
 from ._rollback.rollback import Rollback
@@ -96,8 +96,8 @@ class Tuner:
                 raise OptionError(f"a callback must be callable, not a {type(callback).__name__}")
         models, optimizers = check_models(model), check_optimizers(optimizer)
         messages: list[tuple[int, str]] = []
-        group = find_group(find_wrappers(models), process_group)
-        self._machine = machine = create_machine(options, messages, group)
+        self._choice = choice = Choice(models, process_group)
+        self._machine = machine = create_machine(options, messages, choice.group)
         # Also at exit, when Python may leave objects alive.
         self._summary = Summary(machine)
         weakref.finalize(self, self._summary.close)
@@ -114,19 +114,12 @@ class Tuner:
             Findings(machine, devices.synchronise),
         )
         self._tools = Tools(self._rollback, Float32Accumulation(remedies), updater)
-        self._parallelism = choose_parallelism(
-            group,
-            process_group is not None,
-            settings["max_wait_seconds"],
-            models,
-            optimizers,
-            updater,
-        )
+        choice.make(settings["max_wait_seconds"], Inventory(models, optimizers), updater)
         self._changes = Changes(
             machine,
             devices,
             updater,
-            self._parallelism,
+            choice,
             levels,
             (self._rollback.forget, self._findings.by_program.clear),
         )
@@ -140,7 +133,7 @@ class Tuner:
             self._batches,
             Failures(machine, on_give_up),
             Reclaimer(machine, devices),
-            self._parallelism.bypassing,
+            choice.bypassing,
         )
         self.model = model
         self.optimizer = optimizer
@@ -149,13 +142,23 @@ class Tuner:
             self._parallelism.start(self._take_inventory)
 
     @property
+    def _parallelism(self) -> OneProcess:
+        return self._choice.current
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the model averages the ranks' gradients by itself, as under FSDP."""
+        return self._parallelism.is_sharded
+
+    @property
     def model(self) -> Any:
         return self._model
 
     @model.setter
     def model(self, model: Models) -> None:
         models = check_models(model)
-        self._parallelism.use_models(models)
+        if self._choice.use_models(models):
+            self._changes.trust_next_model()
         self._model, self._models = model, models
 
     @property
@@ -170,7 +173,7 @@ class Tuner:
         self._parallelism.use_optimizers(self._optimizers)
 
     def _take_inventory(self) -> Inventory:
-        inventory = Inventory(self._models, self._optimizers)
+        inventory = self._parallelism.take_inventory(self._models, self._optimizers)
         self._changes.notice(inventory)
         return inventory
 
@@ -204,7 +207,7 @@ class Tuner:
             if updates := call != "backward":
                 self._updater.refuse_pending(inventory)
                 self._updater.refuse_accumulating(inventory)
-            sharing = self._parallelism.share(call, inventory)
+            sharing = slicing.ranks = self._parallelism.share(call, inventory)
             job = kind(inventory, batches, hints, self._tools, slicing, sharing, updates)
             job.function, job.has_micro_batches = function, has_several
             self._driver.begin(job, name)
@@ -220,13 +223,15 @@ class Tuner:
         pad_value: float | None,
         lengths: Lengths,
     ) -> MapJob:
-        inventory = self._take_inventory()
-        slicing = Slicing(self._findings, inventory, f"map {name}", function, hints or NO_HINTS)
-        batch = self._batches.open(cutting, slicing.layout)
-        slicing.lengths = None if lengths is None else [read_lengths(batch, lengths)]
-        job = MapJob(inventory, batch, self._rollback, slicing, hints, output_device, pad_value)
-        job.function = function
-        self._driver.begin(job, name)
+        with self._parallelism.attending_evaluation():
+            inventory = self._take_inventory()
+            slicing = Slicing(self._findings, inventory, f"map {name}", function, hints or NO_HINTS)
+            batch = self._batches.open(cutting, slicing.layout)
+            slicing.lengths = None if lengths is None else [read_lengths(batch, lengths)]
+            job = MapJob(inventory, batch, self._rollback, slicing, hints, output_device, pad_value)
+            job.function = function
+            job.sharing = slicing.ranks = self._parallelism.share_evaluation(inventory)
+            self._driver.begin(job, name)
         return job
 
     @_takes_turn
@@ -407,6 +412,7 @@ class Tuner:
         job = VerifyJob(
             inventory, checked, self._rollback, loss_fn, Hints(weight, reduction), self._machine
         )
+        job.sharing = self._parallelism.keep_apart()
         self._driver.begin(job, name)
         if self._driver.run().skipped:
             raise Error("no memory to verify even the smallest slices")
@@ -432,6 +438,7 @@ class Tuner:
         job = DrillJob(
             inventory, checked, self._rollback, loss_fn, Hints(weight, reduction), self._model
         )
+        job.sharing = self._parallelism.keep_apart()
         self._driver.begin(job, name)
         self._driver.run()
         if job.report is None:

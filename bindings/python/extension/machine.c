@@ -1,6 +1,7 @@
 /* batchfit._core: the state machine with its options, policy and messages. See _core.pyi. */
 #include "knowledge.h"
 
+#include "core/lockstep.h"
 #include "core/padded.h"
 #include "core/status.h"
 #include "core/votes.h"
@@ -106,14 +107,15 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     long long min_slice;
     int evaluates;
     int across_ranks;
+    int in_lockstep;
     const char *levels;
     Py_ssize_t level_count;
     int slicing;
     long long multiple;
     int checks;
-    if (!PyArg_ParseTuple(arguments, "sLLLppy#(iL)p", &name, &samples, &size, &min_slice,
-                          &evaluates, &across_ranks, &levels, &level_count, &slicing, &multiple,
-                          &checks))
+    if (!PyArg_ParseTuple(arguments, "sLLLpppy#(iL)p", &name, &samples, &size, &min_slice,
+                          &evaluates, &across_ranks, &in_lockstep, &levels, &level_count, &slicing,
+                          &multiple, &checks))
         return NULL;
     bf_request request = {name,
                           samples,
@@ -121,6 +123,7 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
                           min_slice,
                           evaluates,
                           .across_ranks = across_ranks,
+                          .in_lockstep = in_lockstep,
                           .verdict = {(bf_slicing)slicing, multiple},
                           .checks = checks};
     memcpy(request.levels.levels, levels, (size_t)bf_min(level_count, BF_MAX_REMEDIES));
@@ -159,6 +162,10 @@ static PyObject *fail(PyObject *self, PyObject *arguments) {
 
 static PyObject *redo(PyObject *self, PyObject *unused) {
     return report(self, &(bf_outcome){.redo = true, .undoable = true});
+}
+
+static PyObject *follow(PyObject *self, PyObject *unused) {
+    return report(self, &(bf_outcome){.is_outrun = true, .undoable = true});
 }
 
 static PyObject *report_verdict(PyObject *self, PyObject *arguments) {
@@ -225,6 +232,30 @@ static PyObject *report_votes(PyObject *self, PyObject *arguments) {
     return report(self, &agreed);
 }
 
+static PyObject *proposal(PyObject *self, PyObject *unused) {
+    const bf_proposal *own = &machine_of(self)->step.proposal;
+    return Py_BuildValue("LLKKiiii", (long long)own->slices, (long long)own->most_slices,
+                         (unsigned long long)own->remedies.bits,
+                         (unsigned long long)own->available.bits, own->exactness, own->is_loose,
+                         own->is_kept_whole, own->is_checked);
+}
+
+static PyObject *report_proposals(PyObject *self, PyObject *proposals) {
+    bf_outcome agreed = {.proposal = machine_of(self)->step.proposal};
+    for (Py_ssize_t i = 0; i < PyList_Size(proposals); i++) {
+        long long counts[2];
+        unsigned long long sets[2];
+        int parts[4];
+        if (!PyArg_ParseTuple(PyList_GetItem(proposals, i), "LLKKippp", &counts[0], &counts[1],
+                              &sets[0], &sets[1], &parts[0], &parts[1], &parts[2], &parts[3]))
+            return NULL;
+        bf_proposal other = {counts[0], counts[1], {sets[0]}, {sets[1]}, (bf_exactness)parts[0],
+                             parts[1],  parts[2],  parts[3]};
+        agreed.proposal = bf_lockstep_join(&agreed.proposal, &other);
+    }
+    return PyErr_Occurred() ? NULL : report(self, &agreed);
+}
+
 static PyObject *blamed_rank(PyObject *self, PyObject *unused) {
     bf_blame blame = machine_of(self)->step.blame;
     if (!blame.is_another_ranks) Py_RETURN_NONE;
@@ -243,7 +274,13 @@ static PyObject *counts(PyObject *self, PyObject *const *arguments, Py_ssize_t g
     long long samples = given > 0 ? PyLong_AsLongLong(arguments[0]) : plan->samples;
     if (samples < 1) return PyErr_Occurred() ? NULL : PyTuple_New(0);
     bf_plan other;
-    if (samples != plan->samples) {
+    long long slices = given > 1 ? PyLong_AsLongLong(arguments[1]) : 0;
+    if (slices < 0) return NULL;
+    if (slices > 0) {
+        int64_t most = bf_plan_make(&step->rules, samples, 1).slices;
+        other = bf_plan_of(&step->rules, samples, bf_min(slices, most));
+        plan = &other;
+    } else if (samples != plan->samples) {
         other = bf_plan_make(&step->rules, samples, plan->slice);
         plan = &other;
     }
@@ -418,6 +455,9 @@ static PyMethodDef methods[] = {
     {"succeed", (PyCFunction)(void (*)(void))succeed, METH_FASTCALL, NULL},
     {"fail", fail, METH_VARARGS, NULL},
     {"redo", redo, METH_NOARGS, NULL},
+    {"follow", follow, METH_NOARGS, NULL},
+    {"proposal", proposal, METH_NOARGS, NULL},
+    {"report_proposals", report_proposals, METH_O, NULL},
     {"report_verdict", report_verdict, METH_VARARGS, NULL},
     {"rules", rules, METH_NOARGS, NULL},
     {"report_reading", report_reading, METH_VARARGS, NULL},
@@ -475,6 +515,7 @@ static const struct {
     CONSTANT(SURVEY),
     CONSTANT(MEASURE),
     CONSTANT(PREPARE),
+    CONSTANT(PROPOSE),
     CONSTANT(CHECK),
     CONSTANT(RUN_SLICE),
     CONSTANT(AGREE),

@@ -115,8 +115,9 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
                           .verdict = restore_verdict(line),
                           .checks = field_is_true(line, "checks")};
     int64_t slice = field_count(line, "slice");
+    /* In lockstep, what runs depends on the other ranks too. */
     if (!each->has_options || !restore_job(each, line) || slice == 0 ||
-        bf_request_check(&request, "", NULL) != BF_OK ||
+        field_is_true(line, "in_lockstep") || bf_request_check(&request, "", NULL) != BF_OK ||
         !restore_sizes(line, &request, each->sizes)) {
         if (each->has_options) bf_jobs_use(&each->machine.jobs, each->name)->journaled = false;
         self->tally.steps_left_out++;

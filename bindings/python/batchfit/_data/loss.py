@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import BatchError, OptionError
+from .blank import blank
 
 WeightFn = Callable[[Any], Any]
 Weight = WeightFn | Mapping[str, WeightFn] | None
@@ -118,7 +119,13 @@ def objective_of(terms: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
 
 
 class BatchLoss:
-    """One attempt's loss, gathered slice by slice."""
+    """One attempt's loss, gathered slice by slice.
+
+    Attributes:
+        always_differentiates: Whether a slice without weight runs backward too, for other ranks.
+    """
+
+    always_differentiates = False
 
     def __init__(self, hints: Hints = NO_HINTS) -> None:
         weight, reduction, self._share = self.hints = hints
@@ -190,6 +197,9 @@ class BatchLoss:
             self.terms[name] = self.terms[name] + value if name in self.terms else value
         objective = objective_of(weighed)
         self._has_graph = self._has_graph or objective is not None
+        if objective is None and self.always_differentiates:
+            unweighed = objective_of(weigh(terms, WHOLLY, False))
+            return None if unweighed is None else blank(unweighed)
         return objective
 
     def take_in(self, other: "BatchLoss") -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from .._local import local_of
+
 Sketch = list[float]
 """A few numbers that depend linearly on every value of some tensors."""
 
@@ -42,7 +44,7 @@ def _sketch_one(tensor: torch.Tensor) -> Sketch:
 def sketch(tensors: Iterable[torch.Tensor | None]) -> list[Sketch]:
     """None stands for zeros."""
     with torch.autocast("cpu", enabled=False):
-        return [[] if tensor is None else _sketch_one(tensor) for tensor in tensors]
+        return [[] if tensor is None else _sketch_one(local_of(tensor)) for tensor in tensors]
 
 
 def add(left: list[Sketch], right: list[Sketch], factor: float = 1.0) -> list[Sketch]:

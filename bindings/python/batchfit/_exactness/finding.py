@@ -42,6 +42,8 @@ class Program(NamedTuple):
     function: Callable[..., Any] | None = None
     is_compared_as_given: bool = False
     """Only the caller's weights are tried."""
+    in_lockstep: bool = False
+    """Whether other ranks wait for each of this one's forwards and backwards."""
 
 
 @dataclass

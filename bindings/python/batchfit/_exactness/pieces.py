@@ -18,6 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._data.nest import is_scalar
+from .._local import gathers_weights, within_fsdp
 from .._remedies.recompute import Forward, SliceRecompute
 from .._replace import replacing, unwinding
 from .finding import Doubt
@@ -36,14 +37,14 @@ def _normalises_batch(module: nn.Module) -> bool:
 def find_candidates(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """They, or the outermost modules within them that could be sliced with any gain."""
     found: dict[nn.Module, None] = {}
-    for module in modules:
+    for module in map(within_fsdp, modules):
         is_layer = not module._modules and type(module).__module__.startswith("torch.")
         if is_layer or next(module.parameters(), None) is None:
             continue
         can_stand_in = not isinstance(module, torch.jit.ScriptModule) and (
             type(module).forward is not nn.Module.forward
         )
-        if can_stand_in and not _normalises_batch(module):
+        if can_stand_in and not (_normalises_batch(module) or gathers_weights(module)):
             found[module] = None
         else:
             found.update(dict.fromkeys(find_candidates(module.children())))

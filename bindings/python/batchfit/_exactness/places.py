@@ -5,6 +5,7 @@ import functools
 import os
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path as FilePath
 from types import CodeType, FrameType
@@ -21,6 +22,9 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = str(FilePath(__file__).parents[1]) + os.sep
 _CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 _OVERRIDES = _TORCH + "overrides.py"
+_MODULES = _TORCH + os.path.join("nn", "modules")
+_FSDP = _TORCH + os.path.join("distributed", "fsdp")
+_DTENSOR = _TORCH + os.path.join("distributed", "tensor")
 _COPY = copy.__file__
 _METRICS = f"{os.sep}torchmetrics{os.sep}"
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -46,12 +50,31 @@ def find_user(frame: FrameType) -> FrameType:
     return frame
 
 
+def _frames_within(frame: FrameType | None, folders: tuple[str, ...]) -> Iterator[FrameType]:
+    """Up to the nearest module, or code of the user's."""
+    while frame is not None and _is_beneath(file := frame.f_code.co_filename):
+        if file.startswith(_MODULES):
+            return
+        if file.startswith(folders):
+            yield frame
+        frame = frame.f_back
+
+
+def frames_of_sharding(frame: FrameType) -> Iterator[FrameType]:
+    return _frames_within(frame, (_FSDP,))
+
+
+def is_of_sharding(frame: FrameType, with_tensors: bool = False) -> bool:
+    """Whether this is FSDP at work on its own buffers, or also DTensor on its placements."""
+    return any(_frames_within(frame, (_FSDP, _DTENSOR) if with_tensors else (_FSDP,)))
+
+
 def find_caller(frame: FrameType) -> FrameType | None:
-    """The same, but None for the work of batchfit, of checkpointing and of metrics."""
+    """The same, but None for the work of batchfit, of checkpointing, of FSDP and of metrics."""
     if _is_beneath(frame.f_code.co_filename):
         if frame.f_code.co_filename == _OVERRIDES and frame.f_back and frame.f_back.f_back:
             frame = frame.f_back.f_back
-        if frame.f_code.co_filename.startswith((_OWN, _CHECKPOINT)):
+        if frame.f_code.co_filename.startswith((_OWN, _CHECKPOINT)) or is_of_sharding(frame):
             return None
         frame = find_user(frame)
     return None if _is_ignored(frame.f_code.co_filename) else frame

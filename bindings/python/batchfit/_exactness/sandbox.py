@@ -1,6 +1,7 @@
 """What lets a trial change nothing: every write to a tensor that was there before can be undone."""
 
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._rollback.snapshot import allocate_like
+from .._local import local_of
+from .._rollback.snapshot import allocate_like, is_bound_to
 from .draws import Draws, is_random
+from .places import is_of_sharding
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 # Each with its argument that is indexed.
@@ -42,6 +45,8 @@ def _study(operator: Any) -> _Habits:
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
+        if isinstance(value, Tensor):
+            value = local_of(value)
         if type(value) in _PLAIN:
             if value.layout == torch.strided and not value.is_nested and not value.is_meta:
                 yield value
@@ -93,6 +98,8 @@ class Sandbox(TorchDispatchMode):
     def _save(self, tensor: Tensor) -> None:
         address, storage = address_of(tensor), tensor.untyped_storage()
         if address not in self._new and address not in self.written and storage.nbytes():
+            if is_of_sharding(sys._getframe()):
+                return
             raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
             self._copies.append((raw, allocate_like(raw).copy_(raw)))
             self.written[address] = tensor if tensor._base is None else tensor._base
@@ -125,7 +132,7 @@ class Sandbox(TorchDispatchMode):
         return out
 
     def find_rebound(self) -> list[Tensor]:
-        return [weight for weight, alias in self._aliases if not weight.is_set_to(alias)]
+        return [weight for weight, alias in self._aliases if not is_bound_to(weight, alias)]
 
     def undo(self) -> None:
         for weight, alias in self._aliases:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data.blank import blank
 from .._remedies.block_call import NAME as RECOMPUTE
 from .._remedies.failure import RemedyFailed
 from .._remedies.saved_tensors import CAN_STACK_HOOKS, hooks_in_force
@@ -46,7 +47,9 @@ def _refuse_second_forward(key: Key) -> None:
 
 
 class Totals:
-    """Those of a whole batch. `earlier` are from a pass in which nothing was put in their place."""
+    """Those of a whole batch. `earlier` are from a pass in which nothing was put in their place.
+
+    With `keeps_graph`, a slice that has no part in a total still runs backward through it."""
 
     def __init__(
         self,
@@ -54,7 +57,9 @@ class Totals:
         slices: Sequence[Outcome],
         earlier: "Totals | None",
         is_differentiated: bool = True,
+        keeps_graph: bool = False,
     ) -> None:
+        self._keeps_graph = keeps_graph
         self._is_differentiated = is_differentiated
         self._sites = sites
         self._own = [outcome.watch.readings for outcome in slices]
@@ -116,6 +121,8 @@ class Totals:
                 return out
             value, part = value / total, count / total
         value = value.to(out.dtype, copy=True)
+        if out.requires_grad and part == 0 and self._keeps_graph:
+            return value + blank(out)
         if not out.requires_grad or part == 0:
             return value
         own = (out - out.detach()) * (part / share)
@@ -132,7 +139,7 @@ def gather(stage: Stage, rounds: int) -> Work[tuple[Totals, list[Outcome]]]:
                 substitute = None if totals is None else partial(totals.substitute, index, share)
                 slices.append((yield from stage.gather(index, substitute)))
                 undo()
-        totals = Totals(stage.finding.sites, slices, totals)
+        totals = Totals(stage.finding.sites, slices, totals, keeps_graph=stage.program.in_lockstep)
     assert totals is not None
     return totals, slices
 

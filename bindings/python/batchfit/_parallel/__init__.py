@@ -1,4 +1,4 @@
 """One object for each way of training, so that a step has no branch on it.
 
-No collective runs where a fault can strike: each rank recovers its own slices, and the ranks come
-to a sync point on the CPU before and after whatever they do together."""
+Where no collective runs inside the slices, each rank recovers its own, and the ranks come to a sync
+point on the CPU before and after whatever they do together. Elsewhere, see lockstep.py."""

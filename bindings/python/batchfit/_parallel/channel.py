@@ -1,19 +1,19 @@
-"""Messages between ranks, over a CPU group, in memory that PyTorch's allocators do not own."""
+"""Ballots between ranks. They take no memory of PyTorch's, and never wait for a device."""
 
-import struct
+import marshal
+import time
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 
 from .. import _core
+from .links import Link, connect, depth_of
 
-INLINE_BYTES = 216
-_FORMAT = struct.Struct(f"<BB??BIIQ{INLINE_BYTES}s")
 LOST = 255
+# For each level of the tree, so that the rank next to a silent one is the first to give up on it.
+_GRACE_SECONDS = 1
 
 
 class Ballot(NamedTuple):
@@ -24,102 +24,75 @@ class Ballot(NamedTuple):
     wishes: int = 0
     program: int = 0
     layout: int = 0
-    length: int = 0
-    payload: bytes = b""
+    payload: Any = b""
 
 
-def _timeout_of(group: Any) -> timedelta:
+Tally = dict[Ballot, int]
+"""Each different ballot, with a bit for each rank that has cast it."""
+
+
+def first_rank_in(ranks: int) -> int:
+    return (ranks & -ranks).bit_length() - 1
+
+
+def _timeout_of(group: Any) -> float:
     try:
-        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+        timeout = group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
-        return dist.default_pg_timeout
-    return timeout
+        timeout = dist.default_pg_timeout
+    return float(timeout.total_seconds())
+
+
+def _receive(link: Link, deadline: float) -> dict[Any, int]:
+    try:
+        found: dict[Any, int] = link.receive(deadline)
+    except (OSError, EOFError) as error:
+        is_late = isinstance(error, TimeoutError)
+        reason = b"it did not answer in time" if is_late else b"it has exited"
+        return {tuple(Ballot(LOST, payload=reason)): 1 << link.rank}
+    return found
 
 
 class Channel:
-    """The first rank collects the ballots and sends them all back. Unlike a ring, that tells every
-    rank which one has died, as soon as its connection closes."""
+    """Ballots go up a tree and their tally comes down, so that no rank talks to more than nine
+    others. Equal ballots travel as one.
+
+    Attributes:
+        lasting_verdict: Once contact is lost.
+    """
 
     def __init__(self, group: Any) -> None:
         self.rank, self.count = group.rank(), group.size()
         self.timeout = _timeout_of(group)
-        # new_group would need every process of the job, or the same history of groups on each.
-        c10d: Any = dist.distributed_c10d
-        store = c10d.PrefixStore("batchfit", c10d._get_process_group_store(group))
-        self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.count, self.timeout)
-        self.lasting_verdict: list[Ballot] | None = None
-        """Once contact is lost."""
-        self._bytes = bytearray(_FORMAT.size * self.count)
-        self._table = torch.frombuffer(self._bytes, dtype=torch.uint8)
-        self._rows = self._table.split(_FORMAT.size)
-        self._under_way: list[Any] = []
+        self.lasting_verdict: Tally | None = None
+        self._parent, self._children = connect(group, self.timeout)
+        height, depth = depth_of(self.count - 1), depth_of(self.rank)
+        self._graces = _GRACE_SECONDS * (height - depth - 1), _GRACE_SECONDS * (height + depth)
 
-    def _write(self, rank: int, ballot: Ballot) -> None:
-        _FORMAT.pack_into(self._bytes, rank * _FORMAT.size, *ballot)
-
-    def _mark_lost(self, rank: int, error: RuntimeError) -> None:
-        reason = b"it did not answer in time" if "imed out" in str(error) else b"it has exited"
-        self._write(rank, Ballot(LOST, length=len(reason), payload=reason))
-
-    def _keep(self, work: Any) -> Any:
-        """gloo spins on a message whose work is gone, as it would be after Ctrl-C."""
-        self._under_way.append(work)
-        return work
-
-    def _relay(self, patience: timedelta) -> None:
-        for rank in range(1, self.count):
-            try:
-                self._keep(self._group.recv([self._rows[rank]], rank, 0)).wait(patience)
-            except RuntimeError as error:
-                self._mark_lost(rank, error)
-        sends = []
-        for rank in range(1, self.count):
+    def exchange(self, own: Ballot, extra_seconds: float) -> Tally:
+        seconds = self.timeout + extra_seconds
+        deadline = time.monotonic() + seconds
+        tally: dict[Any, int] = {(int(own.sync_point), *own[1:]): 1 << self.rank}
+        for child in self._children:
+            for ballot, ranks in _receive(child, deadline + self._graces[0]).items():
+                tally[ballot] = tally.get(ballot, 0) | ranks
+        if self._parent is not None:
+            with suppress(OSError):
+                self._parent.send(marshal.dumps(tally), seconds)
+            tally = _receive(self._parent, deadline + self._graces[1])
+        message = marshal.dumps(tally) if self._children else b""
+        for child in self._children:
             # A rank that is gone by now is found at the next sync point, when all can be told.
-            with suppress(RuntimeError):
-                sends.append(self._keep(self._group.send([self._table], rank, 0)))
-        for send in sends:
-            with suppress(RuntimeError):
-                send.wait(patience)
-
-    def _ask(self, patience: timedelta) -> None:
-        try:
-            # gloo sends nothing until the receiver has asked, so asking first saves a round trip.
-            answer = self._keep(self._group.recv([self._table], 0, 0))
-            self._keep(self._group.send([self._rows[self.rank]], 0, 0)).wait(patience)
-            answer.wait(patience)
-        except RuntimeError as error:
-            self._mark_lost(0, error)
-
-    def exchange(self, own: Ballot, extra_time: timedelta) -> list[Ballot]:
-        """Payloads come back cut to INLINE_BYTES."""
-        self._write(self.rank, own)
-        if self.rank == 0:
-            self._relay(self.timeout + extra_time)
-        else:
-            self._ask(self.timeout + extra_time)
-        self._under_way.clear()
-        return [
-            Ballot._make((*row[:-1], row[-1][: row[-2]]))
-            for row in _FORMAT.iter_unpack(self._bytes)
-        ]
-
-    def complete(self, ballots: list[Ballot], own_payload: bytes) -> list[bytes]:
-        """The whole payloads. Every rank calls it, or none."""
-        payloads = [ballot.payload for ballot in ballots]
-        for rank, ballot in enumerate(ballots):
-            if ballot.length > INLINE_BYTES:
-                whole = bytearray(own_payload if rank == self.rank else ballot.length)
-                carrier = torch.frombuffer(whole, dtype=torch.uint8)
-                self._group.broadcast(carrier, rank).wait()
-                payloads[rank] = bytes(whole)
-        return payloads
+            with suppress(OSError):
+                child.send(message, seconds)
+        return {Ballot._make(ballot): ranks for ballot, ranks in tally.items()}
 
 
 _CHANNELS: WeakKeyDictionary[Any, Channel] = WeakKeyDictionary()
 
 
 def channel_for(group: Any) -> Channel:
-    """Tuners share it, since it holds sockets and threads. Making it is collective."""
+    """Tuners share it, since it holds sockets. Making it is collective."""
     if group not in _CHANNELS:
         _CHANNELS[group] = Channel(group)
     return _CHANNELS[group]

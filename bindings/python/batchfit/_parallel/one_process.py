@@ -13,6 +13,7 @@ from .._data.loss import BatchLoss
 from .._errors import EmptyBatch, OptionError
 from .._inventory import Inventory
 from .._results import Result
+from .shards import is_sharded
 from .sync_points import Vote
 from .wrappers import bypassing, find_group, find_wrappers
 
@@ -31,7 +32,41 @@ class Alone:
     needs_snapshot: bool | None = None
     reasons: Mapping[int, str] = {}
 
-    def weigh(self, samples: int, loss: BatchLoss, whole: Callable[[], Any] | None) -> int:
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all ranks must make the same passes."""
+        return False
+
+    @property
+    def is_outrun(self) -> bool:
+        """Whether another rank has gone on to a new attempt."""
+        return False
+
+    @property
+    def obstacle(self) -> str | None:
+        """Where the ranks' slices have parted ways in this call."""
+        return None
+
+    @property
+    def shares_gradients(self) -> bool:
+        """Whether a trial's backward has sent any to other ranks, by the program's own code."""
+        return False
+
+    def around_pass(self, is_of_check: bool, slices: int) -> AbstractContextManager[None] | None:
+        return None
+
+    def around_update(self) -> AbstractContextManager[None]:
+        return _NOTHING
+
+    def pool(self, value: Any) -> Sequence[Any]:
+        """The different values that ranks in lockstep have here, in the same order on each."""
+        return [value]
+
+    def propose(self, proposal: tuple[int, ...]) -> tuple[list[Any], bool]:
+        """Gives all ranks' proposals, or with True their votes."""
+        return [proposal], False
+
+    def weigh(self, samples: int, loss: BatchLoss, whole: Callable[[], Any] | None) -> float:
         """Makes the loss a part of all ranks' loss, and gives all their samples."""
         return samples
 
@@ -70,8 +105,20 @@ class Alone:
 ALONE = Alone()
 
 
+class Apart(Alone):
+    """For a call that one rank may make alone, although its program talks to the others."""
+
+    def __init__(self, standing_in: Callable[[], AbstractContextManager[None]]) -> None:
+        self._standing_in = standing_in
+
+    def around_pass(self, is_of_check: bool, slices: int) -> AbstractContextManager[None]:
+        return self._standing_in()
+
+
 class OneProcess:
     """What a tuner keeps about the other ranks. Here there are none."""
+
+    is_sharded = False
 
     def __init__(self) -> None:
         self.group: Any = None
@@ -80,21 +127,39 @@ class OneProcess:
 
     def use_models(self, models: Sequence[nn.Module]) -> None:
         wrappers = find_wrappers(models)
-        if find_group(wrappers, self.group) is not self.group:
+        if find_group(wrappers, self.group) is not self.group or any(map(is_sharded, models)):
             raise OptionError("a model that ranks share needs a new tuner, made on every rank")
         self.wrappers = wrappers
 
     def use_optimizers(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         pass
 
+    def take_inventory(
+        self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
+    ) -> Inventory:
+        return Inventory(models, optimizers)
+
     def start(self, take_inventory: Callable[[], Inventory]) -> None:
         """Meets the other ranks, which the first collective call would do otherwise."""
+        if self._may_meet_wrappers:
+            take_inventory()
 
     def adopt(self, inventory: Inventory) -> None:
         """For a model that is new or has changed."""
+        if any(map(is_sharded, inventory.models)):
+            raise OptionError("the model has been sharded since the tuner was made; make it anew")
+        talks = inventory.has_sync_batch_norm or inventory.has_collective_optimizer
+        if talks and inventory.optimizers and self.group is None and self._may_meet_wrappers:
+            raise OptionError(
+                "SyncBatchNorm and ZeroRedundancyOptimizer talk to other ranks; give the tuner the "
+                "DistributedDataParallel, or pass process_group="
+            )
 
     def attending(self) -> AbstractContextManager[None]:
         """Goes around the start of each call that every rank makes."""
+        return _NOTHING
+
+    def attending_evaluation(self) -> AbstractContextManager[None]:
         return _NOTHING
 
     def accept_empty(self, error: EmptyBatch) -> None:
@@ -102,6 +167,13 @@ class OneProcess:
 
     def share(self, call: str, inventory: Inventory) -> Alone:
         """For one call of the tuner's method of that name."""
+        return ALONE
+
+    def share_evaluation(self, inventory: Inventory) -> Alone:
+        return ALONE
+
+    def keep_apart(self) -> Alone:
+        """For `verify` and `drill`."""
         return ALONE
 
     def exchange(self, message: bytes) -> list[bytes]:

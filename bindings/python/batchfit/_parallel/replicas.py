@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._errors import OptionError, Overruled
+from .._errors import OptionError
 from .._inventory import Inventory
 from .buckets import MIN_BUCKET_BYTES, Buckets
 from .channel import channel_for
-from .sync_points import SyncPoint, SyncPoints
+from .sync_points import SyncPoints
 from .wrappers import shares_buffers
 
 
@@ -30,8 +30,6 @@ def _check_modules(inventory: Inventory) -> None:
     for parameter in inventory.parameters:
         if is_lazy(parameter):
             raise OptionError("run a model with lazy modules once before sharing it between ranks")
-        if type(parameter).__name__ == "DTensor":
-            raise OptionError("DTensor is not supported: it waits for other ranks inside the step")
 
 
 def _can_travel(buffer: torch.Tensor) -> bool:
@@ -66,12 +64,7 @@ class Replicas:
         """Gives the first rank's values to whatever is new and no wrapper has made equal."""
         if self._has_met and not self._strangers:
             return
-        self.sync_points.program = fingerprint
-        try:
-            self.sync_points.meet(SyncPoint.START)
-        except Overruled:
-            rank, reason = min(self.sync_points.reasons.items())
-            raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
+        self.sync_points.start(fingerprint)
         if not self._has_met:
             self.buckets.warm_up(self._summed_types)
         self._has_met = True

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._errors import EmptyBatch, Error
+from .._errors import EmptyBatch, Error, OptionError
 from .._inventory import Inventory, parameters_of
 from .._update.updater import Updater
-from .one_process import OneProcess
+from .lockstep import Lockstep
+from .one_process import Alone, Apart, OneProcess
 from .replicas import Replicas
-from .sharing import Sharing
+from .shards import Shards
+from .summing import Summing
 from .sync_points import SyncPoint
 
 
@@ -36,6 +38,7 @@ class Replicated(OneProcess):
         self.group = group
         self._replicas = replicas
         self._updater = updater
+        self._lockstep = Lockstep(lambda: replicas.sync_points, updater, Shards(), is_on=False)
         self._fingerprint = 0
         self._guards: list[RemovableHandle] = []
 
@@ -51,8 +54,10 @@ class Replicated(OneProcess):
             self._replicas.make_equal(self._fingerprint)
 
     def adopt(self, inventory: Inventory) -> None:
+        super().adopt(inventory)
         self._replicas.adopt(inventory, self.wrappers)
         self._fingerprint = inventory.fingerprint()
+        self._lockstep.is_on |= inventory.has_sync_batch_norm
 
     def attending(self) -> AbstractContextManager[None]:
         return self._replicas.sync_points.attending()
@@ -60,10 +65,18 @@ class Replicated(OneProcess):
     def accept_empty(self, error: EmptyBatch) -> None:
         """Another rank may have samples."""
 
-    def share(self, call: str, inventory: Inventory) -> Sharing:
+    def share(self, call: str, inventory: Inventory) -> Summing:
+        if call == "step_coupled" and self._lockstep.is_on:
+            raise OptionError(
+                "step_coupled is not supported once a model or loss talks to other ranks; use "
+                "step, with a loss that gathers the embeddings"
+            )
         self._replicas.make_equal(self._fingerprint)
         self._replicas.sync_points.program = zlib.crc32(call.encode(), self._fingerprint)
-        return Sharing(self._replicas, inventory, self._updater, call != "backward")
+        return Summing(self._replicas, self._lockstep, inventory, self._updater, call)
+
+    def keep_apart(self) -> Alone:
+        return Apart(self._lockstep.stand_ins.around_pass)
 
     def exchange(self, message: bytes) -> list[bytes]:
         return self._replicas.sync_points.meet(SyncPoint.EXCHANGE, message)

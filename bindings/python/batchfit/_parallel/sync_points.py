@@ -1,24 +1,28 @@
-"""Keeps the ranks in step. Each casts one ballot at every sync point. A rank that has failed casts
-its vote at whichever point the others have come to, and that ends their part too."""
+"""Keeps the ranks in step. Each casts one ballot at every sync point.
+
+A rank that has failed casts its vote at whichever point the others have come to, and that ends
+their part too. In lockstep, a rank that has had a fault casts its next proposal there instead. The
+others are then outrun: they roll back and propose too, while it casts the same again."""
 
 import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from typing import Any
 
 from .. import _core
-from .._errors import Overruled, summarise
-from .channel import LOST, Ballot, Channel
+from .._errors import OptionError, Overruled, summarise
+from .channel import LOST, Ballot, Channel, Tally, first_rank_in
 
 Vote = tuple[int, bool, bool]
 """Status, suspect and undoable."""
 
-_YES: Vote = (_core.OK, False, True)
-
 
 class SyncPoint(enum.IntEnum):
     START = enum.auto()
+    PROPOSAL = enum.auto()
     WEIGHTS = enum.auto()
+    PASSES = enum.auto()
+    COLLECTIVE = enum.auto()
     EMBEDDINGS = enum.auto()
     EXCHANGE = enum.auto()
     LAYOUT = enum.auto()
@@ -27,80 +31,171 @@ class SyncPoint(enum.IntEnum):
     VOTE = enum.auto()
 
 
+_OTHER_CALL = b"it has another model, or has come to another call of the tuner"
+_NAMES = {SyncPoint.EXCHANGE: "tuner.exchange", SyncPoint.READY: "the optimizer's step"}
+
+
+def _name_place(ballot: Ballot) -> str:
+    if ballot.sync_point == SyncPoint.COLLECTIVE:
+        return str(ballot.payload)
+    return _NAMES.get(SyncPoint(ballot.sync_point), "the end of its forward, backward or update")
+
+
+def _are_together(left: Ballot, right: Ballot) -> bool:
+    """New embeddings may meet votes, whose ranks then compute theirs again."""
+    points = {left.sync_point, right.sync_point}
+    if points == {SyncPoint.COLLECTIVE}:
+        return bool(left.payload == right.payload)
+    is_mixable = SyncPoint.PROPOSAL in points or points == {SyncPoint.EMBEDDINGS, SyncPoint.VOTE}
+    return len(points) == 1 or is_mixable
+
+
+def _has_proposal(tally: Tally) -> bool:
+    return any(ballot.sync_point == SyncPoint.PROPOSAL for ballot in tally)
+
+
+def _has_failure(tally: Tally) -> bool:
+    return any(ballot.status for ballot in tally)
+
+
 class SyncPoints:
+    """
+    Attributes:
+        program: Stands for the model and the kind of call, which must be the same on all ranks.
+        is_outrun: Until this rank proposes its next attempt.
+        runs_slices: Whether ranks that part ways may do so only because the batch is cut.
+        obstacle: Where they have done so in this call.
+    """
+
     def __init__(self, channel: Channel, max_wait_seconds: float) -> None:
         self._channel = channel
         # The attempts between waits take time too.
-        self._extra_time = timedelta(seconds=2 * max_wait_seconds)
+        self._extra_seconds = 2 * max_wait_seconds
         self.rank, self.count = channel.rank, channel.count
         self.program = 0
-        """Stands for the model and the kind of call, which must be the same on all ranks."""
-        self.reasons: dict[int, str] = {}
-        self._verdict: list[Ballot] | None = None
+        self._begin_call()
 
-    def _blame(self, rank: int, reason: bytes) -> list[Ballot]:
+    def _begin_call(self) -> None:
+        self.reasons: dict[int, str] = {}
+        self._verdict: Tally | None = None
+        self.is_outrun = self.runs_slices = False
+        self.obstacle: str | None = None
+
+    @property
+    def is_overruled(self) -> bool:
+        return self.is_outrun or self._verdict is not None
+
+    def by_rank(self, tally: Tally) -> list[Ballot]:
         ballots = [Ballot(SyncPoint.VOTE)] * self.count
-        ballots[rank] = Ballot(SyncPoint.VOTE, _core.FAILED, payload=reason)
+        for ballot, ranks in tally.items():
+            while ranks:
+                ballots[first_rank_in(ranks)] = ballot
+                ranks &= ranks - 1
         return ballots
 
-    def _find_stray(self, ballots: list[Ballot]) -> int | None:
-        """New embeddings may meet votes, whose ranks then compute theirs again."""
-        own, mixable = ballots[self.rank], {SyncPoint.EMBEDDINGS, SyncPoint.VOTE}
-        for rank, other in enumerate(ballots):
-            is_same_point = (
-                other.sync_point == own.sync_point or {other.sync_point, own.sync_point} == mixable
-            )
-            if other.program != own.program or not is_same_point:
-                return rank
-        return None
+    @staticmethod
+    def _blame(rank: int, reason: bytes) -> Tally:
+        return {Ballot(SyncPoint.VOTE, _core.FAILED, payload=reason): 1 << rank}
 
-    def _cast(self, ballot: Ballot) -> list[Ballot]:
-        if self._channel.lasting_verdict is not None:
-            return self._channel.lasting_verdict
+    def _judge_strays(self, own: Ballot, tally: Tally) -> Tally:
+        for other, ranks in tally.items():
+            if other.program != own.program:
+                return self._blame(first_rank_in(ranks), _OTHER_CALL)
+        stray = next((other for other in tally if not _are_together(own, other)), None)
+        if stray is None or _has_proposal(tally):
+            return tally
+        rank = first_rank_in(tally[stray])
+        if SyncPoint.COLLECTIVE not in (own.sync_point, stray.sync_point) and not self.runs_slices:
+            return self._blame(rank, _OTHER_CALL)
+        reason = (
+            f"rank {rank} has come to {_name_place(stray)}, and rank {self.rank} to "
+            f"{_name_place(own)}"
+        )
+        if not self.runs_slices or self.obstacle is not None:
+            return self._blame(rank, reason.encode())
+        self.obstacle = reason
+        return {Ballot(SyncPoint.PROPOSAL): 1 << rank}
+
+    def _cast(self, own: Ballot) -> Tally:
+        channel = self._channel
+        if channel.lasting_verdict is not None:
+            return channel.lasting_verdict
         # An exchange that Ctrl-C cuts short leaves a message under way.
-        self._channel.lasting_verdict = self._blame(
+        channel.lasting_verdict = self._blame(
             (self.rank + 1) % self.count, b"an exchange with it was cut short"
         )
-        ballots = self._channel.exchange(ballot, self._extra_time)
-        for rank, other in enumerate(ballots):
+        tally = channel.exchange(own, self._extra_seconds)
+        for other, ranks in tally.items():
             if other.sync_point == LOST:
-                self._channel.lasting_verdict = self._blame(
-                    rank, b"contact is lost: " + other.payload
-                )
-                return self._channel.lasting_verdict
-        self._channel.lasting_verdict = None
-        if any(other.status for other in ballots) or (stray := self._find_stray(ballots)) is None:
-            return ballots
-        return self._blame(stray, b"it has another model, or has come to another call of the tuner")
+                reason = b"contact is lost: " + other.payload
+                channel.lasting_verdict = self._blame(first_rank_in(ranks), reason)
+                return channel.lasting_verdict
+        channel.lasting_verdict = None
+        return tally if len(tally) == 1 or _has_failure(tally) else self._judge_strays(own, tally)
 
-    def _hold(
-        self, sync_point: SyncPoint, vote: Vote, payload: bytes, wishes: int = 0, layout: int = 0
-    ) -> list[Ballot]:
-        own = Ballot(sync_point, *vote, wishes, self.program, layout, len(payload), payload)
+    def _hold(self, own: Ballot) -> Tally:
+        tally = self._cast(own)
+        if not own.status and not _has_failure(tally):
+            return tally
         # A verdict that was made up in place of the others' ballots must not hide this rank's.
-        ballots = [
-            own if rank == self.rank and not ballot.status else ballot
-            for rank, ballot in enumerate(self._cast(own))
-        ]
-        for rank, ballot in enumerate(ballots):
+        tally = {**tally, own: tally.get(own, 0) | 1 << self.rank}
+        for ballot, ranks in tally.items():
             if ballot.status and ballot.payload:
-                self.reasons[rank] = ballot.payload.decode(errors="replace")
-        return ballots
+                self.reasons[first_rank_in(ranks)] = ballot.payload.decode(errors="replace")
+        return tally
 
-    def meet(self, sync_point: SyncPoint, payload: bytes = b"") -> list[bytes]:
-        """Inside an action. Gives each rank's payload, or raises Overruled."""
-        while True:
-            ballots = self._hold(sync_point, _YES, payload)
-            if any(ballot.status for ballot in ballots):
-                self._verdict = ballots
-                raise Overruled(self.reasons)
-            if all(ballot.sync_point == sync_point for ballot in ballots):
-                return self._channel.complete(ballots, payload)
+    def attend(self, sync_point: SyncPoint, payload: Any, undoable: bool = True) -> Tally:
+        """Inside an action. It returns if all ranks are there, and else raises Overruled."""
+        own = Ballot(sync_point, _core.OK, False, undoable, 0, self.program, 0, payload)
+        while not self.is_overruled:
+            tally = self._hold(own)
+            if _has_failure(tally):
+                self._verdict = tally
+            elif all(ballot.sync_point == sync_point for ballot in tally):
+                return tally
+            else:
+                self.is_outrun = _has_proposal(tally)
+        raise Overruled(self.reasons)
 
-    def vote(self, vote: Vote, reason: bytes, wishes: int, layout: int) -> list[Ballot]:
-        """After Overruled, this rank has already been to the sync point that counts."""
+    def meet(self, sync_point: SyncPoint, payload: Any = b"") -> list[Any]:
+        """The same, and it gives each rank's payload: bytes, a number or a tuple of such."""
+        return [ballot.payload for ballot in self.by_rank(self.attend(sync_point, payload))]
+
+    def start(self, fingerprint: int) -> None:
+        """For a model that is new or has changed."""
+        self.program = fingerprint
+        try:
+            self.attend(SyncPoint.START, b"")
+        except Overruled:
+            rank, reason = min(self.reasons.items())
+            raise OptionError(f"rank {rank} cannot train with this one: {reason}") from None
+
+    def fail(self, reason: str, undoable: bool) -> Overruled:
+        """Inside an action, after an error that another rank's death may have caused."""
+        own = Ballot(SyncPoint.VOTE, _core.FAILED, False, undoable, payload=reason.encode())
+        tally = self._hold(own)
+        if self._channel.lasting_verdict is not None:
+            del tally[own], self.reasons[self.rank]
+            tally[Ballot(SyncPoint.VOTE, undoable=undoable)] = 1 << self.rank
+        self._verdict = tally
+        return Overruled(reason)
+
+    def propose(self, proposal: tuple[int, ...]) -> Tally:
+        """Gives only proposals, unless some rank has failed."""
+        own = Ballot(SyncPoint.PROPOSAL, program=self.program, payload=proposal)
+        self.is_outrun = self.runs_slices = False
+        tally, self._verdict = self._verdict or self._hold(own), None
+        while not _has_failure(tally) and any(b.sync_point != own.sync_point for b in tally):
+            tally = self._hold(own)
+        return tally
+
+    def vote(self, vote: Vote, reason: bytes, wishes: int, layout: int) -> Tally:
+        """After another's failure, this rank has already been to the sync point that counts."""
         verdict, self._verdict = self._verdict, None
-        return verdict or self._hold(SyncPoint.VOTE, vote, reason, wishes, layout)
+        own = Ballot(SyncPoint.VOTE, *vote, wishes, self.program, layout, reason)
+        tally = verdict or self._hold(own)
+        self.is_outrun = self.runs_slices = False
+        return tally
 
     def withdraw(self, error: BaseException) -> None:
         """Leaves a call in which the others expect a vote."""
@@ -110,7 +205,7 @@ class SyncPoints:
     def attending(self) -> Iterator[None]:
         """Around the start of a call that the others make too, so that no error leaves them
         waiting. From then on, the machine knows whether a vote is owed."""
-        self.reasons, self._verdict = {}, None
+        self._begin_call()
         try:
             yield
         except BaseException as error:

@@ -17,6 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .._local import gathers_weights, is_fsdp_unit, within_fsdp
+
 
 class Block(NamedTuple):
     module: nn.Module
@@ -27,7 +29,11 @@ class Block(NamedTuple):
 def _children_of(module: nn.Module) -> list[nn.Module]:
     """A module that is listed twice comes twice."""
     found = module._modules.items()
-    return [child for name, child in found if child is not None and name != "parametrizations"]
+    return [
+        within_fsdp(child)
+        for name, child in found
+        if child is not None and name != "parametrizations"
+    ]
 
 
 def is_plain_sequential(module: nn.Module) -> bool:
@@ -38,8 +44,8 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.Sequential))
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+def _can_run_again(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and not gathers_weights(module)
 
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:
@@ -81,7 +87,12 @@ def _cut(sequential: nn.Module, run: list[int]) -> list[Block]:
     starts = [index for index in run if _has_matrix(layers[index])] or run
     starts = [run[0], *starts[:: math.ceil(math.sqrt(len(starts)))][1:]]
     ranges = map(range, starts, [*starts[1:], run[-1] + 1])
-    return [Block(sequential, each) for each in ranges if len(each) > 1]
+    units = {
+        index
+        for index, each in enumerate(sequential._modules.values())
+        if each is not None and is_fsdp_unit(each)
+    }
+    return [Block(sequential, each) for each in ranges if len(each) > 1 and units.isdisjoint(each)]
 
 
 def _search(module: nn.Module) -> list[Block]:
@@ -99,14 +110,14 @@ def _search(module: nn.Module) -> list[Block]:
         if run:
             found, run = found + _cut(module, run), []
         is_repeated = counts[type(child)] > 1 and type(child) not in stages
-        if is_repeated and _has_forward(child):
+        if is_repeated and _can_run_again(child):
             found.append(Block(child))
             continue
         inner = _search(child)
         # The one block of a list may be called many times. An only child is the model, wrapped.
         loops = any(isinstance(each, nn.ModuleList) for each in child.children())
         is_wrapped = len(children) == 1 and not isinstance(module, nn.ModuleList)
-        is_whole = len(inner) < (1 if loops else 2) and not is_wrapped and _has_forward(child)
+        is_whole = len(inner) < (1 if loops else 2) and not is_wrapped and _can_run_again(child)
         found += [Block(child)] if is_whole else inner
     return found + (_cut(module, run) if run else [])
 
@@ -128,7 +139,9 @@ def find_blocks(modules: Iterable[nn.Module]) -> list[Block]:
     """`modules` are all those of the models, at any depth."""
     modules = list(modules)
     inner = {id(child) for module in modules for child in module._modules.values()}
-    found = [block for root in modules if id(root) not in inner for block in _search(root)]
+    found = [
+        block for root in modules if id(root) not in inner for block in _search(within_fsdp(root))
+    ]
     distinct = {(id(block.module), block.layers): block for block in found}
     return [
         block

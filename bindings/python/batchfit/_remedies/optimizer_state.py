@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._inventory import parameters_of
+from .._local import is_distributed, local_of
 from .._replace import replacing
 from .host_memory import Arena, failing_as, padded_bytes
 from .saved_tensors import is_plain
@@ -51,11 +52,11 @@ def _is_parked(tensor: torch.Tensor) -> bool:
 def _state_of(optimizer: Optimizer, parameter: torch.Tensor) -> list[torch.Tensor]:
     """Without counters, and without views, which would no longer see the tensor that they view."""
     state = optimizer.state.get(parameter)
+    values = state.values() if isinstance(state, dict) else ()
     return [
         value
-        for value in (state.values() if isinstance(state, dict) else ())
-        if isinstance(value, torch.Tensor)
-        and is_plain(value)
+        for value in (local_of(each) for each in values if isinstance(each, torch.Tensor))
+        if is_plain(value)
         and value.numel() > 1
         and not value.requires_grad
         and value.untyped_storage().nbytes() == value.nbytes
@@ -146,7 +147,7 @@ class OptimizerState:
                     leaving[id(tensor)] = tensor
                     need += padded_bytes(tensor.nbytes)
             if expects_more and not optimizer.state.get(parameter) and can_stream(optimizer):
-                need = count_state_tensors(optimizer) * padded_bytes(parameter.nbytes)
+                need = count_state_tensors(optimizer) * padded_bytes(local_of(parameter).nbytes)
             needs[parameter.device] = needs.get(parameter.device, 0) + need
         for device, need in needs.items():
             self._arena_for(device).reserve(need)
@@ -193,7 +194,9 @@ class OptimizerState:
         """Goes around the step of these parameters."""
         chosen = [p for p in parameters if id(p) in self._chosen]
         newcomers = [p for p in chosen if not optimizer.state.get(p)]
-        made_in_place = [p for p in newcomers if computes_in_place(p) and p.numel() > 1]
+        made_in_place = [
+            p for p in newcomers if computes_in_place(p) and p.numel() > 1 and not is_distributed(p)
+        ]
         homes: list[tuple[torch.Tensor, torch.Tensor]] = []
         try:
             for parameter in parameters:

@@ -10,6 +10,7 @@ import torch
 from .._classify import classify
 from .._core import UNKNOWN, host_room_bytes
 from .._data.nest import is_array, is_scalar
+from .._local import local_of
 
 _CHECKED_FROM_BYTES = 16 << 20
 # PyTorch rounds each pinned block up to a power of two, and never gives it back.
@@ -30,6 +31,11 @@ def _distinct_part(tensor: torch.Tensor) -> torch.Tensor:
         side if stride else 1 for side, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     return tensor.as_strided(sides, tensor.stride())
+
+
+def is_bound_to(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
+    """FSDP gives new data to a weight of which this rank has no part."""
+    return tensor.is_set_to(alias) or tensor.shape == alias.shape == (0,)
 
 
 def allocate_like(tensor: torch.Tensor, is_pinned: bool = False) -> torch.Tensor:
@@ -66,9 +72,9 @@ class TensorSnapshot:
             raise NoRoom(str(error)) from None
 
     def _save(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors:
+        for tensor in map(local_of, tensors):
             if (
-                type(tensor) in _PLAIN_TENSORS
+                (type(tensor) in _PLAIN_TENSORS or hasattr(tensor, "_is_flat_param"))
                 and tensor.layout == torch.strided
                 and not tensor.is_quantized
             ):
@@ -130,7 +136,7 @@ class TensorSnapshot:
         return [
             tensor
             for tensor, alias in zip(self._tensors, self._aliases, strict=True)
-            if alias.data_ptr() in edited or not tensor.is_set_to(alias)
+            if alias.data_ptr() in edited or not is_bound_to(tensor, alias)
         ]
 
     def release(self) -> None:

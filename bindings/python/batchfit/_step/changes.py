@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from .. import _core
 from .._devices.memory import Devices
 from .._inventory import Inventory, Signature
-from .._parallel.one_process import OneProcess
+from .._parallel.choice import Choice
 from .._update.updater import Updater
 from .offers import Levels
 
@@ -18,7 +18,7 @@ class Changes:
         machine: _core.Machine,
         devices: Devices,
         updater: Updater,
-        parallelism: OneProcess,
+        parallelism: Choice,
         levels: Levels,
         forgetters: Sequence[Callable[[], None]],
     ) -> None:
@@ -38,7 +38,7 @@ class Changes:
             self._has_new_optimizers = False
         if is_same:
             return
-        self._parallelism.adopt(inventory)
+        self._parallelism.current.adopt(inventory)
         if self._signature is not None:
             self._machine.forget()
         for forget in self._forgetters:
@@ -54,5 +54,5 @@ class Changes:
         self._has_new_optimizers = True
 
     def trust_next_model(self) -> None:
-        """The machine has loaded what it knows, and must not forget that at the next call."""
+        """The next call takes the model for a new one, but keeps what the machine knows."""
         self._signature = None

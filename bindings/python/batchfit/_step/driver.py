@@ -30,6 +30,7 @@ from .._errors import Error, OptionError, TornUpdate, logger, summarise
 from .._exactness.errors import without_variables
 from .._exactness.finding import Doubt
 from .._exactness.passes import Pass, Work
+from .._exactness.stage import entering
 from .._log import show_messages
 from .._remedies.eager import running_eagerly
 from .._remedies.remedies import Remedies
@@ -173,6 +174,7 @@ class Driver:
                 job.min_slice,
                 job.evaluates,
                 across_ranks,
+                job.sharing.in_lockstep,
                 self._levels.of(job),
                 job.verdict(),
                 job.slicing is not None,
@@ -218,7 +220,9 @@ class Driver:
         """Goes around every pass's forward and backward, in every kind of call."""
         # A CUDA graph would overwrite the gradients and outputs of the slice before.
         is_eager = self.current.slices > 1 and self._devices.replay_graphs()
-        return self._with_changes(is_eager) if is_eager or self._in_force else self.current.around
+        own = self._with_changes(is_eager) if is_eager or self._in_force else self.current.around
+        shared = self._job.sharing.around_pass(self._is_checking, self._job.slices)
+        return own if shared is None else entering([shared, own])
 
     @contextmanager
     def _with_changes(self, is_eager: bool) -> Iterator[None]:
@@ -309,6 +313,14 @@ class Driver:
         del self._job
 
     def _fail(self, error: BaseException) -> int:
+        job = self._job
+        if (
+            job.sharing.is_outrun
+            and isinstance(error, Exception)
+            and job.rollback.gradients.is_whole
+        ):
+            without_variables(error).with_traceback(None)
+            return self._machine.follow()
         has_saved_gradients = self._job.rollback.gradients.is_whole
         return self._failures.report(error, has_saved_gradients, self._updater.undoable)
 
@@ -367,7 +379,7 @@ class Driver:
 
     def _end_slice(self) -> int:
         job = self._job
-        self._is_dirty = not job.evaluates
+        self._is_dirty = not job.evaluates or job.sharing.in_lockstep
         return self._machine.succeed(job.index == job.slices - 1 and self._devices.have_flushed())
 
     def _update(self) -> int:
@@ -378,13 +390,21 @@ class Driver:
         self._is_dirty = False
         return self._machine.succeed(False, self._updater.undoable)
 
-    def _agree(self) -> int:
-        sharing, vote = self._job.sharing, self._machine.vote()
-        reason = b"" if vote[0] == _core.OK else self._failures.own_reason()
-        votes, redo = sharing.vote(vote, reason)
-        for other in sharing.reasons.values():
+    def _report_votes(self, votes: list[Any], redo: bool) -> int:
+        for other in self._job.sharing.reasons.values():
             self._machine.set_detail(other.encode())
         return self._machine.report_votes(votes, redo)
+
+    def _propose(self) -> int:
+        answers, has_failure = self._job.sharing.propose(self._machine.proposal())
+        if has_failure:
+            return self._report_votes(answers, False)
+        return self._machine.report_proposals(answers)
+
+    def _agree(self) -> int:
+        vote = self._machine.vote()
+        reason = b"" if vote[0] == _core.OK else self._failures.own_reason()
+        return self._report_votes(*self._job.sharing.vote(vote, reason))
 
     def _restore(self) -> None:
         rollback = self._job.rollback
@@ -436,6 +456,7 @@ _ACTIONS = {
     _core.SURVEY: Driver._measure,
     _core.MEASURE: Driver._measure,
     _core.PREPARE: Driver._prepare,
+    _core.PROPOSE: Driver._propose,
     _core.CHECK: Driver._check,
     _core.RUN_SLICE: Driver._run_slice,
     _core.AGREE: Driver._agree,

@@ -80,13 +80,22 @@ class MapJob(Job):
         function = getattr(self, "function", None)
         hints = self._loss.hints
         return Program(
-            self.inventory, self.rollback, hints, (), True, False, self._pad_value, function
+            self.inventory,
+            self.rollback,
+            hints,
+            (),
+            True,
+            False,
+            self._pad_value,
+            function,
+            in_lockstep=self.sharing.in_lockstep,
         )
 
     def check(self) -> Work[None]:
         is_square = any(t.shape[1:2] == (self.batch.samples,) for t, *_ in self.batch.tensors)
         has_reason = self._has_reason or is_square or self.slicing.knows_other_layouts
-        if has_reason or any(map(_is_time_major, self.inventory.modules)):
+        has_reason = has_reason or any(map(_is_time_major, self.inventory.modules))
+        if any(self.sharing.pool(has_reason or self.sharing.obstacle is not None)):
             self.slicing.wants_check = True
             yield from self.slicing.run_check(self.batches, self.min_slice, self._describe)
 
@@ -124,7 +133,7 @@ class MapJob(Job):
 
     def work(self) -> Work[None]:
         slicing = self.slicing
-        self._has_own_slices = self.slices == 1 and slicing.wants_speed
+        self._has_own_slices = self.slices == 1 and slicing.may_speed_up
         if self._has_own_slices:
             return self._run_for_speed()
         if self.first == 0:
@@ -193,23 +202,37 @@ class MapJob(Job):
         self._loss.restart()
         outcomes = [kept.outcome for kept in self._kept if kept.outcome is not None]
         is_watched = len(outcomes) == len(self._kept)
-        if finding and is_watched and (yield from self._take_whole_loss(finding, outcomes)):
-            self._kept = []
+        is_wanted = bool(finding and is_watched and self._needs_whole_loss(finding, outcomes))
+        if self.slices > 1 and any(self.sharing.pool(is_wanted)):
+            has_whole = False
+            if finding and is_wanted:
+                has_whole = yield from self._take_whole_loss(finding, outcomes)
+            else:
+                yield from self._run_once_more(self._kept[0].span)
+            if any(self.sharing.pool(is_wanted and not has_whole and self._wants_recap)):
+                yield from self._run_once_more(self._kept[-1].span)
+            self._kept = [] if has_whole else self._kept
         for kept in self._kept:
             if kept.terms:
                 self._loss.add(kept.terms, kept.shares, self.slices > 1)
         self.result.loss, self.result.losses = self._loss.total()
 
-    def _take_whole_loss(self, finding: Finding, outcomes: list[Outcome]) -> Work[bool]:
-        """One slice runs again with the whole batch's totals, unless a plain mean will do."""
+    def _run_once_more(self, span: Span) -> Work[None]:
+        with self.rollback.aside(self.inventory):
+            yield self._make_pass(span, lambda *_: None, None, is_trial=True)
+
+    def _needs_whole_loss(self, finding: Finding, outcomes: list[Outcome]) -> bool:
+        """Not if a plain mean will do."""
         paths = {path for each in outcomes for path, is_in in each.watch.paths.items() if not is_in}
         if not paths <= finding.paths:
             finding.paths |= paths
             finding.slicing, finding.due_step = _core.SLICING_UNKNOWN, 0
         spans = [kept.span for kept in self._kept]
         is_plain = finding.is_plain_mean and not self._wants_recap
-        if is_plain and are_alike([each.figures for each in outcomes], spans):
-            return False
+        return not (is_plain and are_alike([each.figures for each in outcomes], spans))
+
+    def _take_whole_loss(self, finding: Finding, outcomes: list[Outcome]) -> Work[bool]:
+        """One slice runs again with the whole batch's totals."""
         index = max(range(len(outcomes)), key=lambda at: (len(outcomes[at].figures), at))
 
         def take(terms: Terms, _outputs: Any) -> None:
@@ -220,11 +243,8 @@ class MapJob(Job):
             totals = Totals(finding.sites, outcomes, None, is_differentiated=False)
             watch = self._watch(finding, partial(totals.substitute, index, 1.0))
             with self.rollback.aside(self.inventory):
-                yield self._make_pass(spans[index], take, watch, is_trial=True)
+                yield self._make_pass(self._kept[index].span, take, watch, is_trial=True)
         except Doubt:
             self.result.exact = False
-            if self._wants_recap:
-                with self.rollback.aside(self.inventory):
-                    yield self._make_pass(spans[index], lambda *_: None, None, is_trial=True)
             return False
         return True

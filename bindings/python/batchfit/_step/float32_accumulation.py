@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from .._local import local_of
 from .._remedies.host_memory import Arena, failing_as, padded_bytes
 from .._remedies.remedies import NARROW_TYPES, Remedies
 
@@ -56,9 +57,9 @@ class Float32Accumulation:
             p for p in parameters if p.requires_grad and p.dtype in NARROW_TYPES and p.numel()
         ]
         if self._remedies.offloads_accumulation:
-            totals = _zeros_off_device(narrow)
+            totals = _zeros_off_device(list(map(local_of, narrow)))
         else:
-            totals = [torch.zeros_like(p, dtype=torch.float32) for p in narrow]
+            totals = [torch.zeros_like(local_of(p), dtype=torch.float32) for p in narrow]
         self._sums = list(zip(narrow, totals, strict=True))
         # Its temporary is no larger than the gradient that a sum in 16 bits would need.
         self._chunk = max([1, *(p.numel() // 2 for p in narrow)])
@@ -67,7 +68,7 @@ class Float32Accumulation:
         for parameter, total in self._sums:
             grad = parameter.grad
             if grad is not None and not grad.is_sparse:
-                for total_part, part in _chunks(total, grad.detach(), self._chunk):
+                for total_part, part in _chunks(total, local_of(grad).detach(), self._chunk):
                     total_part.add_(part.to(total.device))
                 self._reached.add(id(parameter))
                 if not is_last:
@@ -83,7 +84,7 @@ class Float32Accumulation:
         """The last slice's gradient is written over, so that no second one is needed."""
         last = parameter.grad
         grad = torch.empty_like(parameter) if last is None or last.is_sparse else last.detach()
-        for total_part, part in _chunks(total, grad, self._chunk):
+        for total_part, part in _chunks(total, local_of(grad), self._chunk):
             part.copy_(total_part)
         parameter.grad = grad.add_(last) if last is not None and last.is_sparse else grad
 

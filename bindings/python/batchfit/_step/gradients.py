@@ -66,7 +66,7 @@ class GradientJob(Job):
         _, self._accumulation, self._updater = tools
         self.updates = updates
         self._has_failed = False
-        self._samples_in_all = self._samples_weighed = 0
+        self._samples_in_all = self._samples_weighed = 0.0
         self._outputs: Outputs | None = None
         self._attempt: Work[None] | None = None
         # Where trimming has cut the batch that the machine plans for in another way.
@@ -98,6 +98,8 @@ class GradientJob(Job):
         every = (*self.inventory.parameters, *self._inputs, *self.rollback.tracked_leaves)
         leaves = list({id(leaf): leaf for leaf in every if leaf.requires_grad}.values())
         can_rescale = len(self.batches) == 1 and all(leaf.grad is None for leaf in leaves)
+        # In lockstep, the gradients hold the other ranks' slices too.
+        can_rescale &= not self.sharing.in_lockstep
         function = getattr(self, "function", None)
         return Program(
             self.inventory,
@@ -108,6 +110,7 @@ class GradientJob(Job):
             can_rescale,
             self.pad_value,
             function,
+            in_lockstep=self.sharing.in_lockstep,
         )
 
     def check(self) -> Work[None]:
@@ -136,7 +139,7 @@ class GradientJob(Job):
             self._accumulation.begin(self.inventory.parameters, 1 if in_one_pass else self.slices)
 
     def _run_attempt(self) -> Work[None]:
-        if self.slices == 1 and self.slicing.wants_speed and self.rollback.gradients.is_whole:
+        if self.slices == 1 and self.slicing.may_speed_up and self.rollback.gradients.is_whole:
             yield from self.slicing.check_for_speed(self.batches, self.min_slice, self.describe)
         self.begin_gradients()
         self._is_last_batch = True
@@ -169,11 +172,11 @@ class GradientJob(Job):
 
     def _run_batch(self, micro_batch: int, loss: BatchLoss, samples_in_all: float) -> Work[None]:
         batch = self.batches[micro_batch]
-        counts = (
-            (batch.samples,) if self.slices == 1 else self.slicing.machine.counts(batch.samples)
-        )
+        counts = (batch.samples,) if self.slices == 1 else self.slicing.cut(batch.samples)
+        loss.always_differentiates = self.sharing.in_lockstep
         slicing, self._order = self.slicing, None
         check, trimming = slicing.check, slicing.trimming if self.is_exact else None
+        trimming = None if self.sharing.in_lockstep else trimming
         if trimming is not None and (packed := trimming.pack(micro_batch, slicing.finding)):
             work = self._run_trimmed(micro_batch, packed, max(counts), loss, samples_in_all)
             return trimming.time_slices(micro_batch, packed, work) if slicing.wants_speed else work
@@ -274,6 +277,9 @@ class GradientJob(Job):
     def scale(self, objective: torch.Tensor) -> torch.Tensor:
         return self._updater.scaling.scale(objective)
 
+    def is_wanted_anywhere(self, is_wanted: bool) -> bool:
+        return any(self.sharing.pool(is_wanted))
+
     def rescale_gradients(self, factor: float) -> None:
         assert self.slicing.check is not None
         gradients = [leaf.grad for leaf in self.slicing.check.program.leaves]
@@ -300,7 +306,8 @@ class GradientJob(Job):
         self.sharing.sum(self.result)
         if self.updates:
             self._updater.guard_update(self.inventory, self.sharing.needs_snapshot)
-            self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
+            with self.sharing.around_update():
+                self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
 
     def drop_attempt(self) -> None:
         self.result = Result()
@@ -331,6 +338,8 @@ class IdleJob(GradientJob):
     has_samples = False
 
     def work(self) -> Work[None]:
+        if self.sharing.in_lockstep:
+            raise BatchError("the model or loss talks to other ranks, so each needs a sample")
         if not self._samples_weighed:
             self._samples_weighed = self.sharing.weigh(0, self.loss, None)
         self.sharing.begin_attempt()

@@ -118,7 +118,8 @@ class UpdateJob(Job):
         self._updater.guard_update(self.inventory, self.sharing.needs_snapshot)
         if self._updater.edits_gradients:
             self.rollback.gradients.save(self.inventory.parameters)
-        self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
+        with self.sharing.around_update():
+            self._updater.apply(self.inventory, self.result, self.sharing.meet_before_step)
 
     def commit(self, counts: tuple[int, ...]) -> None:
         self._updater.commit(self.inventory)

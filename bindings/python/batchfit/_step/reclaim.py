@@ -8,13 +8,14 @@ import torch
 from .. import _core
 from .._devices.garbage import Collector
 from .._devices.memory import Devices, read_refusal
+from .._local import local_of
 from .._update.need import can_reserve, holding
 from .jobs import Job
 
 
 def _count_bytes(values: Iterable[Any]) -> int:
     return sum(
-        value.numel() * value.element_size()
+        local_of(value).numel() * value.element_size()
         for value in values
         if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
     )

@@ -30,6 +30,7 @@ class Owner(Protocol):
     """The job, which holds what the slices add to."""
 
     def keep_outputs(self, outputs: Any, count: int, index: int, slices: int) -> None: ...
+    def is_wanted_anywhere(self, is_wanted: bool) -> bool: ...
     def rescale_gradients(self, factor: float) -> None: ...
     def end_slice(self, is_last: bool) -> Work[None]: ...
 
@@ -168,7 +169,7 @@ class ExactSlices(Stage):
             self._vigil.open(self.batch)
             yield from self.finding.method.run(self)
             self._settle_state()
-            if self._wants_recap and not self._is_in_one_pass:
+            if not self._is_in_one_pass and self._owner.is_wanted_anywhere(self._wants_recap):
                 yield from self._recap()
         except Doubt as raised:
             doubt = raised

@@ -1,6 +1,7 @@
 """One call's part in the exactness check: what it tells the machine, and the user."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,8 +17,10 @@ from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.passes import Work
 from .._exactness.windows import Room
 from .._inventory import Inventory
+from .._parallel.one_process import ALONE, Alone
 from .._rollback.attributes import name_cell
 from .._rollback.rollback import Rollback
+from .findings_of_ranks import agree
 from .trimming import Trimming, allows_trimming
 
 _MAX_FINDINGS = 64
@@ -84,6 +87,7 @@ class Slicing:
     trims = True
     reorders: bool | Callable[[], bool] = True
     trimming: Trimming | None = None
+    ranks: Alone = ALONE
     _doubts = 0
 
     def __init__(
@@ -134,6 +138,20 @@ class Slicing:
             return cause
         return _BATCH_NORM if self._inventory.batch_norms else None
 
+    @property
+    def may_speed_up(self) -> bool:
+        """Ranks in lockstep would each want another number of slices."""
+        return self.wants_speed and not self.ranks.in_lockstep
+
+    def cut(self, samples: int) -> tuple[int, ...]:
+        """The counts of one micro-batch's slices, which are as many on all ranks in lockstep."""
+        counts = self.machine.counts(samples)
+        if not self.ranks.in_lockstep:
+            return counts
+        own = len(counts), len(self.machine.counts(samples, samples))
+        wanted, most = zip(*self.ranks.pool(own), strict=True)
+        return self.machine.counts(samples, min(max(wanted), *most))
+
     def warn_of_uncut(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
             if batch.layout.is_one:
@@ -148,7 +166,7 @@ class Slicing:
             self.machine,
             batches,
             self.lengths,
-            self.trims,
+            self.trims and not self.ranks.in_lockstep,
             self.reorders,
             self._findings.synchronise,
         )
@@ -191,6 +209,8 @@ class Slicing:
         """It may lay the batches out another way."""
         if self.finding is None:
             self.finding = self._findings.add(self._key())
+        if self.check is not None and self.check.program.in_lockstep != self.ranks.in_lockstep:
+            self.check = self.trimming = None
         finding, trimming = self.finding, self._open_trimming(batches)
         finding.may_try_whole |= self.may_try_whole
         self.check = check = self.check or Check(describe(), finding)
@@ -208,6 +228,10 @@ class Slicing:
             trimming.recall(None)
         if trimmed is None:
             yield from check.run(batch, self.room_for(batch, min_slice))
+        if self.ranks.in_lockstep:
+            yield from agree(
+                self.ranks, check, batches, partial(self.room_for, min_slice=min_slice)
+            )
         if finding.layout is not None and finding.layout != batch.layout:
             batches[:] = [each.laid_out(finding.layout) for each in batches]
         if trimming.is_padded:

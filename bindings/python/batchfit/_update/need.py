@@ -13,6 +13,7 @@ import torch
 
 from .._classify import classify
 from .._inventory import Inventory
+from .._local import local_of
 from .._remedies.streaming import has_many_tensor_step, unwrap
 from .temporaries import Temporaries, Temporary
 
@@ -99,7 +100,7 @@ def _plan(watched: Temporaries, inventory: Inventory, stepped: list[torch.Tensor
     for device in dict.fromkeys(parameter.device for parameter in stepped):
         own, empty = [each for each in watched.found if each.device == device], _empty_on(device)
         unseen = _guess_unseen(
-            watched, inventory, [p.nbytes for p in stepped if p.device == device]
+            watched, inventory, [local_of(p).nbytes for p in stepped if p.device == device]
         )
         held += [(device, nbytes) for nbytes in (*_join_small(own), *unseen)]
         large = _list_events([each for each in own if each.nbytes > _SMALL_BYTES])
@@ -112,7 +113,7 @@ def _list_stepped(inventory: Inventory) -> list[torch.Tensor]:
 
 
 def _list_sizes(stepped: list[torch.Tensor]) -> list[int]:
-    return sorted((parameter.nbytes for parameter in stepped), reverse=True)
+    return sorted((local_of(parameter).nbytes for parameter in stepped), reverse=True)
 
 
 def _list_sparse(stepped: list[torch.Tensor]) -> list[torch.Tensor]:

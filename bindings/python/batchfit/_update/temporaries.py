@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .._local import is_distributed, local_of
+
 
 class Temporary(NamedTuple):
     """`taken` and `freed` are places in one sequence of events."""
@@ -22,6 +24,8 @@ def _storages_in(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
     for value in values:
         if isinstance(value, (list, tuple)):
             yield from _storages_in(value)
+        elif isinstance(value, torch.Tensor) and is_distributed(value):
+            yield from _storages_in([local_of(value)])
         elif type(value) in (torch.Tensor, torch.nn.Parameter):
             parts = (value._indices(), value._values()) if value.is_sparse else (value,)
             yield from (part.untyped_storage() for part in parts if torch._C._has_storage(part))

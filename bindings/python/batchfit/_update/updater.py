@@ -10,6 +10,7 @@ from .. import _core
 from .._devices.memory import Devices
 from .._errors import Error, OneWarning
 from .._inventory import Inventory
+from .._local import local_of
 from .._remedies.remedies import Remedies
 from .._results import Result, worst_of
 from .._rollback.gradients import clip_gradients
@@ -52,6 +53,7 @@ class Updater:
     ) -> None:
         self.scaling = Scaling(scaler)
         self.max_grad_norm = max_grad_norm
+        self.clip = clip_gradients
         self.before_update = before_update
         self._guard = guard
         self._devices = devices
@@ -97,7 +99,7 @@ class Updater:
 
     def refuse_pending(self, inventory: Inventory) -> None:
         if self.has_pending and any(
-            p.grad is not None and p.grad.any() for p in inventory.parameters
+            p.grad is not None and local_of(p.grad).any() for p in inventory.parameters
         ):
             raise Error(
                 "gradients from tuner.backward are pending, and a step would discard them; apply "
@@ -179,7 +181,7 @@ class Updater:
         if self.before_update is not None:
             self.before_update()
         if self.max_grad_norm is not None:
-            result.grad_norm = clip_gradients(inventory.clipped_parameters(), self.max_grad_norm)
+            result.grad_norm = self.clip(inventory.clipped_parameters(), self.max_grad_norm)
         updated = scaling.judge(optimizers, may_defer=not (is_new or self._levels))
         is_watched = is_new and updated is True
         temporaries = Temporaries(_list_tensors(inventory)) if is_watched else None

@@ -6,14 +6,9 @@ from typing import Any, NoReturn
 
 from .. import OptionError
 
-_IN_THE_MODEL = "it waits for other ranks inside the step, so a retry on one rank would hang them"
-
 # By name, which serves both of Lightning's packages.
 _CLASSES = {
-    "FSDPStrategy": _IN_THE_MODEL,
-    "DeepSpeedStrategy": _IN_THE_MODEL,
-    "ModelParallelStrategy": _IN_THE_MODEL,
-    "ZeroRedundancyOptimizer": _IN_THE_MODEL,
+    "DeepSpeedStrategy": "its engine makes the update, and has no way back from a failed pass",
     "XLAAccelerator": "XLA runs a step later than it is called, so a fault cannot be rolled back",
     "BatchSizeFinder": "it looks for the faults that batchfit absorbs, and changes the batch",
     "LBFGS": "it runs the step many times inside its update, which cannot be rolled back",
@@ -94,7 +89,5 @@ def _check_training(trainer: Any, module: Any) -> None:
     _check_methods(module, "backward")
     _check_methods(strategy, *steps, "optimizer_step")
     _check_methods(trainer.precision_plugin, *steps, "optimizer_step")
-    if getattr(strategy, "_layer_sync", None) is not None:
-        refuse("sync_batchnorm", _IN_THE_MODEL)
     if getattr(strategy, "_ddp_comm_hook", None) is not None:
         refuse("ddp_comm_hook", "batchfit reduces the gradients itself, and would leave it out")

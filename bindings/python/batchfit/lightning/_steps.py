@@ -24,6 +24,8 @@ _CONTEXTS = {
     "predict_step": "predict_step_context",
 }
 _COLLECTIVES = {name: refusing(name) for name in ("all_gather", "barrier", "broadcast", "reduce")}
+# The ranks vote before these, in the calls that they make together.
+_OTHER_COLLECTIVES = {name: _COLLECTIVES[name] for name in ("barrier", "broadcast")}
 _METRIC_SYNC = refusing("a metric's compute()")
 
 
@@ -109,15 +111,17 @@ class Steps:
             self.undo()
 
     @contextmanager
-    def held(self, entries: list[Entry] | None = None) -> Iterator[None]:
-        """Goes around the user's code, which may run again and so must not reach other ranks."""
+    def held(self, entries: list[Entry] | None = None, step: str = "") -> Iterator[None]:
+        """Goes around the user's code, which may run more often on one rank than on another."""
         self._open_entries = self._entries if entries is None else entries
         with ExitStack() as stack:
             stack.callback(self._logged.clear)
             for owner in (self.module, *self.trainer.callbacks):
                 stack.enter_context(replacing(owner, log=self._hold))
             if self.trainer.world_size > 1:
-                stack.enter_context(replacing(self.trainer.strategy, **_COLLECTIVES))
+                is_voted = step == "training_step" or self.tuner.is_sharded
+                refused = _OTHER_COLLECTIVES if is_voted else _COLLECTIVES
+                stack.enter_context(replacing(self.trainer.strategy, **refused))
                 for metric in self._watched:
                     if metric.dist_sync_on_step:
                         refuse("dist_sync_on_step", "a retry on one rank would hang the others")
@@ -129,7 +133,7 @@ class Steps:
         first, count, slices = part.first, part.count, part.slices
         if part.is_trial:
             trial = Slice(first, count, count)
-            with self.held(trial.entries):
+            with self.held(trial.entries, step):
                 yield trial
             for entry in trial.entries:
                 part.note(trial.as_mean(entry, self._keeps_slices))
@@ -140,7 +144,7 @@ class Steps:
         current = Slice(first, count, count if weigh is None else float(weigh(part.batch)))
         self.slices.append(current)
         watched = self._watched if slices > 1 else ()
-        with self.held(current.entries), self._metrics.watching_slice(watched):
+        with self.held(current.entries, step), self._metrics.watching_slice(watched):
             yield current
         if part.index == slices - 1:
             self._merge(step, first + count)
@@ -187,7 +191,11 @@ class Steps:
             yield
 
     def run(self, step: str, data: Any, *arguments: Any) -> Any:
-        """Not through the strategy, whose DistributedDataParallel talks to other ranks."""
+        """Not through the strategy's DistributedDataParallel, but through its FSDP."""
+        strategy = self.trainer.strategy
+        if self.tuner.is_sharded:
+            with replacing(self.module, _current_fx_name=step):
+                return getattr(type(strategy), step)(strategy, data, *arguments)
         with self._inside(step):
             return getattr(self.module, step)(data, *arguments)
 

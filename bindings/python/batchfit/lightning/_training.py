@@ -152,7 +152,8 @@ class Training:
 
     def _count_divisor(self) -> int:
         """Of the module's loss. The tuner adds up the ranks' sums, and Lightning averages them."""
-        ranks = self._trainer.world_size if self._steps.settings.reduction == "sum" else 1
+        is_added = self._steps.settings.reduction == "sum" and not self._steps.tuner.is_sharded
+        ranks = self._trainer.world_size if is_added else 1
         return int(self._trainer.accumulate_grad_batches * ranks)
 
     def _before_backward(self, part: Part, loss: torch.Tensor | None) -> None:
@@ -199,7 +200,9 @@ class Training:
             parameter.grad = None
 
     def _keep_gradients(self) -> None:
-        self._kept_gradients = [(p, p.grad) for p in self._parameters()]
+        """Not a shard's, which FSDP would take for those of this step."""
+        if not self._steps.tuner.is_sharded:
+            self._kept_gradients = [(p, p.grad) for p in self._parameters()]
 
     def _put_gradients_back(self) -> None:
         for parameter, gradient in self._kept_gradients:
@@ -241,7 +244,7 @@ class Training:
         steps = self._steps
 
         def run_slice(data: Any) -> torch.Tensor | None:
-            with steps.held():
+            with steps.held(step=_STEP):
                 return _unpack(steps.run(_STEP, data, *self._arguments))[0]
 
         with steps.call():

@@ -66,7 +66,6 @@ class TrainerMixin(_Base):
 
     def _protect(self, own_class: type[Any], options: dict[str, Any]) -> None:
         """`own_class` has the training_step that each slice runs."""
-        _refusals.check_model(self)
         if type(self).training_step is not TrainerMixin.training_step:
             derive(self, (own_class,), training_step=TrainerMixin.training_step)
         self.callback_handler = Events(self.callback_handler, self.accelerator)
@@ -75,7 +74,7 @@ class TrainerMixin(_Base):
         self.__ledger, self.__tally = Ledger(vars(self)), Tally()
         self.__gathers = Gathers(self.accelerator) if self.args.world_size > 1 else None
         self.__preprocess: Any = None
-        self.__is_looping = False
+        self.__is_looping = self.__knows_model = False
         self.__waiting: list[Any] = []
         self.__gradients: list[tuple[nn.Parameter, torch.Tensor]] = []
         self.__grad_norm: Any = None
@@ -94,6 +93,7 @@ class TrainerMixin(_Base):
             defer_sync=True,
             **options,
         )
+        _refusals.check_model(self)
 
     def slice_share(self, inputs: Any, whole: Any) -> float | None:
         """The factor on the loss of `inputs`, a slice of the micro-batch `whole`, such that the
@@ -111,7 +111,7 @@ class TrainerMixin(_Base):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         if folder:
             load_tuner(self.tuner, folder, self.args)
-        self.__last_step, self.__waiting = LastStep(), []
+        self.__last_step, self.__waiting, self.__knows_model = LastStep(), [], False
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
@@ -193,7 +193,7 @@ class TrainerMixin(_Base):
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Logits are reduced before their slices are joined, and gathered on the host."""
         self.__preprocess = self.preprocess_logits_for_metrics
-        self.__is_looping = self.args.world_size > 1
+        self.__is_looping, self.__knows_model = self.args.world_size > 1, False
         steps = self.args.eval_accumulation_steps
         if steps is None and not (
             keywords.get("prediction_loss_only") or self.args.prediction_loss_only
@@ -208,6 +208,10 @@ class TrainerMixin(_Base):
         finally:
             self.__preprocess, self.__is_looping = None, False
 
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """After the update, the loop must ask the accelerator, which has the norm from before."""
+        return self.__is_stepping and super()._has_mixed_mesh_grads(model)
+
     def _save_rng_state(self, output_dir: str) -> None:
         """The one part of a checkpoint that every rank writes."""
         super()._save_rng_state(output_dir)
@@ -219,8 +223,9 @@ class TrainerMixin(_Base):
         optimizer = self.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        if self.tuner.model is not self.model_wrapped:
-            self.tuner.model = self.model_wrapped
+        # FSDP may have sharded it in place.
+        if self.tuner.model is not self.model_wrapped or not self.__knows_model:
+            self.tuner.model, self.__knows_model = self.model_wrapped, True
         if self.tuner.optimizer is not optimizer:
             _refusals.check_optimizer(optimizer)
             self.tuner.optimizer = optimizer
@@ -294,7 +299,7 @@ class TrainerMixin(_Base):
     def __before_update(self) -> None:
         model = self.model_wrapped
         parameters = list(model.parameters())
-        ranks = self.args.world_size
+        ranks = 1 if self.tuner.is_sharded else self.args.world_size
         if ranks > 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
             # The tuner sums over ranks, where DistributedDataParallel takes the mean.
             torch._foreach_div_(gradients, ranks)

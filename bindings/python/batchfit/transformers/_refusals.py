@@ -8,7 +8,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from .. import OptionError
 
-_WAITS = "it waits for other ranks inside the model, so a retry on one rank would hang them all"
+_OWN_ENGINE = "its engine makes the update, and has no way back from a failed pass"
 _STEPS_IN_BACKWARD = "it changes weights during backward, which a rollback cannot undo"
 
 # The Trainer has no public way to what these do. Were one renamed, its override would be ignored.
@@ -45,11 +45,9 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 def check_arguments(args: Any) -> None:
     if args.deepspeed:
-        refuse("DeepSpeed", _WAITS)
-    if args.fsdp:
-        refuse("FSDP", _WAITS)
+        refuse("DeepSpeed", _OWN_ENGINE)
     if is_sagemaker_mp_enabled():
-        refuse("SageMaker model parallelism", _WAITS)
+        refuse("SageMaker model parallelism", _OWN_ENGINE)
     if args.auto_find_batch_size:
         refuse("auto_find_batch_size", "it changes the batch, which batchfit keeps; turn it off")
     optim = getattr(args.optim, "value", args.optim)
@@ -60,30 +58,27 @@ def check_arguments(args: Any) -> None:
 def check_accelerator(accelerator: Any) -> None:
     """`accelerate launch` can turn on what the arguments do not show."""
     kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
-        refuse(kind, _WAITS)
+    if kind in ("DEEPSPEED", "MEGATRON_LM"):
+        refuse(kind, _OWN_ENGINE)
     if kind == "XLA":
         refuse("XLA", "it runs operations later, so a fault cannot be traced to a slice")
     if accelerator.mixed_precision == "fp8":
         refuse("fp8", "its scaling history is not rolled back, and is shared between ranks")
     config = getattr(accelerator, "parallelism_config", None)
-    for name in ("tp", "cp", "sp", "dp_shard"):
+    for name in ("cp", "sp"):
         if getattr(config, f"{name}_size", 1) > 1:
-            refuse(f"parallelism_config with {name}_size above 1", _WAITS)
+            refuse(f"parallelism_config with {name}_size above 1", "it cuts the batch in place")
 
 
 def check_model(trainer: Any) -> None:
-    if getattr(trainer, "is_distributed_loading_by_transformers", False) or (
-        (getattr(trainer.model, "tp_size", None) or 1) > 1
-    ):
-        refuse("a model that is sharded or tensor parallel", _WAITS)
     if trainer.args.n_gpu > 1:
         refuse(
             "DataParallel, which the Trainer uses when one process sees several GPUs",
             "its loss depends on how a batch falls on them; use torchrun or CUDA_VISIBLE_DEVICES",
         )
     kinds = {parameter.device.type for parameter in trainer.model.parameters()}
-    if trainer.args.world_size > 1 and kinds != {trainer.args.device.type}:
+    is_replicated = not (trainer.is_fsdp_enabled or trainer.tuner.is_sharded)
+    if trainer.args.world_size > 1 and is_replicated and kinds != {trainer.args.device.type}:
         refuse(
             "a model that is not on its rank's device (see fp16_full_eval and bf16_full_eval)",
             "the memory for summing its gradients is set aside now; move the model there first",

@@ -1,0 +1,74 @@
+"""The parts of a model that FSDP manages, in either of its versions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._devices.memory import flush_autograd
+from .._errors import OptionError
+from .._exactness.places import frames_of_sharding
+from .._local import is_a, is_distributed, is_fsdp_unit
+from . import fsdp1, fsdp2
+
+# FSDP has no public way back from a failed pass, so fsdp1.py and fsdp2.py know its internals.
+KNOWN_VERSIONS = ("2.13",)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    has_wrapper = any(map(is_fsdp_unit, model.modules()))
+    return has_wrapper or any(map(is_distributed, model.parameters()))
+
+
+class Shards:
+    """Between passes, every weight is sharded and FSDP is idle, however the last pass has ended."""
+
+    def __init__(self) -> None:
+        self.units: list[Any] = []
+
+    def use_models(self, models: Sequence[nn.Module]) -> None:
+        modules = list(dict.fromkeys(module for model in models for module in model.modules()))
+        older = [module for module in modules if is_a(module, "FullyShardedDataParallel")]
+        newer = [module for module in modules if is_a(module, "FSDPModule")]
+        version = ".".join(torch.__version__.split(".")[:2])
+        if (older or newer) and version not in KNOWN_VERSIONS:
+            raise OptionError(
+                f"FSDP is not supported with PyTorch {version}: batchfit resets its inner state "
+                f"after a fault, and knows that of {' and '.join(KNOWN_VERSIONS)}"
+            )
+        self.units = [*fsdp1.find_units(older), *fsdp2.find_units(newer)]
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Those that compute. With CPU offload, no weight is on one between passes."""
+        return list(dict.fromkeys(unit.device for unit in self.units))
+
+    def settle(self, has_failed: bool = False) -> None:
+        for unit in self.units:
+            unit.settle(has_failed)
+
+    @contextmanager
+    def around_pass(self) -> Iterator[None]:
+        """Gradients are reduced after every slice, so that none is kept unsharded."""
+        with ExitStack() as stack:
+            for unit in self.units:
+                for context in unit.reducing():
+                    stack.enter_context(context)
+            try:
+                yield
+            except BaseException:
+                if self.units:
+                    flush_autograd()
+                self.settle(has_failed=True)
+                raise
+            self.settle()
+
+    def name_subject(self, frame: FrameType) -> str:
+        """Whose weights the collective moves. Two layers of one size would else pass for equal."""
+        for each in frames_of_sharding(frame) if self.units else ():
+            if (name := fsdp2.name_subject(each) or fsdp1.name_subject(each)) is not None:
+                return f" for {name}"
+        return ""
