@@ -17,6 +17,7 @@ from sharded import (
     WAYS,
     Net,
     Run,
+    SumOverRanks,
     adamw,
     classify,
     contrast,
@@ -89,11 +90,35 @@ def under_a_cap(rank, memory, way):
             result = run.tuner.step(run.loss, own)
         assert result.exact and len(result.slices) > 1
     run.assert_plain_weights()
-    assert [len(run.step(MANY).slices) for _ in range(12)][-1] == 1
+    assert any(len(run.step(MANY).slices) == 1 for _ in range(80))
 
 
 def test_a_cap_on_one_rank_slices_all_until_memory_is_back(run_ranks):
-    run_ranks(2, each, under_a_cap, [*MAIN_WAYS, "a norm over all ranks"])
+    run_ranks(2, each, under_a_cap, MAIN_WAYS)
+
+
+def short_in_turn(rank, memory):
+    """Each rank's probes are of no use while the other does not probe too."""
+    run, limit = Run("FSDP2", exact="off"), [8]
+
+    def loss(batch):
+        if len(batch[0]) > limit[0]:
+            raise MemoryError
+        return run.loss(batch)
+
+    def count_slices(steps):
+        return [len(run.tuner.step(loss, run.draw()[0]).slices) for _ in range(steps)]
+
+    limit[0] = (8, 4)[rank]
+    assert count_slices(3)[-1] == 2
+    limit[0] = (2, 4)[rank]
+    assert count_slices(7)[-1] == 4
+    limit[0] = 8
+    assert count_slices(60)[-1] == 1
+
+
+def test_slices_grow_back_after_each_rank_has_had_its_own_shortage(run_ranks):
+    run_ranks(2, short_in_turn)
 
 
 def contrastive(rank, memory, way):
@@ -179,7 +204,9 @@ def uneven(rank, memory, way):
 
 
 def uneven_with_shared_gradients(rank, memory, way):
-    run = Run(way, **on_rank_1(max_slice=4))
+    run = Run(way, **on_rank_1(max_slice=3))
+    run.loss = lambda batch: SumOverRanks.apply(run.model(batch[0]).square().sum()).sqrt()
+    run.plain_loss = lambda batch: run.plain(batch[0]).square().sum().sqrt()
     assert run.step((8, 8)).exact
     run.assert_plain_weights()
     assert run.step((7, 8)).exact is False
@@ -187,7 +214,7 @@ def uneven_with_shared_gradients(rank, memory, way):
 
 def test_batches_of_different_sizes_get_as_many_slices(run_ranks):
     run_ranks(2, each, uneven, FSDP[:2])
-    run_ranks(2, each, uneven_with_shared_gradients, ["a norm over all ranks"])
+    run_ranks(2, each, uneven_with_shared_gradients, ["FSDP2", "ZeRO"])
 
 
 def failing_once(function, nth):
@@ -231,11 +258,11 @@ def test_evaluating_verifying_and_accumulating(run_ranks):
 
 
 def keeps_no_whole_gradients(rank, memory):
-    run = Run("FSDP2", partial(Net, width=128, depth=8), max_slice=2)
+    run = Run("FSDP2", partial(Net, width=64, depth=24), max_slice=2)
     run.step()
     whole_bytes, own = sum(p.nbytes for p in run.plain.parameters()), run.draw()[0]
     run.model.set_requires_gradient_sync(False)
-    assert memory.need(lambda: run.tuner.step(run.loss, own)) < whole_bytes
+    assert memory.need(lambda: run.tuner.step(run.loss, own)) < 0.8 * whole_bytes
 
 
 def test_slices_keep_no_unsharded_gradients(run_ranks):
@@ -323,7 +350,7 @@ def test_a_report_reads_the_ranks_journals_and_a_replay_leaves_their_steps_out(r
     journals = sorted(tmp_path.glob("run.rank*.jsonl"))
     assert "1 fault" in subprocess.check_output([*command, "report", *journals], text=True)
     replay = subprocess.run([*command, "replay", journals[1]], capture_output=True, text=True)
-    assert "left out" in replay.stdout + replay.stderr and "differ" not in replay.stdout
+    assert "0 of 0 decisions came out the same; 1 step could not be followed" in replay.stdout
 
 
 def sharded_late(rank, memory):

@@ -110,23 +110,27 @@ def trained(trainer, cap=None, resume=None):
     return trainer
 
 
+def log_of(trainer):
+    timings = ("runtime", "per_second", "preparation_time", "step_time")
+    return [
+        {
+            name: float(value)
+            for name, value in line.items()
+            if not (name.endswith(timings) or name.startswith("batchfit/"))
+        }
+        for line in trainer.state.log_history
+    ]
+
+
 def outcome(trainer):
     """All that a run leaves, but for its timings."""
     # `assert_same` lets NaN match NaN, which only the log has a reason to hold.
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
-    timings = ("runtime", "per_second", "preparation_time", "step_time")
     return {
         "weights": trainer.model.state_dict(),
         "moments": trainer.optimizer.state_dict()["state"],
         "schedule": trainer.lr_scheduler.last_epoch,
-        "log": [
-            {
-                name: float(value)
-                for name, value in line.items()
-                if not (name.endswith(timings) or name.startswith("batchfit/"))
-            }
-            for line in trainer.state.log_history
-        ],
+        "log": log_of(trainer),
     }
 
 

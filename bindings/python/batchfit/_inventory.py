@@ -2,7 +2,8 @@
 
 import inspect
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, eq
 from typing import Any
 
@@ -80,8 +81,11 @@ class Inventory:
         models: Sequence[nn.Module],
         optimizers: Sequence[torch.optim.Optimizer],
         devices: Sequence[torch.device] = (),
+        muting: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`devices` compute, although no weight may be on them now."""
+        """`devices` compute, although no weight may be on them now. Within `muting`, the loss can
+        be differentiated without FSDP taking that for the model's backward."""
+        self.muting = muting
         self._devices = devices
         self.models = models
         self.optimizers = optimizers

@@ -183,7 +183,8 @@ class Stage:
             watch.stop()
             self._keep_outputs(index, outputs, counts=True)
             objective = objective_of(weigh(terms, shares, True)) if decide else None
-            figures = measure(watch.readings, samples, objective)
+            with self.program.inventory.muting():
+                figures = measure(watch.readings, samples, objective)
             watch.drop_graph()
             unweighed = {name: t.detach() for name, t in weigh(terms, shares, True).items()}
             found.append(Outcome(watch, figures, unweighed))

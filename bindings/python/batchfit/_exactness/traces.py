@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from .._data.nest import as_list, is_array, is_scalar
+from .._local import is_a, local_of
 from .._rollback.randomness import is_generator
 from .places import LIBRARY_FOLDERS
 
@@ -53,7 +54,7 @@ def _hash_generator(generator: Any) -> object:
 def _fingerprint(value: Any) -> object:
     """Of the value itself, without what it holds. None stands for nothing to compare."""
     if isinstance(value, torch.Tensor):
-        return _hash_tensor(value)
+        return _hash_tensor(local_of(value))
     if is_array(value):
         return zlib.crc32(value.tobytes()) if value.nbytes <= MAX_HASHED_BYTES else None
     if is_generator(value):
@@ -100,6 +101,8 @@ def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     for name, child in (attributes | dict(getattr(value, "__dict__", {}))).items():
         if isinstance(value, torch.nn.Module) and name in _MODULE_TABLES:
             yield from ((f"{path}.{key}", item) for key, item in dict(child or {}).items())
+        elif is_a(value, "FullyShardedDataParallel"):
+            continue
         elif "_hook" not in name and (not name.startswith("__") or name == "__call__"):
             yield f"{path}.{name}", child
     for kind in filter(_is_users, type(value).__mro__):

@@ -39,6 +39,14 @@ class Unit:
         if not self.wrapper._sync_gradients:
             yield replacing(self.wrapper, _sync_gradients=True)
 
+    def muting(self) -> Iterator[AbstractContextManager[None]]:
+        wrapper = self.wrapper
+        if wrapper._is_root and wrapper._handle is not None:
+            yield replacing(wrapper._handle, _ran_pre_backward_hook=True)
+        elif wrapper._is_root:
+            state = wrapper.training_state
+            yield replacing(wrapper, _post_backward_callback_queued=True, training_state=state)
+
     def settle(self, has_failed: bool) -> None:
         wrapper, handle = self.wrapper, self.wrapper._handle
         wrapper.training_state = type(wrapper.training_state).IDLE

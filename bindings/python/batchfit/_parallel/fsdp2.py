@@ -23,6 +23,17 @@ class Unit:
             if not (group.reduce_grads and group.all_reduce_grads):
                 yield replacing(group, reduce_grads=True, all_reduce_grads=True)
 
+    def muting(self) -> Iterator[AbstractContextManager[None]]:
+        state = self._state
+        if state._is_root:
+            yield replacing(state._state_ctx, post_backward_final_callback_queued=True)
+            yield replacing(
+                state,
+                _training_state=state._training_state,
+                _fsdp_param_groups=[],
+                _states_to_backward_prefetch=[],
+            )
+
     def settle(self, has_failed: bool) -> None:
         if self._state._is_root:
             self._state._reset_iter_state()

@@ -117,7 +117,7 @@ class Sharded(OneProcess):
         self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer]
     ) -> Inventory:
         self._shards.settle()
-        return Inventory(models, optimizers, self._shards.devices)
+        return Inventory(models, optimizers, self._shards.devices, self._shards.muting)
 
     def start(self, take_inventory: Callable[[], Inventory]) -> None:
         with self.attending():
@@ -139,7 +139,7 @@ class Sharded(OneProcess):
     attending_evaluation = attending
 
     def accept_empty(self, error: EmptyBatch) -> None:
-        raise EmptyBatch(f"{error}. With a sharded model, every rank needs a sample") from None
+        raise EmptyBatch(f"with a sharded model, every rank needs a sample, and {error}") from None
 
     def share(self, call: str, inventory: Inventory) -> Alone:
         if call == "step_coupled":

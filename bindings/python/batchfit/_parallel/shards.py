@@ -1,7 +1,7 @@
 """The parts of a model that FSDP manages, in either of its versions."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from .._devices.memory import flush_autograd
 from .._errors import OptionError
 from .._exactness.places import frames_of_sharding
+from .._exactness.stage import entering
 from .._local import is_a, is_distributed, is_fsdp_unit
 from . import fsdp1, fsdp2
 
@@ -53,10 +54,7 @@ class Shards:
     @contextmanager
     def around_pass(self) -> Iterator[None]:
         """Gradients are reduced after every slice, so that none is kept unsharded."""
-        with ExitStack() as stack:
-            for unit in self.units:
-                for context in unit.reducing():
-                    stack.enter_context(context)
+        with entering([context for unit in self.units for context in unit.reducing()]):
             try:
                 yield
             except BaseException:
@@ -65,6 +63,10 @@ class Shards:
                 self.settle(has_failed=True)
                 raise
             self.settle()
+
+    def muting(self) -> AbstractContextManager[None]:
+        """A loss that the model returns has the root's hook for the start of backward."""
+        return entering([context for unit in self.units for context in unit.muting()])
 
     def name_subject(self, frame: FrameType) -> str:
         """Whose weights the collective moves. Two layers of one size would else pass for equal."""
