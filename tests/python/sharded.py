@@ -19,7 +19,6 @@ import torch.nn.functional as F
 from capped import build_allocator
 from ranks import launch
 from torch import nn
-from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -30,6 +29,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.nn import all_gather
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -150,7 +150,7 @@ def contrast(embeddings):
 
 
 def gather_and_contrast(model, batch):
-    return contrast(functional.all_gather_single_autograd(model(batch[0]), 0, dist.group.WORLD))
+    return contrast(torch.cat(all_gather(model(batch[0]))))
 
 
 def adamw(parameters, kind=torch.optim.AdamW):

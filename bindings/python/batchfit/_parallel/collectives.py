@@ -82,6 +82,8 @@ class Collective:
         elif self.name in _SCATTERS:
             for pieces, own in self._pair(second, first):
                 own.copy_(pieces[rank])
+        elif self.name == "scatter_" and first[0].is_floating_point():
+            first[0].data.copy_(second[0][rank]) if second else first[0].data.zero_()
         elif self.name in _SWAPS:
             for received, sent in zip(_listed(first), _listed(second), strict=True):
                 received.data.copy_(sent.data.reshape(received.shape))

@@ -16,7 +16,7 @@ from .._local import is_a, is_distributed, is_fsdp_unit
 from . import fsdp1, fsdp2
 
 # FSDP has no public way back from a failed pass, so fsdp1.py and fsdp2.py know its internals.
-KNOWN_VERSIONS = ("2.13",)
+KNOWN_VERSIONS = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -38,7 +38,7 @@ class Shards:
         if (older or newer) and version not in KNOWN_VERSIONS:
             raise OptionError(
                 f"FSDP is not supported with PyTorch {version}: batchfit resets its inner state "
-                f"after a fault, and knows that of {' and '.join(KNOWN_VERSIONS)}"
+                f"after a fault, and knows that of {KNOWN_VERSIONS[0]} to {KNOWN_VERSIONS[-1]}"
             )
         self.units = [*fsdp1.find_units(older), *fsdp2.find_units(newer)]
 
