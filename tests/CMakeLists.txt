@@ -29,11 +29,10 @@ function(add_c_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(name arguments coupling diagnosis drill exactness fill host journal kernels machine model
-        options own_memory ownership pace packing plan policy_hooks policy_loading pool profile
-        profile_kills
-        profile_sharing properties ranks recovery remedies remedy_settings search shipped_policies soak
-        spans verdicts)
+foreach(name arguments coupling diagnosis drill exactness fill host journal kernels lockstep machine
+        model options own_memory ownership pace packing plan policy_hooks policy_loading pool
+        profile profile_kills profile_sharing properties ranks recovery remedies remedy_settings
+        search shipped_policies soak spans verdicts)
   add_c_test(${name} test_support)
 endforeach()
 

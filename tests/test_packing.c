@@ -29,7 +29,7 @@ static double least_cost(const int64_t sizes[SAMPLES], double overhead) {
 }
 
 static bf_packing unlimited(const int64_t *sizes, double overhead) {
-    return (bf_packing){sizes, SAMPLES, {1, SAMPLES - 1, 1}, INFINITY, overhead};
+    return (bf_packing){sizes, SAMPLES, {1, SAMPLES - 1, 1, 0}, INFINITY, overhead};
 }
 
 TEST(packing_comes_near_the_best_cut) {
@@ -55,7 +55,7 @@ TEST(slices_keep_the_rules_and_the_area_and_are_no_more_than_the_plans) {
     for (int round = 0; round < 3000; round++) {
         int64_t sizes[SAMPLES];
         draw_sizes(&random, sizes);
-        bf_slice_rules rules = {1 + round % 3, 4 + round % 29, 1 + round / 3 % 4};
+        bf_slice_rules rules = {1 + round % 3, 4 + round % 29, 1 + round / 3 % 4, 0};
         bf_plan plan = bf_plan_make(&rules, SAMPLES - round % 5, 1 + round % 17);
         bf_packing packing = {sizes, plan.samples, rules, (double)(plan.slice * LONGEST), 8};
         packing.rules.max_slice = bf_max(rules.max_slice, plan.slice);

@@ -11,21 +11,21 @@ static void assert_counts(bf_slice_rules rules, int64_t samples, int64_t slice,
 }
 
 TEST(slices_are_balanced_with_larger_ones_first) {
-    assert_counts((bf_slice_rules){1, 1000, 1}, 256, 100, "86 85 85");
-    assert_counts((bf_slice_rules){1, 1000, 1}, 9, 4, "3 3 3");
-    assert_counts((bf_slice_rules){1, 1000, 1}, 9, 0, "1 1 1 1 1 1 1 1 1");
+    assert_counts((bf_slice_rules){1, 1000, 1, 0}, 256, 100, "86 85 85");
+    assert_counts((bf_slice_rules){1, 1000, 1, 0}, 9, 4, "3 3 3");
+    assert_counts((bf_slice_rules){1, 1000, 1, 0}, 9, 0, "1 1 1 1 1 1 1 1 1");
 }
 
 TEST(min_slice_wins_over_max_slice) {
-    assert_counts((bf_slice_rules){4, 2, 1}, 11, 11, "6 5");
-    assert_counts((bf_slice_rules){4, 1000, 1}, 3, 1, "3");
+    assert_counts((bf_slice_rules){4, 2, 1, 0}, 11, 11, "6 5");
+    assert_counts((bf_slice_rules){4, 1000, 1, 0}, 3, 1, "3");
 }
 
 TEST(the_last_slice_takes_the_remainder_of_the_multiple) {
-    assert_counts((bf_slice_rules){1, 1000, 8}, 100, 32, "24 24 24 28");
-    assert_counts((bf_slice_rules){1, 1000, 8}, 100, 26, "24 24 16 16 20");
-    assert_counts((bf_slice_rules){1, 1000, 8}, 20, 1, "8 8 4");
-    assert_counts((bf_slice_rules){5, 1000, 8}, 20, 1, "8 12");
+    assert_counts((bf_slice_rules){1, 1000, 8, 0}, 100, 32, "24 24 24 28");
+    assert_counts((bf_slice_rules){1, 1000, 8, 0}, 100, 26, "24 24 16 16 20");
+    assert_counts((bf_slice_rules){1, 1000, 8, 0}, 20, 1, "8 8 4");
+    assert_counts((bf_slice_rules){5, 1000, 8, 0}, 20, 1, "8 12");
 }
 
 /* The reference deals out units one at a time, and gives the largest slice, or 0 if one is short.
@@ -47,7 +47,7 @@ TEST(every_plan_is_the_one_that_trying_each_count_finds) {
     uint64_t random = 1;
     for (int trial = 0; trial < 20000; trial++) {
         bf_slice_rules rules = {random_between(&random, 1, 9), random_between(&random, 1, 120),
-                                trial % 2 ? 1 : random_between(&random, 2, 9)};
+                                trial % 2 ? 1 : random_between(&random, 2, 9), 0};
         int64_t samples = random_between(&random, 1, 90);
         int64_t slice = random_between(&random, 1, 100);
         int64_t bound = bf_max(bf_min(slice, rules.max_slice), rules.multiple);
@@ -65,7 +65,7 @@ TEST(every_plan_is_the_one_that_trying_each_count_finds) {
 }
 
 TEST(the_largest_batch_does_not_overflow) {
-    bf_slice_rules rules = {1, BF_MAX_SAMPLES, 1};
+    bf_slice_rules rules = {1, BF_MAX_SAMPLES, 1, 0};
     assert_int_equal(bf_plan_make(&rules, BF_MAX_SAMPLES, INT64_MAX).slices, 1);
     assert_int_equal(bf_plan_make(&rules, BF_MAX_SAMPLES, 1).slices, BF_MAX_SAMPLES);
 }

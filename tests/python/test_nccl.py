@@ -1,15 +1,21 @@
 """Two NCCL ranks with real faults. With one GPU they share it, and talk over sockets."""
 
+import copy
 import os
 from contextlib import nullcontext
+from functools import partial
 
 import batchfit
 import pytest
 import torch
 import torch.distributed as dist
 from ddp_support import assert_identical, pair, share_out
+from sharded import Net, adamw, classify, fsdp2, tensor_parallel, whole_weights
 from support import as_bits, assert_same_weights, classifier, gpu_room, make_batch, mlp, plain_step
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,12 +23,17 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 MIB = 1 << 20
 
 
-def join_nccl(rank, net, **settings):
+def nccl_group(rank):
     if torch.cuda.device_count() < 2:
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
     device = rank % torch.cuda.device_count()
     torch.cuda.set_device(device)
-    group = dist.new_group(backend="nccl")
+    return dist.new_group(backend="nccl")
+
+
+def join_nccl(rank, net, **settings):
+    group = nccl_group(rank)
+    device = torch.cuda.current_device()
     parts = pair(
         net.cuda(),
         lambda net: DistributedDataParallel(net, [device], process_group=group),
@@ -104,3 +115,39 @@ def coupled(rank, memory):
 
 def test_the_coupled_step_spans_the_ranks(run_ranks):
     assert_identical(run_ranks(2, coupled))
+
+
+def share_model(way, net, group):
+    if way == "FSDP1":
+        return FullyShardedDataParallel(net, group, use_orig_params=True)
+    if way in ("SyncBatchNorm", "ZeRO"):
+        net = nn.SyncBatchNorm.convert_sync_batchnorm(net, group)
+        return DistributedDataParallel(net, process_group=group)
+    return (fsdp2 if way == "FSDP2" else tensor_parallel)(net, DeviceMesh.from_group(group, "cuda"))
+
+
+def in_lockstep(rank, memory, ways):
+    group = nccl_group(rank)
+    for way in ways:
+        plain = Net(width=256, depth=8)
+        if way == "SyncBatchNorm":
+            plain.norm = nn.BatchNorm1d(256)
+        plain = plain.double().cuda()
+        model, start = share_model(way, copy.deepcopy(plain), group), whole_weights(plain)
+        zero = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)
+        kind = partial(zero, process_group=group) if way == "ZeRO" else torch.optim.AdamW
+        tuner = batchfit.Tuner(model, adamw(model.parameters(), kind), process_group=group)
+        optimizer = adamw(plain.parameters())
+        for samples in (8, 16384, 8):
+            joined = torch.randn(samples, 256).double().cuda(), torch.randint(5, (samples,)).cuda()
+            own = joined if way == "tensor parallelism" else [c.chunk(2)[rank] for c in joined]
+            with gpu_room(300 * MIB) if rank == 1 and samples > 8 else nullcontext():
+                result = tuner.step(partial(classify, model), own)
+            assert result.exact and (rank == 0 or samples == 8 or result.attempts > 1), way
+            plain_step(optimizer, partial(classify, plain), joined)
+        found, expected = whole_weights(model), whole_weights(plain)
+        assert (found - expected).norm() < 1e-8 * (expected - start).norm(), way
+
+
+def test_ranks_that_wait_for_each_other_survive_one_ranks_faults(run_ranks):
+    run_ranks(2, in_lockstep, ["FSDP2", "SyncBatchNorm", "FSDP1", "tensor parallelism", "ZeRO"])
