@@ -103,8 +103,8 @@ def test_the_recipe_survives_sigterm_with_the_weights_of_an_unbroken_run(tmp_pat
     assert as_bits([ends[0][0], ends[0][1][:2]]) == as_bits([2000, ends[1][1][:2]])
 
 
-def test_the_script_for_several_ranks_runs_under_torchrun(tmp_path):
-    (script,) = examples("docs/ranks.md")
+def run_on_two_ranks(page, tmp_path):
+    (script,) = examples(page)
     (tmp_path / "train.py").write_text(script)
     launcher = [
         sys.executable,
@@ -118,6 +118,14 @@ def test_the_script_for_several_ranks_runs_under_torchrun(tmp_path):
     )
     first, second = re.findall(r"loss (\d+\.\d{6})", printed)
     assert first == second
+
+
+def test_the_script_for_a_sharded_model_runs_under_torchrun(tmp_path):
+    run_on_two_ranks("docs/sharding.md", tmp_path)
+
+
+def test_the_script_for_several_ranks_runs_under_torchrun(tmp_path):
+    run_on_two_ranks("docs/ranks.md", tmp_path)
     command = shutil.which("batchfit", path=sysconfig.get_path("scripts"))
     journals = sorted(tmp_path.glob("run.rank*.jsonl"))
     report = json.loads(subprocess.check_output([command, "report", "--json", *journals]))

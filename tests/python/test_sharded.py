@@ -44,7 +44,7 @@ def sweep(rank, memory, way, stride):
 
 @pytest.mark.parametrize(("way", "count"), [*((way, ranks_for(way)) for way in WAYS), ("FSDP2", 3)])
 def test_a_failed_allocation_gives_a_clean_step_or_tears_it_on_all_ranks(run_ranks, way, count):
-    (first, third), *others = run_ranks(count, sweep, way, 29 if count == 2 else 61)
+    (first, third), *others = run_ranks(count, sweep, way, 43 if count == 2 else 97)
     assert all(each == [first, third] for each in others)
     assert "torn" not in first and "in slices" in first and len(third) > 1
 

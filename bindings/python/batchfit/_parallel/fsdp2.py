@@ -47,6 +47,17 @@ def _reset_by_hand(root: Any) -> None:
         group._post_forward_indices.clear()
 
 
+def _reset(root: Any) -> None:
+    """Later versions' own reset drops the reduced gradients, which is for a rollback to decide."""
+    groups = [group for state in root._state_ctx.all_states for group in _groups_of(state)]
+    weights = [weight.sharded_param for group in groups for weight in group.fsdp_params]
+    gradients = [weight.grad for weight in weights]
+    getattr(type(root), "_reset_iter_state", _reset_by_hand)(root)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if weight.grad is not gradient:
+            weight.grad = gradient
+
+
 class Unit:
     """One call of `fully_shard`."""
 
@@ -77,7 +88,7 @@ class Unit:
 
     def settle(self, has_failed: bool) -> None:
         if self._state._is_root:
-            getattr(type(self._state), "_reset_iter_state", _reset_by_hand)(self._state)
+            _reset(self._state)
         for group in self._groups:
             group._to_sharded()
             for weight in group.fsdp_params if has_failed else ():
