@@ -39,7 +39,7 @@ def _study(operator: Any) -> _Habits:
         [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write],
         all(value.alias_info is None for value in schema.returns),
         is_random(operator),
-        _INDEXING.get(operator._opname.rstrip("_")),
+        _INDEXING.get(operator._opname.rstrip("_")) if operator.namespace == "aten" else None,
     )
 
 
