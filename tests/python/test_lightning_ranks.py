@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import batchfit
 import pytest
 import torch
+from batchfit._parallel import buckets
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning_support import (
     ROOM,
@@ -32,6 +33,8 @@ def without_open_windows(run):
 
 
 def survive(rank, memory, batches):
+    buckets.MAX_BUCKET_BYTES = 2048  # So that steps sum during backward.
+
     def compare(kind, *callbacks, room=None, **settings):
         stock, before = fit(kind(), batches, **DDP, **settings), memory.refusals
         with memory.room(room) if room and rank == 1 else nullcontext():

@@ -8,6 +8,7 @@ import batchfit
 import pytest
 import torch
 import torch.distributed as dist
+from batchfit._parallel import buckets
 from support import examples, out_of_memory
 from transformers_support import (
     ARGUMENTS,
@@ -54,6 +55,7 @@ class FailInUpdate(transformers.TrainerCallback):
 
 
 def one_ranks_first_update_fails(rank, memory, folder):
+    buckets.MAX_BUCKET_BYTES = 8192  # So that later steps sum during backward.
     callbacks, before = [FailInUpdate(memory)] if rank == 1 else [], memory.refusals
     ours = trained(build(folder, batchfit={}, trainer={"callbacks": callbacks}))
     assert memory.refusals - before == rank

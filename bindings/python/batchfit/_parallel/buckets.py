@@ -19,15 +19,59 @@ Layout = tuple[tuple[torch.Size, torch.dtype, torch.device], ...]
 
 @dataclass
 class _Bucket:
-    """Without `flat`, it is one tensor that is too large for a bucket, and travels as it lies."""
+    """Without `views`, it is one tensor that is too large for a bucket, and travels as it lies.
 
-    flat: torch.Tensor | None
-    members: list[int] = field(default_factory=list)
+    Attributes:
+        pieces: The memory that is set aside for it, or for such a tensor's blanks.
+    """
+
+    members: list[int]
+    pieces: list[torch.Tensor] = field(default_factory=list)
     views: list[torch.Tensor] = field(default_factory=list)
 
 
 def _flatten(dense: torch.Tensor) -> torch.Tensor:
     return dense.as_strided((dense.numel(),), (1,))
+
+
+class Round:
+    """One collective for each bucket of a plan, in its order."""
+
+    def __init__(
+        self, plan: list[_Bucket], turns: int, start: Callable[[torch.Tensor], Any]
+    ) -> None:
+        self._waiting, self._turns, self._start = plan[::-1], turns, start
+        self._under_way: list[tuple[list[Any], _Bucket, list[torch.Tensor] | None]] = []
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting
+
+    @property
+    def next_members(self) -> list[int]:
+        return self._waiting[-1].members
+
+    def _land(self) -> None:
+        works, bucket, members = self._under_way.pop(0)
+        for work in works:
+            work.wait()
+        if members and bucket.views:
+            torch._foreach_copy_(members, bucket.views)
+
+    @torch.no_grad()
+    def send(self, members: list[torch.Tensor] | None) -> None:
+        """None sends blanks. After the last bucket, it waits for all."""
+        if len(self._under_way) == self._turns:
+            self._land()
+        bucket = self._waiting.pop()
+        pieces: Sequence[torch.Tensor] = bucket.pieces
+        if members and bucket.views:
+            torch._foreach_copy_(bucket.views, members)
+        elif members:
+            pieces = _flatten(members[0]).split(len(pieces[0]))
+        self._under_way.append((list(map(self._start, pieces)), bucket, members))
+        while self.is_done and self._under_way:
+            self._land()
 
 
 class Buckets:
@@ -38,7 +82,8 @@ class Buckets:
         self._first_rank = dist.get_global_rank(group, 0)
         wanted_bytes = max(model_bytes // _ALIGNMENT * _ALIGNMENT, MIN_BUCKET_BYTES) + _SLACK_BYTES
         self.bucket_bytes = min(wanted_bytes, MAX_BUCKET_BYTES)
-        self._turns = 1 if model_bytes < MAX_BUCKET_BYTES else 2
+        self.take_turns = model_bytes >= MAX_BUCKET_BYTES
+        self._turns = 2 if self.take_turns else 1
         self._storage: dict[torch.device, torch.Tensor] = {}
         self._plans: dict[Layout, list[_Bucket]] = {}
 
@@ -57,28 +102,34 @@ class Buckets:
                 dist.all_reduce(part.view(dtype), group=self._group)
             dist.broadcast(part, self._first_rank, self._group)
 
+    def _fill(self, layout: Layout) -> list[_Bucket]:
+        """They come in the order of their last members."""
+        buckets: list[_Bucket] = []
+        filling: dict[tuple[torch.dtype, torch.device], tuple[_Bucket, int]] = {}
+        for index, (shape, dtype, device) in enumerate(layout):
+            size = shape.numel() * dtype.itemsize
+            bucket, used = filling.get((dtype, device), (None, 0))
+            if bucket is None or used + size > self.bucket_bytes:
+                buckets.append(bucket := _Bucket([]))
+                used = 0
+            bucket.members.append(index)
+            if size <= self.bucket_bytes:
+                filling[dtype, device] = bucket, used + size
+        return sorted(buckets, key=lambda bucket: bucket.members[-1])
+
     def _make_plan(self, layout: Layout) -> list[_Bucket]:
-        kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
-        for index, (_, dtype, device) in enumerate(layout):
-            kinds.setdefault((dtype, device), []).append(index)
-        alone: list[_Bucket] = []
-        shared: list[_Bucket] = []
-        for (dtype, device), indices in kinds.items():
-            capacity = self.bucket_bytes // dtype.itemsize
-            used = capacity + 1
-            for index in indices:
-                shape = layout[index][0]
-                if shape.numel() > capacity:
-                    alone.append(_Bucket(None, [index]))
-                    continue
-                if used + shape.numel() > capacity:
-                    room, used = self._storage[device][len(shared) % self._turns].view(dtype), 0
-                    shared.append(_Bucket(room))
-                shared[-1].members.append(index)
-                shared[-1].views.append(room[used : used + shape.numel()].view(shape))
-                used += shape.numel()
-                shared[-1].flat = room[:used]
-        return alone + shared
+        plan = self._fill(layout)
+        for turn, bucket in enumerate(plan):
+            _, dtype, device = layout[bucket.members[0]]
+            room = self._storage[device][turn % self._turns].view(dtype)
+            shapes = [layout[index][0] for index in bucket.members]
+            counts = [shape.numel() for shape in shapes]
+            total = sum(counts)
+            bucket.pieces = [room[: total - first] for first in range(0, total or 1, len(room))]
+            if total <= len(room):
+                parts = bucket.pieces[0].split(counts)
+                bucket.views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return plan
 
     def _plan(self, tensors: Sequence[torch.Tensor]) -> list[_Bucket]:
         layout = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
@@ -89,32 +140,23 @@ class Buckets:
             plan = self._plans[layout] = self._make_plan(layout)
         return plan
 
-    @torch.no_grad()
     def _pass_on(
         self, tensors: Sequence[torch.Tensor], start: Callable[[torch.Tensor], Any]
     ) -> None:
-        def land(works: list[Any], bucket: _Bucket, members: list[torch.Tensor]) -> None:
-            for work in works:
-                work.wait()
-            if bucket.views:
-                torch._foreach_copy_(members, bucket.views)
+        under_way = Round(self._plan(tensors), self._turns, start)
+        while not under_way.is_done:
+            under_way.send([tensors[index] for index in under_way.next_members])
 
-        under_way: list[tuple[Any, _Bucket, list[torch.Tensor]]] = []
-        for bucket in self._plan(tensors):
-            if len(under_way) == self._turns:
-                land(*under_way.pop(0))
-            members = [tensors[index] for index in bucket.members]
-            if bucket.views:
-                torch._foreach_copy_(bucket.views, members)
-            flat = _flatten(members[0]) if bucket.flat is None else bucket.flat
-            pieces = flat.split(self.bucket_bytes // flat.itemsize)
-            under_way.append((list(map(start, pieces)), bucket, members))
-        for each in under_way:
-            land(*each)
+    def _start_sum(self, flat: torch.Tensor) -> Any:
+        return dist.all_reduce(flat, group=self._group, async_op=True)
+
+    def begin_sum(self, likes: Sequence[torch.Tensor]) -> Round:
+        """The same collectives as `sum` makes for such tensors, as the caller sends each bucket."""
+        return Round(self._plan(likes), self._turns, self._start_sum)
 
     def sum(self, tensors: Sequence[torch.Tensor]) -> None:
         """Those that are larger than a bucket must be dense, with the same strides on all ranks."""
-        self._pass_on(tensors, lambda flat: dist.all_reduce(flat, group=self._group, async_op=True))
+        self._pass_on(tensors, self._start_sum)
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         self._pass_on(

@@ -79,6 +79,9 @@ class Alone:
         """For a loss that compares samples: its two arguments, their samples, and its share."""
         return embeddings, for_loss(batch.whole()), batch.samples, 1
 
+    def expect_last_backward(self, slices: int) -> None:
+        pass
+
     def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         """After the last slice."""
 

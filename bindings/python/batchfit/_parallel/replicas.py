@@ -14,6 +14,7 @@ from .._errors import OptionError
 from .._inventory import Inventory
 from .buckets import MIN_BUCKET_BYTES, Buckets
 from .channel import channel_for
+from .overlap import Habits
 from .sync_points import SyncPoints
 from .wrappers import shares_buffers
 
@@ -50,6 +51,7 @@ class Replicas:
         self.buckets = Buckets(group, sum(p.nbytes for p in inventory.parameters if not is_lazy(p)))
         self.are_gradients_summed = False
         """Whether the gradients that are pending are all ranks' already."""
+        self.habits = Habits()
         self._own_buffers: set[int] = set()
         self._equal = WeakIdKeyDictionary()
         self._strangers: list[torch.Tensor] = []

@@ -135,13 +135,16 @@ class Sharing(Alone):
             return self._list_votes(tally), True
         return [ballot.payload for ballot in tally], False
 
+    def _needs_redo(self, tally: Tally) -> bool:
+        return any(ballot.sync_point in _RESTARTS for ballot in tally)
+
     def vote(self, vote: Vote, reason: bytes) -> tuple[list[Vote], bool]:
         tally = self._sync_points.vote(vote, reason, self._wishes, self._layout)
         self._is_aligned = all(ballot.layout == self._layout for ballot in tally)
         for ballot in tally:
             self._wishes |= ballot.wishes
         self.needs_snapshot = bool(self._wishes & _SNAPSHOT)
-        return self._list_votes(tally), any(ballot.sync_point in _RESTARTS for ballot in tally)
+        return self._list_votes(tally), self._needs_redo(tally)
 
     def withdraw(self, error: BaseException) -> None:
         self._sync_points.withdraw(error)

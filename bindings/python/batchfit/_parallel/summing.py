@@ -1,7 +1,7 @@
 """One call's work with ranks that each have the whole model, and sum their gradients."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,14 +10,20 @@ import torch
 from .._data.batch import Batch
 from .._data.embeddings import map_tensors
 from .._errors import BatchError
+from .._exactness.stage import entering
 from .._inventory import Inventory
 from .._results import Result
 from .._update.updater import Updater
+from .channel import Tally
 from .joining import join, pack
 from .lockstep import Lockstep
+from .overlap import Overlap
 from .replicas import Replicas
 from .sharing import Sharing
 from .sync_points import SyncPoint
+
+# Among a ballot's wishes, above those of Sharing.
+_SPOILED, _STEADY_SLICES = 1 << 8, 1 << 9
 
 
 class Summing(Sharing):
@@ -44,9 +50,36 @@ class Summing(Sharing):
         self._replicas = replicas
         self._sums_gradients = self._sends_gradients = self._updates or not inventory.optimizers
         self._is_coupled = call == "step_coupled"
+        self._overlap: Overlap | None = None
+        # Backward comes to the last ones first.
+        trained = [p for p in reversed(inventory.parameters) if p.requires_grad]
+        if call == "step" and replicas.buckets.take_turns and len({p.device for p in trained}) == 1:
+            parts = replicas.habits, replicas.buckets, replicas.sync_points, updater
+            self._overlap = Overlap(trained, *parts)
 
     def around_pass(self, is_of_check: bool, slices: int) -> AbstractContextManager[None]:
-        return nullcontext() if self._is_coupled else super().around_pass(is_of_check, slices)
+        if self._is_coupled:
+            return nullcontext()
+        shared = super().around_pass(is_of_check, slices)
+        return shared if self._overlap is None else entering([shared, self._overlap.around_pass()])
+
+    def expect_last_backward(self, slices: int) -> None:
+        if self._overlap is not None and not self.in_lockstep:
+            self._overlap.watch(slices)
+
+    def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
+        slices, has_spoiled = self._overlap.judge() if self._overlap else (0, False)
+        super().prepare(terms, exact)
+        self._wishes |= _STEADY_SLICES * slices + _SPOILED * has_spoiled
+
+    def _needs_redo(self, tally: Tally) -> bool:
+        slices, *others = {ballot.wishes // _STEADY_SLICES for ballot in tally}
+        self._replicas.habits.steady_slices = agreed = 0 if others else slices
+        self._wishes = self._wishes % _STEADY_SLICES + _STEADY_SLICES * agreed
+        needs_redo = super()._needs_redo(tally) or bool(self._wishes & _SPOILED)
+        if needs_redo and self._overlap is not None:
+            self._overlap.has_round = False
+        return needs_redo
 
     def around_update(self) -> AbstractContextManager[None]:
         talks = self.in_lockstep or self._inventory.has_collective_optimizer
@@ -54,6 +87,8 @@ class Summing(Sharing):
 
     def begin_attempt(self) -> None:
         """What has been summed already must count once in the next sum."""
+        if self._overlap is not None:
+            self._overlap.begin_attempt()
         if self._replicas.are_gradients_summed and self._sync_points.rank > 0:
             for parameter in self._inventory.parameters:
                 if parameter.grad is not None:
@@ -114,7 +149,14 @@ class Summing(Sharing):
 
     def _send(self) -> None:
         parameters = self._inventory.parameters if self._sends_gradients else []
-        self._buckets.sum([*(p.grad for p in parameters if p.grad is not None), self._losses])
+        if self._overlap is not None and self._overlap.has_round:
+            parameters, self._overlap.has_round = [], False
+        gradients = [p.grad for p in reversed(parameters) if p.grad is not None]
+        # A sum's rounding depends on where in a bucket it lies, so a round's buckets are kept.
+        if self._buckets.take_turns:
+            self._buckets.sum(gradients)
+            gradients = []
+        self._buckets.sum([*gradients, self._losses])
         self._buckets.broadcast(self._buffers)
 
     def sum_pending(self, result: Result) -> None:

@@ -25,6 +25,7 @@ class SyncPoint(enum.IntEnum):
     COLLECTIVE = enum.auto()
     EMBEDDINGS = enum.auto()
     EXCHANGE = enum.auto()
+    OVERLAP = enum.auto()
     LAYOUT = enum.auto()
     ALIGNED = enum.auto()
     READY = enum.auto()
@@ -52,6 +53,12 @@ def _are_together(left: Ballot, right: Ballot) -> bool:
 
 def _has_proposal(tally: Tally) -> bool:
     return any(ballot.sync_point == SyncPoint.PROPOSAL for ballot in tally)
+
+
+def _is_passing(tally: Tally) -> bool:
+    """Whether some rank goes on from here without the others, which must then cast again."""
+    points = {ballot.sync_point for ballot in tally}
+    return SyncPoint.OVERLAP in points and LOST not in points
 
 
 def _has_failure(tally: Tally) -> bool:
@@ -125,13 +132,17 @@ class SyncPoints:
             (self.rank + 1) % self.count, b"an exchange with it was cut short"
         )
         tally = channel.exchange(own, self._extra_seconds)
+        while own.sync_point != SyncPoint.OVERLAP and _is_passing(tally):
+            tally = channel.exchange(own, self._extra_seconds)
         for other, ranks in tally.items():
             if other.sync_point == LOST:
                 reason = b"contact is lost: " + other.payload
                 channel.lasting_verdict = self._blame(first_rank_in(ranks), reason)
                 return channel.lasting_verdict
         channel.lasting_verdict = None
-        return tally if len(tally) == 1 or _has_failure(tally) else self._judge_strays(own, tally)
+        if len(tally) == 1 or _has_failure(tally) or own.sync_point == SyncPoint.OVERLAP:
+            return tally
+        return self._judge_strays(own, tally)
 
     def _hold(self, own: Ballot) -> Tally:
         tally = self._cast(own)
@@ -160,6 +171,11 @@ class SyncPoints:
     def meet(self, sync_point: SyncPoint, payload: Any = b"") -> list[Any]:
         """The same, and it gives each rank's payload: bytes, a number or a tuple of such."""
         return [ballot.payload for ballot in self.by_rank(self.attend(sync_point, payload))]
+
+    def agree_to_overlap(self, is_willing: bool) -> bool:
+        """Unlike other sync points, the other ranks need not come to this one."""
+        own = Ballot(SyncPoint.OVERLAP, program=self.program, payload=is_willing)
+        return not self.is_overruled and list(self._cast(own)) == [own] and is_willing
 
     def start(self, fingerprint: int) -> None:
         """For a model that is new or has changed."""

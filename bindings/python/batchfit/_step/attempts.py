@@ -90,7 +90,7 @@ class Part:
     def _weigh(self, returned: Any) -> torch.Tensor | None:
         if self._job.evaluates:
             raise Error("mode='map' computes no gradients; give outputs or a loss to part.report")
-        return self._pass.take(*self._job.unpack(returned))
+        return self._job.weigh(returned, self._pass)
 
     def _differentiate(self, returned: Any, before: Callable[[], object] | None) -> None:
         objective = self._weigh(returned)

@@ -274,6 +274,16 @@ class GradientJob(Job):
         outputs, self._outputs = self._outputs, None
         return None if outputs is None else outputs.join(self._order)
 
+    def weigh(self, returned: Any, current: Pass) -> torch.Tensor | None:
+        objective = super().weigh(returned, current)
+        is_last = (current.micro_batch + 1, current.index + 1) == (
+            len(self.batches),
+            current.slices,
+        )
+        if objective is not None and is_last and not current.is_trial:
+            self.sharing.expect_last_backward(self.slices)
+        return objective
+
     def scale(self, objective: torch.Tensor) -> torch.Tensor:
         return self._updater.scaling.scale(objective)
 

@@ -66,8 +66,11 @@ class Job:
 
     def run_pass(self, current: Pass) -> None:
         # In two statements, so that backward runs with the slice and the raw outputs let go of.
-        objective = current.take(*self.unpack(self.function(current.take_data())))
+        objective = self.weigh(self.function(current.take_data()), current)
         self.backward(objective, current)
+
+    def weigh(self, returned: Any, current: Pass) -> torch.Tensor | None:
+        return current.take(*self.unpack(returned))
 
     def unpack(self, returned: Any) -> tuple[Terms, Any]:
         return unpack(returned)

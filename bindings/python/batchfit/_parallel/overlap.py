@@ -1,0 +1,161 @@
+"""Summing gradients while the last slice's backward is still running.
+
+The ranks vote when the first bucket is ready. If all are there, they begin a round of collectives
+that each of them completes whatever happens, with blanks after a fault. The sums go straight into
+the gradients, so they take no memory, and all ranks run their slices again if a round is spoiled.
+
+To keep that from happening without a fault, a step overlaps only after one that was steady on all
+ranks: no gradient changed once backward had delivered it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.weak import TensorWeakRef
+
+from .._errors import summarise
+from .._update.updater import Updater
+from .buckets import Buckets, Round
+from .gate import keeping
+from .sync_points import SyncPoints
+
+
+class Habits:
+    """What a tuner has learned about its steps.
+
+    Attributes:
+        steady_slices: The last step's slices, if all ranks had as many and were steady. Else 0.
+        unsteady: Has True once a step in slices has not been steady, and False for a whole one.
+    """
+
+    def __init__(self) -> None:
+        self.steady_slices = 0
+        self.unsteady: set[bool] = set()
+
+
+class Overlap:
+    """For one step.
+
+    Attributes:
+        has_round: Whether some gradients hold other ranks' parts.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        habits: Habits,
+        buckets: Buckets,
+        sync_points: SyncPoints,
+        updater: Updater,
+    ) -> None:
+        self._parameters, self._habits, self._buckets = parameters, habits, buckets
+        self._sync_points, self._updater = sync_points, updater
+        self._round: Round | None = None
+        self._hooks: list[Any] = []
+        self._nodes: list[Any] = []
+        self._has_voted = self.has_round = False
+        self.begin_attempt()
+
+    def begin_attempt(self) -> None:
+        self._slices = 0
+        self._versions: dict[int, tuple[Any, int]] = {}
+        self._is_round_current = self._has_repeat = False
+
+    def watch(self, slices: int) -> None:
+        """The next backward is the attempt's last."""
+        if self._slices or (slices > 1) in self._habits.unsteady:
+            return
+        self._slices = slices
+        with torch._C.DisableTorchFunction(), torch.enable_grad():
+            self._nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in self._parameters]
+        for index, node in enumerate(self._nodes):
+            self._hooks.append(node.register_hook(partial(self._take_gradient, index)))
+
+    def _is_unchanged(self, index: int) -> bool:
+        grad, (seen, version) = self._parameters[index].grad, self._versions[index]
+        return grad is not None and grad is seen() and grad._version == version
+
+    def _take_gradient(self, index: int, *_: object) -> None:
+        if (grad := self._parameters[index].grad) is None:
+            return
+        self._has_repeat |= index in self._versions
+        self._versions[index] = TensorWeakRef(grad), grad._version
+        if not self._has_voted and self._slices == self._habits.steady_slices:
+            self._round = self._round or self._buckets.begin_sum(self._parameters)
+        if self._round is not None and self._is_ready(self._round):
+            with self._sending():
+                if not self._has_voted:
+                    self._vote()
+                while self._round is not None and self._is_ready(self._round):
+                    self._send(self._round)
+
+    def _is_ready(self, under_way: Round) -> bool:
+        return all(map(self._versions.__contains__, reversed(under_way.next_members)))
+
+    def _vote(self) -> None:
+        planned, self._round, self._has_voted = self._round, None, True
+        will_all_come = all(map(torch._C._will_engine_execute_node, self._nodes))
+        if self._sync_points.agree_to_overlap(will_all_come):
+            self._round, self.has_round, self._is_round_current = planned, True, True
+
+    def _gradient_to_send(self, index: int) -> torch.Tensor | None:
+        """Writing to `data` leaves the version as it is, so that only others' changes show."""
+        parameter = self._parameters[index]
+        grad = parameter.grad
+        if grad is None or grad.layout != torch.strided or grad.dtype != parameter.dtype:
+            return None
+        is_misplaced = grad.nbytes > self._buckets.bucket_bytes and (
+            grad.stride() != parameter.stride()
+        )
+        return None if is_misplaced else grad.data
+
+    def _send(self, under_way: Round, is_blank: bool = False) -> None:
+        found = [] if is_blank else map(self._gradient_to_send, under_way.next_members)
+        members = [grad for grad in found if grad is not None]
+        is_whole = len(members) == len(under_way.next_members)
+        self._is_round_current &= is_whole
+        try:
+            under_way.send(members if is_whole else None)
+        except Exception as error:
+            self._round = None
+            reason = f"the gradients' sum has failed: {summarise(error).decode(errors='replace')}"
+            raise self._sync_points.fail(reason, undoable=True) from None
+        if under_way.is_done:
+            self._round = None
+
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        with self._updater.held_interruptions, keeping(lambda _, run: run()):
+            yield
+
+    @contextmanager
+    def around_pass(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._nodes:
+                with self._sending():
+                    self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks, self._nodes = [], []
+        if not self._has_voted:
+            self._round = None
+        while self._round is not None:
+            self._send(self._round, is_blank=True)
+
+    def judge(self) -> tuple[int, bool]:
+        """After the last slice. Gives their number if the attempt was steady and else 0, and
+        whether this rank has spoiled a round."""
+        if len(self._versions) < len(self._parameters):
+            return 0, self.has_round
+        has_edit = not all(map(self._is_unchanged, self._versions))
+        is_missing = any(self._gradient_to_send(index) is None for index in self._versions)
+        if self._has_repeat or has_edit or is_missing:
+            self._habits.unsteady.add(self._slices > 1)
+            return 0, self.has_round
+        return self._slices, self.has_round and not self._is_round_current
