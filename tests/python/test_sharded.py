@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import batchfit
 import pytest
@@ -23,11 +24,13 @@ from sharded import (
     contrast,
     fail_each_allocation,
     fsdp2,
+    mesh,
     ranks_for,
     whole_weights,
 )
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 FSDP = ["FSDP2", "FSDP1", "FSDP1, original parameters"]
 MAIN_WAYS = [*FSDP, "tensor parallelism"]
@@ -192,8 +195,18 @@ def test_means_over_tokens_are_exact_also_where_a_slice_or_a_rank_has_none(run_r
     run_ranks(2, each, token_means, FSDP[:2])
 
 
+def over_all_ranks_samples(model, batch):
+    count = torch.tensor(len(batch[0]))
+    dist.all_reduce(count)
+    return 2 * F.cross_entropy(model(batch[0]), batch[1], reduction="sum") / count
+
+
 def uneven(rank, memory, way):
     run = Run(way, **({"max_slice": 2} if rank == 0 else {}))
+    run.plain_loss = lambda batch: sum(
+        classify(run.plain, part) / 2
+        for part in zip(*(column.tensor_split([8]) for column in batch), strict=True)
+    )
     assert run.step((8, 3)).slices == [(3, 3, 2), (1, 1, 1)][rank]
     assert len(run.step((8, 1)).slices) == 1
     run.assert_plain_weights()
@@ -201,6 +214,18 @@ def uneven(rank, memory, way):
         run.tuner.step(run.loss, run.draw((8, 0))[0])
     run.step()
     run.assert_plain_weights()
+
+
+def uneven_with_its_own_count(rank, memory, way):
+    for limit in (None, 4):
+        run = Run(way, loss=over_all_ranks_samples, max_slice=limit)
+        run.plain_loss = partial(classify, run.plain)
+        assert all(run.step((11, 5)).exact for _ in range(2))
+        run.assert_plain_weights()
+    logging.getLogger("batchfit").addHandler(kept := BufferingHandler(10))
+    for _ in range(2):
+        run.tuner.step(run.loss, run.draw()[0], weight=labelled)
+    assert sum("weighted twice" in record.getMessage() for record in kept.buffer) == 1
 
 
 def uneven_with_shared_gradients(rank, memory, way):
@@ -214,6 +239,7 @@ def uneven_with_shared_gradients(rank, memory, way):
 
 def test_batches_of_different_sizes_get_as_many_slices(run_ranks):
     run_ranks(2, each, uneven, FSDP[:2])
+    run_ranks(2, each, uneven_with_its_own_count, ["FSDP2", "ZeRO"])
     run_ranks(2, each, uneven_with_shared_gradients, ["FSDP2", "ZeRO"])
 
 
@@ -228,6 +254,48 @@ def failing_once(function, nth):
         return value
 
     return run
+
+
+def with_a_teacher(rank, memory, way, teachers_way):
+    """The tuner is not told of it. Its second block has a fault, in trials and in real slices."""
+    run = Run(way, exact="require", **on_rank_1(max_slice=4))
+    teacher, plain = (
+        (torch.manual_seed(1), Net().to(run.dtype).requires_grad_(False))[1] for _ in range(2)
+    )
+    calls = []
+
+    def fail_at_times(*_):
+        calls.append(None)
+        if rank == 1 and len(calls) == failing_call:
+            raise MemoryError
+
+    teacher.blocks[1].up.register_forward_hook(fail_at_times)
+    teacher = WAYS[teachers_way](teacher)
+    run.loss = lambda batch: F.mse_loss(run.model(batch[0]), teacher(batch[0]))
+    run.plain_loss = lambda batch: F.mse_loss(run.plain(batch[0]), plain(batch[0]))
+    for failing_call in (0, 1, 2):
+        calls.clear()
+        result = run.step()
+        assert result.exact and (result.attempts > 1 or not failing_call)
+    run.assert_plain_weights()
+
+
+def test_a_sharded_teacher_that_the_tuner_was_not_given(run_ranks):
+    run_ranks(2, each, with_a_teacher, ["FSDP2", "ZeRO"], "FSDP2")
+    run_ranks(2, each, with_a_teacher, ["FSDP1"], "FSDP1")
+
+
+def with_a_distributed_loss(rank, memory):
+    run = Run("tensor parallelism", **on_rank_1(max_slice=3))
+    parallelize_module(run.model.head, mesh(), ColwiseParallel(use_local_output=False))
+    run.tuner.model, run.tuner.optimizer = run.model, adamw(run.model.parameters())
+    with loss_parallel():
+        assert run.step().exact
+    run.assert_plain_weights()
+
+
+def test_a_loss_that_is_a_dtensor(run_ranks):
+    run_ranks(2, with_a_distributed_loss)
 
 
 def other_calls(rank, memory, way):

@@ -97,6 +97,18 @@ def test_a_rank_that_is_lost_is_named_by_all_in_the_tree(run_ranks, victim, acti
     assert all(f"rank {victim}" in each and words in each for each in messages), messages
 
 
+def comes_late(rank, memory):
+    run = Run("FSDP2")
+    with inside_block(run, lambda: time.sleep(6)), pytest.raises(batchfit.Error) as caught:
+        run.tuner.step(run.loss, run.draw()[0])
+    return str(caught.value)
+
+
+def test_a_rank_that_comes_after_the_deadline_learns_that_it_was_left(run_ranks):
+    first, late = run_ranks(2, comes_late, timeout=3)
+    assert "rank 1" in first and "rank 0" in late and "stopped waiting" in late
+
+
 def test_ranks_on_two_networks_survive_a_fault_and_end_when_their_link_is_cut():
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if not (shutil.which("ip") and shutil.which("unshare")) or subprocess.call([*isolated, "true"]):

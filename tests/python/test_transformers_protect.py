@@ -28,6 +28,7 @@ def counting(base):
         def __init__(self, *arguments, **keywords):
             super().__init__(*arguments, **keywords)
             self.calls = self.samples = self.tokens = 0
+            self.seen = 0.0
             self.lengths, self.figures = [], defaultdict(list)
 
         def training_step(self, model, inputs, num_items_in_batch=None):
@@ -38,6 +39,7 @@ def counting(base):
             mask = inputs["attention_mask"]
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
             self.samples += len(mask)
+            self.seen += len(mask)
             self.tokens += mask.sum().item()
             self.lengths += mask.sum(1).tolist()
             chosen = outputs.logits.detach()[mask > 0]
@@ -50,7 +52,7 @@ def counting(base):
 
 
 def counted(trainer):
-    counts = [trainer.calls, trainer.samples, trainer.tokens, trainer.lengths]
+    counts = [trainer.calls, trainer.samples, trainer.seen, trainer.tokens, trainer.lengths]
     return outcome(trainer), counts, dict(trainer.figures)
 
 
@@ -69,6 +71,30 @@ def test_what_a_trainer_counts_and_logs_is_the_stock_runs(tmp_path, way):
     sizes = forward_sizes(ours.model)
     assert_same(counted(trained(ours)), counted(stock))
     assert min(sizes) < 6 and type(ours).__name__ == "Counting"
+
+
+def using_gradients(first_step):
+    class Clipping(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            if self.state.global_step >= first_step:
+                self.log({"own": float(model.lm_head.weight.grad.norm())})
+                torch.nn.utils.clip_grad_norm_(model.lm_head.parameters(), 0.01)
+            return loss
+
+    return Clipping
+
+
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_a_step_that_uses_gradients_after_backward_is_kept_whole(tmp_path, first_step):
+    make = partial(build, tmp_path, base=using_gradients(first_step), num_train_epochs=1)
+    ours = protect(make(), exact="require", max_wait_seconds=0)
+    for nth in (1, 2):
+        fail_once(ours.model, nth)
+    assert_same(outcome(trained(ours)), outcome(trained(make())))
+    sliced = trained(protect(make(), max_slice=2))
+    inexact = [line.get("batchfit/inexact_steps") for line in sliced.state.log_history]
+    assert max(filter(None, inexact)) == sliced.state.global_step - first_step
 
 
 def test_protect_refuses_by_name_and_then_leaves_the_trainer_as_it_was(tmp_path, monkeypatch):

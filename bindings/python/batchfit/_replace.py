@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -62,4 +63,11 @@ def replacing(owner: object, **replacements: Any) -> Iterator[None]:
 
     with undoing(undo):
         attributes.update(replacements)
+        yield
+
+
+@contextmanager
+def replacing_in_class(kind: type, name: str, replacement: Any) -> Iterator[None]:
+    with undoing(partial(setattr, kind, name, vars(kind)[name])):
+        setattr(kind, name, replacement)
         yield

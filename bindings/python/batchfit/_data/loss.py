@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import BatchError, OptionError
+from .._local import is_distributed
 from .blank import blank
 
 WeightFn = Callable[[Any], Any]
@@ -26,7 +27,7 @@ NO_GRAPH = (
 
 def unpack(returned: Any) -> tuple[Mapping[str, Any], Any]:
     """The terms and the outputs in what a function returned."""
-    if isinstance(returned, torch.Tensor):
+    if type(returned) is torch.Tensor:
         return {UNNAMED: returned}, None
     outputs = None
     if isinstance(returned, (tuple, list)) and len(returned) == 2:
@@ -38,7 +39,8 @@ def terms_of(loss: Any) -> Mapping[str, Any]:
     # Hugging Face's outputs are mappings too, but not of terms.
     if hasattr(loss, "to_tuple"):
         loss = getattr(loss, "loss", None)
-    return loss if isinstance(loss, Mapping) else {UNNAMED: loss}
+    terms = loss if isinstance(loss, Mapping) else {UNNAMED: loss}
+    return {name: t.full_tensor() if is_distributed(t) else t for name, t in terms.items()}
 
 
 def _check_term(name: str, term: Any) -> torch.Tensor:

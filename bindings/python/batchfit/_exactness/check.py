@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .. import _core
 from .._data.batch import Batch
 from .._rollback.attributes import Cell
 from .._rollback.randomness import is_generator, save_generator
@@ -27,6 +28,7 @@ from .passes import Work
 from .search import Search
 from .state import FLOWS, id_of
 from .traces import walk
+from .watch import GradientsUsed
 from .windows import Room
 
 _MAX_SEARCHED_VALUES = 20_000
@@ -103,6 +105,8 @@ class Check:
         with self.trying():
             try:
                 yield from self._renew(batch.copying(), room)
+            except GradientsUsed as used:
+                finding.slicing, finding.cause = _core.SLICING_INEXACT, str(used)
             except Exception as error:
                 # What has been found stands, and smaller slices would not make room for a trial.
                 if not (is_fault(error) and finding.is_exact and not room.has_gradient):

@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from .._errors import Error
 from .places import Path, find_caller, is_compiled, place_of
 from .totals import PRODUCTS, READERS, SCALINGS, Kind, Reduction, first_of, operand_of
 
@@ -64,6 +65,11 @@ Substitute = Callable[[Key, Reading, Any], Any]
 """Gives what the program gets in place of a total or an operand."""
 
 _ADDING = (Tensor.sum, torch.sum, Tensor.mean, torch.mean)
+_GET_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
+
+
+class GradientsUsed(Error):
+    """After its loss, a pass has asked for a gradient, which no slice has for the whole batch."""
 
 
 class Settled(Tensor):
@@ -77,7 +83,10 @@ class Watch(TorchFunctionMode):
     Attributes:
         paths: Each with whether it lies in compiled code. That is worked out only for new ones.
         sizes: The number of values in all of a path's results.
+        allows_gradients: While a framework's own code runs between the loss and backward.
     """
+
+    allows_gradients = False
 
     def __init__(
         self, sites: Sites, known: set[Path], substitute: Substitute | None, is_trial: bool
@@ -108,9 +117,13 @@ class Watch(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or self._is_stopped:
+        if is_compiling():
             return func(*args, **kwargs)
         inner = sys._getframe(1)
+        if self._is_stopped:
+            if func == _GET_GRADIENT and not self.allows_gradients and find_caller(inner):
+                raise GradientsUsed("the step reads or changes gradients after its backward")
+            return func(*args, **kwargs)
         if (frame := find_caller(inner)) is None:
             return func(*args, **kwargs)
         # A term with a coefficient of 0 has not been seen at work.

@@ -15,6 +15,7 @@ _SWAPS = ("alltoall_", "alltoall_base_")
 _ROOTED = ("reduce_", "gather_", "scatter_", "allgather_coalesced_")
 _IDLE = ("broadcast_", "barrier", "monitored_barrier_")
 ONE_TO_ONE = ("send", "recv_", "recv_any_source_")
+_MOST_COUNTS = 16
 OPERATORS = (*_GATHERS, *_SCATTERS, *_SUMS, *_SWAPS, *_ROOTED, *_IDLE, *ONE_TO_ONE)
 
 _SPELLINGS = {
@@ -46,6 +47,10 @@ class Collective:
         whole = _listed(self._arguments[self.name in _SCATTERS])
         tensors = [tensor for each in whole for tensor in _listed(each)]
         return f"{name} of {sum(tensor.nbytes for tensor in tensors)} bytes"
+
+    @property
+    def may_add_counts(self) -> bool:
+        return self.name in _SUMS and self._arguments[0][0].numel() <= _MOST_COUNTS
 
     def _pair(self, wholes: Any, parts: Any) -> list[tuple[list[Tensor], Tensor]]:
         """Each part of this rank's, with the pieces of the whole that it belongs to."""

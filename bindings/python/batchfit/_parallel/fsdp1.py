@@ -1,7 +1,7 @@
 """What batchfit knows about the inside of FullyShardedDataParallel."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -16,11 +16,12 @@ _BUFFERS = ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
 class Unit:
     """One wrapper."""
 
-    def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.device = wrapper, wrapper.compute_device
+    def __init__(self, wrapper: Any, is_rolled_back: bool = True) -> None:
+        self.wrapper = self.state = wrapper
+        self.device = wrapper.compute_device
         handle = wrapper._handle
         self._placeholders: list[tuple[Any, str, torch.Tensor]] = []
-        if handle is not None and not handle._use_orig_params:
+        if is_rolled_back and handle is not None and not handle._use_orig_params:
             self._make_placeholders(handle.flat_param, handle.device)
 
     def _make_placeholders(self, flat: Any, device: torch.device) -> None:
@@ -89,6 +90,18 @@ def find_units(wrappers: Sequence[Any]) -> list[Unit]:
     for wrapper in wrappers:
         wrapper.check_is_root()
     return list(map(Unit, wrappers))
+
+
+def noticing_roots(source: Any, notice: Callable[..., None]) -> AbstractContextManager[None]:
+    """Each forward pass begins with this call, before it changes anything."""
+    set_up = source._lazy_init
+
+    def set_up_and_notice(state: Any, module: Any) -> None:
+        set_up(state, module)
+        if state._is_root:
+            notice(state, lambda: [Unit(each, False) for each in state._all_fsdp_states])
+
+    return replacing(source, _lazy_init=set_up_and_notice)
 
 
 def name_subject(frame: FrameType) -> str | None:

@@ -1,14 +1,14 @@
 """What batchfit knows about the inside of `fully_shard`."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 import torch
 
-from .._replace import replacing
+from .._replace import replacing, replacing_in_class
 
 # What a parameter group holds of a pass, before PyTorch 2.13.
 _UNDER_WAY = (
@@ -62,12 +62,12 @@ class Unit:
     """One call of `fully_shard`."""
 
     def __init__(self, state: Any) -> None:
-        self._state = state
+        self.state = state
         self._groups = _groups_of(state)
         self.device = state._device
 
     def reducing(self) -> Iterator[AbstractContextManager[None]]:
-        context = self._state._state_ctx
+        context = self.state._state_ctx
         if not context.is_last_backward or getattr(context, "manual_backward_finalization", False):
             yield replacing(context, is_last_backward=True, manual_backward_finalization=False)
         for group in self._groups:
@@ -75,7 +75,7 @@ class Unit:
                 yield replacing(group, reduce_grads=True, all_reduce_grads=True)
 
     def muting(self) -> Iterator[AbstractContextManager[None]]:
-        state = self._state
+        state = self.state
         if state._is_root:
             yield replacing(state._state_ctx, post_backward_final_callback_queued=True)
             yield replacing(
@@ -87,8 +87,8 @@ class Unit:
             )
 
     def settle(self, has_failed: bool) -> None:
-        if self._state._is_root:
-            _reset(self._state)
+        if self.state._is_root:
+            _reset(self.state)
         for group in self._groups:
             group._to_sharded()
             for weight in group.fsdp_params if has_failed else ():
@@ -101,6 +101,18 @@ class Unit:
 
 def find_units(modules: Sequence[Any]) -> list[Unit]:
     return list(map(Unit, dict.fromkeys(module._get_fsdp_state() for module in modules)))
+
+
+def noticing_roots(source: Any, notice: Callable[..., None]) -> AbstractContextManager[None]:
+    """Each forward pass begins with this call, before it changes anything."""
+    set_up = source.FSDPState._lazy_init
+
+    def set_up_and_notice(state: Any) -> None:
+        set_up(state)
+        if state._is_root:
+            notice(state, lambda: list(map(Unit, state._state_ctx.all_states)))
+
+    return replacing_in_class(source.FSDPState, "_lazy_init", set_up_and_notice)
 
 
 def name_subject(frame: FrameType) -> str | None:

@@ -12,13 +12,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from .._errors import OptionError, Overruled, summarise
+from .._errors import OptionError, Overruled, logger, summarise
 from .._exactness.places import is_of_sharding
 from .._update.updater import Updater
 from .collectives import ONE_TO_ONE, Collective
 from .gate import is_in_backward, keeping
 from .shards import Shards
 from .sync_points import SyncPoint, SyncPoints
+
+_OWN_COUNTS = (
+    "the function adds a number up over the ranks, and weight= is given too. If the loss is "
+    "divided by that number, it is weighted twice and the gradient is wrong: leave weight= out"
+)
 
 
 class StandIns:
@@ -59,9 +64,18 @@ class Lockstep:
         self.shards = shards
         self.stand_ins = StandIns(shards)
         self.is_on = is_on
+        self._adds_counts = self._has_warned = False
+
+    def warn_of_own_counts(self) -> None:
+        """For a step with `weight`."""
+        if self._adds_counts and not self._has_warned:
+            self._has_warned = True
+            logger.warning(_OWN_COUNTS)
 
     def _keep_in_pass(self, collective: Collective, run: Callable[[], Any]) -> Any:
         if self.is_on:
+            if collective.may_add_counts and not is_in_backward():
+                self._adds_counts |= not is_of_sharding(sys._getframe(), with_tensors=True)
             return self._keep(collective, run)
         if collective.name in ONE_TO_ONE:
             return run()

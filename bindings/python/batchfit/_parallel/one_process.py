@@ -70,6 +70,10 @@ class Alone:
         """Makes the loss a part of all ranks' loss, and gives all their samples."""
         return samples
 
+    def count_in_all(self, own: int, by_samples: float) -> float:
+        """The samples that this rank's are a share of. `by_samples` follows from `weigh`."""
+        return by_samples
+
     def begin_attempt(self) -> None:
         pass
 

@@ -31,6 +31,7 @@ class Sharing(Alone):
 
     across_ranks = True
     _divisor = 1
+    _has_weights = False
 
     def __init__(
         self,
@@ -92,7 +93,13 @@ class Sharing(Alone):
             raise BatchError("the batch is empty on every rank; leave it out")
         sums = {name: sum(each[name] for each in weights) / self._divisor for name in totals}
         loss.widen(totals, sums)
+        self._has_weights = bool(totals)
         return float(sum(counts) / self._divisor)
+
+    def count_in_all(self, own: int, by_samples: float) -> float:
+        """A program that talks to other ranks may have allowed for their counts already. So in
+        lockstep the ranks count equally, as they do without batchfit."""
+        return own * self._sync_points.count / self._divisor if self.in_lockstep else by_samples
 
     def _describe_tensors(self) -> Any:
         """Those that travel with the losses. It may take memory for them."""
@@ -100,6 +107,8 @@ class Sharing(Alone):
 
     def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         """Takes the memory that the collectives need, while a fault is still this rank's own."""
+        if self._has_weights:
+            self._lockstep.warn_of_own_counts()
         self._terms = terms
         self._place_losses(sorted(terms))
         self._description = self._names, self._describe_tensors()

@@ -12,6 +12,7 @@ from typing import Any
 from .. import _core
 from .._errors import OptionError, Overruled, summarise
 from .channel import LOST, Ballot, Channel, Tally, first_rank_in
+from .links import parent_of
 
 Vote = tuple[int, bool, bool]
 """Status, suspect and undoable."""
@@ -136,8 +137,10 @@ class SyncPoints:
             tally = channel.exchange(own, self._extra_seconds)
         for other, ranks in tally.items():
             if other.sync_point == LOST:
-                reason = b"contact is lost: " + other.payload
-                channel.lasting_verdict = self._blame(first_rank_in(ranks), reason)
+                lost, reason = first_rank_in(ranks), other.payload
+                if lost == self.rank:
+                    lost, reason = parent_of(lost), b"it has stopped waiting for this rank"
+                channel.lasting_verdict = self._blame(lost, b"contact is lost: " + reason)
                 return channel.lasting_verdict
         channel.lasting_verdict = None
         if len(tally) == 1 or _has_failure(tally) or own.sync_point == SyncPoint.OVERLAP:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import OptionError
-from .._replace import replacing, undoing
+from .._replace import replacing, replacing_in_class
 
 _REFUSED_SETTINGS = {
     "_comm_hooks": "a communication hook",
@@ -74,9 +74,9 @@ def _refuse_unlisted(wrapper: DistributedDataParallel, *inputs: Any, **keywords:
 @contextmanager
 def bypassing(wrappers: Sequence[DistributedDataParallel], runs_backward: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        kind: Any = DistributedDataParallel
-        stack.enter_context(undoing(partial(setattr, kind, "forward", kind.forward)))
-        kind.forward = _refuse_unlisted
+        stack.enter_context(
+            replacing_in_class(DistributedDataParallel, "forward", _refuse_unlisted)
+        )
         for wrapper in wrappers:
             # A forward pass outside the tuner has armed it to reduce in the next backward.
             if runs_backward:

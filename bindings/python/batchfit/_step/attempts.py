@@ -9,6 +9,8 @@ import torch
 
 from .._data.loss import terms_of
 from .._errors import Error
+from .._exactness.watch import Watch
+from .._replace import replacing_in_class
 from .._results import Result
 from .._rollback.graphs import next_node_number, release_graphs
 from .driver import Driver
@@ -96,7 +98,8 @@ class Part:
         objective = self._weigh(returned)
         del returned
         if before is not None:
-            before()
+            with replacing_in_class(Watch, "allows_gradients", True):
+                before()
         self._job.backward(objective, self._pass)
 
     def _report(self, loss: Any, outputs: Any) -> None:

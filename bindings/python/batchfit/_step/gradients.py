@@ -149,6 +149,7 @@ class GradientJob(Job):
             batch = self.batches[0]
             # The other ranks keep the number that they were told, even if the layout has changed.
             samples_in_all = self._samples_in_all * batch.samples / self._samples_weighed
+            samples_in_all = self.sharing.count_in_all(batch.samples, samples_in_all)
             yield from self._run_batch(0, self.loss, samples_in_all)
             self.result.outputs = self.join_outputs()
             if self.slices > 1 or self._own_counts:

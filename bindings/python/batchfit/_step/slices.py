@@ -17,7 +17,7 @@ from .._exactness.stage import ActivationsNeeded, Outcome, Span, Stage, entering
 from .._exactness.state import Merger, id_of
 from .._exactness.two_passes import Totals
 from .._exactness.vigil import Vigil
-from .._exactness.watch import Substitute, Watch
+from .._exactness.watch import GradientsUsed, Substitute, Watch
 from .._rollback.attributes import name_cell
 from .._rollback.randomness import Restore
 
@@ -173,6 +173,8 @@ class ExactSlices(Stage):
                 yield from self._recap()
         except Doubt as raised:
             doubt = raised
+        except GradientsUsed as used:
+            doubt = Doubt(str(used), [self.span])
         except ActivationsNeeded:
             doubt = Doubt("the function differentiates within itself", [self.span])
         except Exception as error:

@@ -19,6 +19,7 @@ from .._exactness.finding import Doubt, Finding, Program
 from .._exactness.padding_trial import PaddingCounts, PaddingTrial
 from .._exactness.passes import Work
 from .._exactness.state import FLOWS, id_of
+from .._exactness.watch import GradientsUsed
 from .._rollback.attributes import read
 
 _MAX_KINDS = 64
@@ -138,7 +139,7 @@ class Trimming:
             trial = PaddingTrial(check.program, finding, padding, clear_gradients)
             try:
                 form = yield from trial.run(*rules, is_brief)
-            except PaddingCounts:
+            except (PaddingCounts, GradientsUsed):
                 _refuse(finding, padding)
             else:
                 if form is not None:

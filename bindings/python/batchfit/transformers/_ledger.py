@@ -72,6 +72,10 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
+def _is_whole_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
 def _kept(start: Saved, end: Saved) -> list[Any]:
     """The list's earlier items, unless it has been replaced by one that starts afresh."""
     before, after = (
@@ -158,10 +162,9 @@ class Ledger:
             return Saved(last.value, _kept(start, last) + added)
         values = [end.value for end in ends]
         # A count that the whole's totals have left as it was goes by shapes.
-        is_count = (
-            type(last.value) is int and last.value in values and set(map(type, values)) == {int}
-        )
-        if is_count and self._additivity.holds(path, values):
+        is_count = all(map(_is_whole_number, [last.value, *values])) and last.value in values
+        # A float may be whole by chance, so only a trial can speak for it.
+        if is_count and self._additivity.holds(path, values * (type(last.value) is int)):
             before = start.value or 0
             sums[last.value] = before + sum(value - before for value in values)
             return Saved(sums[last.value])
