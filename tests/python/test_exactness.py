@@ -146,9 +146,9 @@ def test_samples_that_start_to_meet_late_are_reported(loss):
     assert not [tuner.step(function, flagged(step, 6)).exact for step in range(7)][-1]
 
 
-@pytest.mark.parametrize("seed", [82, 167, 841, 953, 1030])
+@pytest.mark.parametrize("seed", [82, 167, 841, 953, 1030, 3590, 4186, 4510])
 def test_programs_that_few_seeds_bring(seed):
-    """Two checks that undo each other's work, state that is only rounding, and a clamped count."""
+    """Checks that undo each other, state that is only rounding, clamped counts, a hidden shift."""
     assert "exact, in slices" in check_program(seed)
 
 

@@ -31,6 +31,7 @@ from .weights import FOUND, GIVEN, SUMMED, UNCHECKED
 # Slices of modules run them twice, which is worth it only if they hold a good part of the memory.
 _MAX_SHARE_OUTSIDE = 0.75
 _MAX_DESCENTS = 4
+_SHIFTS = ("add", "sub", "radd", "rsub", "iadd", "isub")
 
 
 def _join(left: Formula, right: Formula) -> Formula:
@@ -62,6 +63,7 @@ class Examination:
         self.misses: list[Miss] = []
         self.unsaved: list[Cell] = []
         self._flowing: set[CellId] = set()
+        self._is_shifted = False
 
     @property
     def has_met_nan(self) -> bool:
@@ -141,6 +143,9 @@ class Examination:
         self._note_meeting(trial, keys)
         self._note_graph(trial, keys)
         self._note_state(trial)
+        # A shift that depends on the slice can cancel in a linear loss, but not once noise is on.
+        if trial.is_random and (path := find_first_difference(whole, parts, trial.tolerance)):
+            self._is_shifted |= getattr(path[1], "__name__", "").strip("_") in _SHIFTS
         self.finding.is_plain_mean = not self._find_odd_term(trial)
         loss, *losses = (sum(trace.terms.values()) for trace in trial.traces)
         mean = sum(
@@ -168,11 +173,12 @@ class Examination:
             return
         # A sum would count a penalty on the weights once for each slice.
         can_sum = not (formula.used and formula.has_bypass)
-        if formula.is_linear and (weight is not None or share is not None):
+        can_weigh = formula.is_linear and not self._is_shifted
+        if can_weigh and (weight is not None or share is not None):
             yield GIVEN
         if self.program.evaluates and self.trials[0].traces[0].terms:
             yield TwoPasses()
-        if formula.is_linear:
+        if can_weigh:
             yield from [SUMMED] * (can_sum and reduction == "sum")
             yield FOUND
             yield from [SUMMED] * (can_sum and reduction != "sum")
@@ -188,8 +194,11 @@ class Examination:
             return False
         if learns and not self.program.evaluates:
             finding.rules = dict.fromkeys(self._flowing, FLOWS)
+        # Samples that count 1 at most cannot show that max(count, 1) follows from a total, and
+        # other trials may. So the first that fails is tried again after those.
+        queue, may_requeue = list(self.trials), learns and isinstance(method, TwoPasses)
         with gradients_set_aside(finding.strangers):
-            for trial in self.trials:
+            for trial in queue:
                 try:
                     if not (yield from trial.is_telling()):
                         continue
@@ -200,7 +209,10 @@ class Examination:
                     self.program.rollback.settle()
                     continue
                 finding.error = trial.error
-                if miss is not None:
+                if miss is not None and may_requeue and trial is not queue[-1]:
+                    queue.append(trial)
+                    may_requeue = False
+                elif miss is not None:
                     self.misses.append(miss)
                     return False
         return self.meeting is None or method.runs_in_one_pass
