@@ -85,16 +85,20 @@ class Sharing(Alone):
 
     def weigh(self, samples: int, loss: BatchLoss, whole: Callable[[], Any] | None) -> float:
         totals = loss.measure(whole)
-        payloads = self._sync_points.meet(SyncPoint.WEIGHTS, (samples, tuple(totals.items())))
-        counts, weights = [count for count, _ in payloads], [dict(each) for _, each in payloads]
-        if any(each.keys() != totals.keys() for each in weights):
-            raise BatchError("every rank must pass weight= for the same terms")
-        if sum(counts) == 0:
+        tally = self._sync_points.attend(SyncPoint.WEIGHTS, (samples, tuple(totals.items())))
+        all_samples, sums = 0, dict.fromkeys(totals, 0.0)
+        for ballot, ranks in tally.items():
+            count, weights = ballot.payload[0], dict(ballot.payload[1])
+            if weights.keys() != totals.keys():
+                raise BatchError("every rank must pass weight= for the same terms")
+            all_samples += count * ranks.bit_count()
+            for name, weight in weights.items():
+                sums[name] += weight * ranks.bit_count() / self._divisor
+        if all_samples == 0:
             raise BatchError("the batch is empty on every rank; leave it out")
-        sums = {name: sum(each[name] for each in weights) / self._divisor for name in totals}
         loss.widen(totals, sums)
         self._has_weights = bool(totals)
-        return float(sum(counts) / self._divisor)
+        return all_samples / self._divisor
 
     def count_in_all(self, own: int, by_samples: float) -> float:
         """A program that talks to other ranks may have allowed for their counts already. So in
