@@ -27,8 +27,7 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 def within_fsdp(module: nn.Module) -> nn.Module:
     """The module whose forward runs while the weights are whole."""
-    inner = module._modules.get("_fsdp_wrapped_module")
-    return module if inner is None else inner
+    return dict(module.named_children()).get("_fsdp_wrapped_module", module)
 
 
 def gathers_weights(module: nn.Module) -> bool:
