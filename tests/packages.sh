@@ -29,7 +29,7 @@ check_library() {
 import sys
 from batchfit import _core
 for policy in sys.argv[1].split():
-    _core.Machine([b"policy=" + policy.encode()], [], 0, 1)
+    _core.Machine([b"policy=" + policy.encode()], [], [], 0, 1)
 END
 }
 

@@ -5,6 +5,13 @@
 
 enum { KIB = 1 << 10, MIB = 1 << 20, SLOTS = 64 };
 
+/* The sanitiser takes time for each byte of a block. Ten seeds cover every spread of sizes. */
+#ifdef __SANITIZE_ADDRESS__
+enum { HEALTHY_RUNS = 10 };
+#else
+enum { HEALTHY_RUNS = 40 };
+#endif
+
 static const char POLICY[] =
     "return { max_wait_seconds = 0, on_oom = function(step) if step.attempt == 1 then\n"
     "  print('sees ' .. step.cause, step.leak_bytes_per_step) end end }";
@@ -62,7 +69,7 @@ TEST(a_slow_leak_shows_through_batches_of_uneven_size) {
 }
 
 TEST(a_healthy_run_raises_no_alarm) {
-    for (uint64_t seed = 0; seed < 40; seed++) {
+    for (uint64_t seed = 0; seed < HEALTHY_RUNS; seed++) {
         uint64_t random = seed;
         rig *run = open_capped();
         run->bytes_per_sample = 1;

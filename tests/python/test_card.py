@@ -316,6 +316,7 @@ def run_every_optimizer(card):
 
 
 @pytest.mark.parametrize("settings", ALLOCATORS[:2])
+@pytest.mark.slow
 def test_on_a_card_that_just_holds_the_plain_loop_no_optimizer_pays_anything(settings):
     costly, snapshots = run_on_card(run_every_optimizer, settings=settings)
     assert costly == {}

@@ -74,6 +74,7 @@ def test_the_coupled_step_has_gradients_under_an_outer_autocast():
     assert_same_weights(model, expected, 2e-3)
 
 
+@pytest.mark.slow
 def test_the_coupled_step_survives_each_failed_allocation(memory):
     for nth in itertools.count(1):
         torch.manual_seed(0)

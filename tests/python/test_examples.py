@@ -64,6 +64,7 @@ def rescued_scores(script, *flags):
 
 
 @pytest.mark.parametrize("script", SHORT_FORMS)
+@pytest.mark.slow
 def test_a_program_crashes_without_batchfit_and_learns_with_it(script):
     flags, least_score = SHORT_FORMS[script]
     (score,) = rescued_scores(script, *flags.split())
@@ -86,6 +87,7 @@ def save_tokenizer(folder):
     return len(tokenizer)
 
 
+@pytest.mark.slow
 def test_in_batch_negatives_crash_without_batchfit_and_train_with_it(tmp_path):
     config = BertConfig(vocab_size=save_tokenizer(tmp_path), num_hidden_layers=2, **SIZES)
     BertModel(config).save_pretrained(tmp_path)
@@ -94,6 +96,7 @@ def test_in_batch_negatives_crash_without_batchfit_and_train_with_it(tmp_path):
     assert after != before
 
 
+@pytest.mark.slow
 def test_fine_tuning_crashes_without_batchfit_and_learns_with_it(tmp_path):
     config = LlamaConfig(vocab_size=save_tokenizer(tmp_path), num_hidden_layers=1, **SIZES)
     model = LlamaForCausalLM(config)

@@ -19,6 +19,7 @@ def assert_recovered(ours, expected):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.slow
 def test_a_trainer_gives_its_stock_run_under_a_cap_and_after_one_fault(tmp_path, memory, name):
     make = partial(TRAINERS[name], tmp_path)
     room = 0.7 * memory.need((stock := make()).train)
@@ -70,5 +71,6 @@ def on_each_rank(rank, memory, folder):
     return [capped_and_resumed(memory, folder / n, kind, rank == 1) for n, kind in kinds.items()]
 
 
+@pytest.mark.slow
 def test_sft_and_dpo_give_their_stock_runs_on_two_ranks_and_after_resuming(run_ranks, tmp_path):
     assert_same(*run_ranks(2, on_each_rank, tmp_path), tolerance=0)

@@ -92,6 +92,7 @@ def test_it_finishes_as_stock_would_under_a_cap_that_kills_stock(memory, kind, s
 
 
 @pytest.mark.parametrize("settings", [{}, WINDOWS])
+@pytest.mark.slow
 def test_a_cap_below_one_samples_need_is_survived(memory, settings):
     def make():
         torch.manual_seed(0)

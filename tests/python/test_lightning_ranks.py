@@ -90,6 +90,7 @@ def program(rank, memory, folder):
     return resumed, survive(rank, memory, batches), overflow(make_batches(samples=4, seed=rank))
 
 
+@pytest.mark.slow
 def test_two_ranks_end_as_stock_would_when_one_runs_out_of_memory(run_ranks, tmp_path):
     first, second = run_ranks(2, program, tmp_path)
     assert first == second

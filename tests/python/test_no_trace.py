@@ -110,12 +110,14 @@ def test_failed_attempts_leave_no_trace(memory, optimizer, steps_before):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.slow
 def test_failed_attempts_leave_no_trace_in_later_slices_or_the_scaler(memory, steps_before):
     _, torn = sweep(memory, "adam", steps_before, scaled=True, update_guard="snapshot", max_slice=4)
     assert torn == 0
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.slow
 def test_with_auto_the_first_step_is_exact_and_later_ones_exact_or_torn(memory, optimizer):
     assert sweep(memory, optimizer, 0)[1] == 0
     allocations, torn = sweep(memory, optimizer, 2)

@@ -44,6 +44,7 @@ def each_allocation_fails_in_turn(rank, memory):
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.slow
 def test_any_allocation_may_fail_on_one_rank(run_ranks, count):
     assert_identical(run_ranks(count, each_allocation_fails_in_turn))
 

@@ -77,16 +77,19 @@ def sweep_adamw(memory, steps, **settings):
 
 
 @pytest.mark.parametrize("name", REMEDIES)
+@pytest.mark.slow
 def test_a_first_step_is_exact_whichever_allocation_fails(memory, name):
     assert sweep_adamw(memory, [REMEDIES[name]]) == 0
 
 
 @pytest.mark.parametrize("name", REMEDIES)
+@pytest.mark.slow
 def test_a_later_step_is_exact_or_says_that_it_is_torn(memory, name):
     sweep_adamw(memory, [REMEDIES[name]] * 2)
 
 
 @pytest.mark.parametrize("before, now", [(2, 8), (8, 3)], ids=["leaving", "returning"])
+@pytest.mark.slow
 def test_a_snapshot_undoes_an_update_while_state_moves(memory, before, now, monkeypatch):
     # As on an accelerator, each run's state is fetched.
     monkeypatch.setattr(optimizer_state, "computes_in_place", lambda parameter: False)
@@ -94,6 +97,7 @@ def test_a_snapshot_undoes_an_update_while_state_moves(memory, before, now, monk
     assert sweep_adamw(memory, steps, update_guard="snapshot") == 0
 
 
+@pytest.mark.slow
 def test_offloaded_sums_are_exact_whichever_allocation_fails(memory):
     def make_stepper():
         model = nn.Linear(4, 2, bias=False).bfloat16()

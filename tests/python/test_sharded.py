@@ -46,6 +46,7 @@ def sweep(rank, memory, way, stride):
 
 
 @pytest.mark.parametrize(("way", "count"), [*((way, ranks_for(way)) for way in WAYS), ("FSDP2", 3)])
+@pytest.mark.slow
 def test_a_failed_allocation_gives_a_clean_step_or_tears_it_on_all_ranks(run_ranks, way, count):
     (first, third), *others = run_ranks(count, sweep, way, 43 if count == 2 else 97)
     assert all(each == [first, third] for each in others)
@@ -96,6 +97,7 @@ def under_a_cap(rank, memory, way):
     assert any(len(run.step(MANY).slices) == 1 for _ in range(80))
 
 
+@pytest.mark.slow
 def test_a_cap_on_one_rank_slices_all_until_memory_is_back(run_ranks):
     run_ranks(2, each, under_a_cap, MAIN_WAYS)
 
@@ -191,6 +193,7 @@ def token_means(rank, memory, way):
         run.assert_plain_weights()
 
 
+@pytest.mark.slow
 def test_means_over_tokens_are_exact_also_where_a_slice_or_a_rank_has_none(run_ranks):
     run_ranks(2, each, token_means, FSDP[:2])
 

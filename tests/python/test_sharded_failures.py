@@ -109,6 +109,7 @@ def test_a_rank_that_comes_after_the_deadline_learns_that_it_was_left(run_ranks)
     assert "rank 1" in first and "rank 0" in late and "stopped waiting" in late
 
 
+@pytest.mark.slow
 def test_ranks_on_two_networks_survive_a_fault_and_end_when_their_link_is_cut():
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if not (shutil.which("ip") and shutil.which("unshare")) or subprocess.call([*isolated, "true"]):

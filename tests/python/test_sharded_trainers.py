@@ -77,6 +77,7 @@ def with_the_trainer(rank, memory, folder, version):
 
 
 @pytest.mark.parametrize("version", [2, 1])
+@pytest.mark.slow
 def test_the_trainer_finishes_under_a_cap_that_ends_the_stock_run(run_ranks, tmp_path, version):
     run_ranks(2, with_the_trainer, tmp_path, version, timeout=20)
 
@@ -93,6 +94,7 @@ def with_trl(rank, memory, folder):
     under_a_cap(rank, memory, partial(dpo, folder, **settings), 0.75)
 
 
+@pytest.mark.slow
 def test_sft_and_dpo_give_their_stock_runs(run_ranks, tmp_path):
     run_ranks(2, with_trl, tmp_path)
 
@@ -172,5 +174,6 @@ def with_lightning(rank, memory):
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_lightning_with_either_fsdp(run_ranks):
     run_ranks(2, with_lightning)

@@ -75,6 +75,7 @@ def deep(kind, takes_items=True):
     ],
     ids=["a sum over items", "a mean over shifted labels", "a mean over labels"],
 )
+@pytest.mark.slow
 def test_a_cap_below_one_samples_need_is_survived(tmp_path, memory, make_model, samples):
     labelled = [row for row in texts() if row["labels"].max() > 0]
     data = [{name: column.repeat(6) for name, column in row.items()} for row in labelled]

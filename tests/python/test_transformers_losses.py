@@ -127,6 +127,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_slices_give_the_stock_run(tmp_path, loss):
     make = partial(build, tmp_path, eval_strategy="epoch", num_train_epochs=1, **LOSSES[loss])
     ours = make(batchfit=SLICED)

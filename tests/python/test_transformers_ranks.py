@@ -144,6 +144,7 @@ def every_case(rank, memory, folder):
     return weights
 
 
+@pytest.mark.slow
 def test_two_ranks_match_the_stock_trainer_and_each_other(run_ranks, tmp_path):
     first, second = run_ranks(2, every_case, tmp_path)
     assert_same(first, second, tolerance=0)

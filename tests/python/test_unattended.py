@@ -88,6 +88,7 @@ print(max(result.slices))
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_large_slices_kill_finishes_within_eight_starts(tmp_path, journal):
     settings = {"BATCHFIT_PROFILE": str(tmp_path / "sizes"), "BATCHFIT_JOURNAL": str(journal)}
     for _ in range(8):
