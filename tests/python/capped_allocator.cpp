@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <mutex>
+#include <unordered_map>
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -18,17 +19,14 @@ namespace {
 Figures figures;
 std::mutex lock;
 
-struct Block {
-    void *data;
-    int64_t bytes;
-};
+// A block is its own context, as with the real allocators. This outlives the last tensor.
+auto &sizes = *new std::unordered_map<void *, int64_t>;
 
-void release(void *context) {
-    auto *block = static_cast<Block *>(context);
+void release(void *data) {
     std::lock_guard<std::mutex> guard(lock);
-    figures.live_bytes -= block->bytes;
-    c10::free_cpu(block->data);
-    delete block;
+    figures.live_bytes -= sizes[data];
+    sizes.erase(data);
+    c10::free_cpu(data);
 }
 
 struct CappedAllocator final : c10::Allocator {
@@ -43,7 +41,8 @@ struct CappedAllocator final : c10::Allocator {
         void *data = c10::alloc_cpu(size);
         figures.live_bytes += bytes;
         figures.peak_bytes = std::max(figures.peak_bytes, figures.live_bytes);
-        return {data, new Block{data, bytes}, release, c10::Device(c10::DeviceType::CPU)};
+        sizes[data] = bytes;
+        return {data, data, release, c10::Device(c10::DeviceType::CPU)};
     }
 
     void copy_data(void *target, const void *source, size_t bytes) const override {

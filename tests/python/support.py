@@ -25,6 +25,17 @@ def mlp(*middle, dtype=torch.float64, width=16):
     return nn.Sequential(nn.Linear(6, width), *middle, nn.Tanh(), nn.Linear(width, 3)).to(dtype)
 
 
+class SumOfViews(nn.Module):
+    """Autograd gives its two parameters gradients in the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = (nn.Parameter(torch.randn(256).double() / 8) for _ in range(2))
+
+    def forward(self, rows):
+        return rows @ (self.left.view(16, 16) + self.right.view(16, 16))
+
+
 def make_batch(samples, dtype=torch.float64):
     return torch.randn(samples, 6, dtype=dtype), torch.randint(3, (samples,))
 

@@ -13,7 +13,15 @@ import torch
 import torch.distributed as dist
 from batchfit._parallel import buckets
 from ddp_support import assert_identical, pair, share_out
-from support import as_bits, assert_same_weights, classifier, make_batch, mlp, plain_step
+from support import (
+    SumOfViews,
+    as_bits,
+    assert_same_weights,
+    classifier,
+    make_batch,
+    mlp,
+    plain_step,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +31,7 @@ class Run:
         logging.disable(logging.ERROR)
         buckets.MAX_BUCKET_BYTES = 1024
         torch.manual_seed(0)
+        layers = [make() for make in layers]
         net = mlp(nn.Linear(16, 4), nn.Tanh(), nn.Linear(4, 16), nn.Linear(16, 16), *layers)
         self.model, self.tuner, self.plain, self.optimizer = pair(net, **options)
         self.early_sums = self._sums = 0
@@ -107,7 +116,7 @@ class Sometimes(nn.Linear):
 
 
 def changing_graphs(rank, memory):
-    run = Run(Sometimes(16, 16).double())
+    run = Run(lambda: Sometimes(16, 16).double())
     seen = []
     for Sometimes.used in (1, 1, 0, 1, 1, 2, 1, 1):
         seen.append((run.step().attempts, run.early_sums > 0))
@@ -120,7 +129,7 @@ def test_an_unused_layer_puts_the_sum_off_and_a_second_gradient_ends_overlap(run
     assert_identical(run_ranks(2, changing_graphs))
 
 
-def edited_after_backward(rank, memory):
+def edited_after_backward(rank, memory, is_through_data):
     run = Run()
     run.step()
     for expected_attempts in (2, 1):
@@ -129,13 +138,59 @@ def edited_after_backward(rank, memory):
             with part:
                 part.backward(classifier(run.model)(part.batch) * (1 + rank))
                 for parameter in run.model.parameters():
-                    parameter.grad /= 1 + rank
+                    (parameter.grad.data if is_through_data else parameter.grad).div_(1 + rank)
         assert attempts.result.attempts == expected_attempts
     return run.finish()
 
 
-def test_an_edit_after_backward_changes_only_its_own_ranks_part(run_ranks):
-    assert_identical(run_ranks(2, edited_after_backward))
+@pytest.mark.parametrize("is_through_data", [False, True])
+def test_an_edit_after_backward_changes_only_its_own_ranks_part(run_ranks, is_through_data):
+    assert_identical(run_ranks(2, edited_after_backward, is_through_data))
+
+
+class SharesWithABranch(SumOfViews):
+    """When the gradients of `right` and `gain` are there, the product has yet to read the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(16).double())
+
+    def forward(self, rows):
+        product = self.left.view(16, 16) @ self.left.view(16, 16)
+        return (rows * self.gain) @ (product + self.right.view(16, 16))
+
+
+def shared_memory(rank, memory):
+    ends = []
+    for layer in (SumOfViews, SharesWithABranch):
+        run = Run(layer)
+        for _ in range(3):
+            assert run.step().attempts == 1
+            assert run.early_sums == 0
+        ends.append(run.finish())
+    return ends
+
+
+def test_no_sum_is_written_to_memory_that_something_else_uses(run_ranks):
+    assert_identical(run_ranks(2, shared_memory))
+
+
+def talks_in_the_round(rank, memory):
+    def talk(_):
+        if faults:
+            raise faults.pop()
+        dist.all_reduce(torch.ones(1))
+
+    run, faults = Run(), [torch.OutOfMemoryError("CUDA out of memory")] * rank
+    run.step()
+    with next(run.model.parameters()).register_hook(talk):
+        run.step(lambda _: make_batch(32))
+    assert run.early_sums > 0
+    return run.finish()
+
+
+def test_a_collective_in_backward_does_not_wait_for_a_rank_that_is_in_the_round(run_ranks):
+    assert_identical(run_ranks(2, talks_in_the_round, timeout=20))
 
 
 def one_is_idle(rank, memory):

@@ -86,6 +86,9 @@ class Alone:
     def expect_last_backward(self, slices: int) -> None:
         pass
 
+    def end_backward(self) -> None:
+        pass
+
     def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         """After the last slice."""
 

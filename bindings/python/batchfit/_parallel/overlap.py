@@ -5,21 +5,37 @@ that each of them completes whatever happens, with blanks after a fault. The sum
 the gradients, so they take no memory, and all ranks run their slices again if a round is spoiled.
 
 To keep that from happening without a fault, a step overlaps only after one that was steady on all
-ranks: no gradient changed once backward had delivered it."""
+ranks: once backward had delivered a gradient, nothing else used its memory or changed it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.weak import TensorWeakRef
 
+from .._aliases import has_storage_to_itself
 from .._errors import summarise
+from .._replace import replacing
 from .._update.updater import Updater
 from .buckets import Buckets, Round
 from .gate import keeping
 from .sync_points import SyncPoints
+
+
+def _seal(grad: torch.Tensor) -> None:
+    """A write through `data` leaves the version as it is, but it ends copy-on-write. The lazy copy
+    is dropped at once, so nothing is ever copied. Some allocators' memory cannot be sealed."""
+    with suppress(RuntimeError):
+        torch._lazy_clone(grad)
+
+
+def _break_seal(grad: torch.Tensor) -> bool:
+    """Gives whether it was intact."""
+    is_intact: bool = torch._C._is_cow_tensor(grad)  # type: ignore[attr-defined]
+    grad.data_ptr()
+    return is_intact
 
 
 class Habits:
@@ -61,7 +77,8 @@ class Overlap:
     def begin_attempt(self) -> None:
         self._slices = 0
         self._versions: dict[int, tuple[Any, int]] = {}
-        self._is_round_current = self._has_repeat = False
+        self._newest: int | None = None
+        self._is_round_current = self._is_unsteady = False
 
     def watch(self, slices: int) -> None:
         """The next backward is the attempt's last."""
@@ -80,19 +97,40 @@ class Overlap:
     def _take_gradient(self, index: int, *_: object) -> None:
         if (grad := self._parameters[index].grad) is None:
             return
-        self._has_repeat |= index in self._versions
-        self._versions[index] = TensorWeakRef(grad), grad._version
+        self._is_unsteady |= index in self._versions
+        self._send_delivered()
+        self._versions[index], self._newest = (TensorWeakRef(grad), grad._version), index
         if not self._has_voted and self._slices == self._habits.steady_slices:
             self._round = self._round or self._buckets.begin_sum(self._parameters)
-        if self._round is not None and self._is_ready(self._round):
-            with self._sending():
-                if not self._has_voted:
+            if self._is_ready():
+                with self._sending():
                     self._vote()
-                while self._round is not None and self._is_ready(self._round):
-                    self._send(self._round)
 
-    def _is_ready(self, under_way: Round) -> bool:
-        return all(map(self._versions.__contains__, reversed(under_way.next_members)))
+    def _send_delivered(self) -> None:
+        """Only when a gradient's node has finished does it show who else holds that memory."""
+        newest, self._newest = self._newest, None
+        grad = None if newest is None else self._parameters[newest].grad
+        if grad is not None and grad.layout == torch.strided:
+            self._is_unsteady |= not has_storage_to_itself(grad)
+        if self._has_voted and self._is_ready():
+            with self._sending():
+                while self._round is not None and self._is_ready():
+                    self._send(self._round, is_blank=self._is_unsteady)
+
+    def _is_ready(self) -> bool:
+        if self._round is None:
+            return False
+        return all(map(self._versions.__contains__, reversed(self._round.next_members)))
+
+    def end_backward(self) -> None:
+        if self._nodes:
+            with torch._C.DisableTorchFunction():
+                self._send_delivered()
+                for grad in self._dense_gradients():
+                    _seal(grad)
+
+    def _dense_gradients(self) -> list[torch.Tensor]:
+        return [grad for grad in map(self._gradient_to_send, self._versions) if grad is not None]
 
     def _vote(self) -> None:
         planned, self._round, self._has_voted = self._round, None, True
@@ -133,11 +171,23 @@ class Overlap:
     @contextmanager
     def around_pass(self) -> Iterator[None]:
         try:
-            yield
+            with replacing(self._sync_points, before_ballot=self._yield_to_ballot):
+                yield
         finally:
             if self._nodes:
                 with self._sending():
                     self._stop_watching()
+
+    def _yield_to_ballot(self) -> None:
+        """Code in backward talks to the ranks, and one that had a fault is waiting in the round."""
+        if self._has_voted and self._round is not None:
+            self._is_unsteady = True
+            with self._sending():
+                self._send_blanks()
+
+    def _send_blanks(self) -> None:
+        while self._round is not None:
+            self._send(self._round, is_blank=True)
 
     def _stop_watching(self) -> None:
         for hook in self._hooks:
@@ -145,17 +195,16 @@ class Overlap:
         self._hooks, self._nodes = [], []
         if not self._has_voted:
             self._round = None
-        while self._round is not None:
-            self._send(self._round, is_blank=True)
+        self._send_blanks()
 
     def judge(self) -> tuple[int, bool]:
         """After the last slice. Gives their number if the attempt was steady and else 0, and
         whether this rank has spoiled a round."""
+        intact = sum(map(_break_seal, self._dense_gradients()))
         if len(self._versions) < len(self._parameters):
             return 0, self.has_round
         has_edit = not all(map(self._is_unchanged, self._versions))
-        is_missing = any(self._gradient_to_send(index) is None for index in self._versions)
-        if self._has_repeat or has_edit or is_missing:
+        if self._is_unsteady or has_edit or intact < len(self._versions):
             self._habits.unsteady.add(self._slices > 1)
             return 0, self.has_round
         return self._slices, self.has_round and not self._is_round_current

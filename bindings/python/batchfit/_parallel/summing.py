@@ -67,6 +67,10 @@ class Summing(Sharing):
         if self._overlap is not None and not self.in_lockstep:
             self._overlap.watch(slices)
 
+    def end_backward(self) -> None:
+        if self._overlap is not None:
+            self._overlap.end_backward()
+
     def prepare(self, terms: Mapping[str, torch.Tensor], exact: bool | None) -> None:
         slices, has_spoiled = self._overlap.judge() if self._overlap else (0, False)
         super().prepare(terms, exact)

@@ -5,7 +5,7 @@ their part too. In lockstep, a rank that has had a fault casts its next proposal
 others are then outrun: they roll back and propose too, while it casts the same again."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +73,7 @@ class SyncPoints:
         is_outrun: Until this rank proposes its next attempt.
         runs_slices: Whether ranks that part ways may do so only because the batch is cut.
         obstacle: Where they have done so in this call.
+        before_ballot: Completes collectives in which other ranks may be waiting for this one.
     """
 
     def __init__(self, channel: Channel, max_wait_seconds: float) -> None:
@@ -81,6 +82,7 @@ class SyncPoints:
         self._extra_seconds = 2 * max_wait_seconds
         self.rank, self.count = channel.rank, channel.count
         self.program = 0
+        self.before_ballot: Callable[[], None] = lambda: None
         self._begin_call()
 
     def _begin_call(self) -> None:
@@ -125,6 +127,7 @@ class SyncPoints:
         return {Ballot(SyncPoint.PROPOSAL): 1 << rank}
 
     def _cast(self, own: Ballot) -> Tally:
+        self.before_ballot()
         channel = self._channel
         if channel.lasting_verdict is not None:
             return channel.lasting_verdict

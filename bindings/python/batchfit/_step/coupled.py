@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._aliases import separate_gradients
 from .._data.embeddings import map_tensors, tensors_of
 from .._data.loss import NO_GRAPH, UNNAMED, Shares, unpack
 from .._errors import BatchError
@@ -173,6 +174,7 @@ class CoupledJob(GradientJob):
             torch.autograd.backward(
                 [tensor for tensor, _ in pairs], [gradient for _, gradient in pairs]
             )
+            separate_gradients(self._leaves)
 
     def drop_attempt(self) -> None:
         self._gradients = []

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._aliases import separate_gradients
 from .._classify import classify
 from .._data.batch import Batch
 from .._data.layouts import count_as_at_first
@@ -94,9 +95,12 @@ class GradientJob(Job):
             self.rollback.gradients.save(kept)
         self.rollback.save(self.inventory)
 
+    @property
+    def _leaves(self) -> tuple[torch.Tensor, ...]:
+        return (*self.inventory.parameters, *self._inputs, *self.rollback.tracked_leaves)
+
     def describe(self) -> Program:
-        every = (*self.inventory.parameters, *self._inputs, *self.rollback.tracked_leaves)
-        leaves = list({id(leaf): leaf for leaf in every if leaf.requires_grad}.values())
+        leaves = list({id(leaf): leaf for leaf in self._leaves if leaf.requires_grad}.values())
         can_rescale = len(self.batches) == 1 and all(leaf.grad is None for leaf in leaves)
         # In lockstep, the gradients hold the other ranks' slices too.
         can_rescale &= not self.sharing.in_lockstep
@@ -264,6 +268,7 @@ class GradientJob(Job):
 
     def excuse_loss(self, has_loss: bool) -> None:
         self._own_loss.excuse(has_loss)
+        separate_gradients(self._leaves)
 
     def keep_outputs(self, outputs: Any, count: int, index: int, slices: int) -> None:
         if index == 0 and outputs is not None:
@@ -284,6 +289,13 @@ class GradientJob(Job):
         if objective is not None and is_last and not current.is_trial:
             self.sharing.expect_last_backward(self.slices)
         return objective
+
+    def backward(self, objective: torch.Tensor | None, current: Pass) -> None:
+        super().backward(objective, current)
+        is_only_one = self.slices == current.slices == len(self.batches) == 1 and self.updates
+        if not is_only_one or self.sharing.across_ranks:
+            separate_gradients(self._leaves)
+            self.sharing.end_backward()
 
     def scale(self, objective: torch.Tensor) -> torch.Tensor:
         return self._updater.scaling.scale(objective)
