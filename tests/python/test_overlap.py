@@ -34,7 +34,7 @@ class Run:
         layers = [make() for make in layers]
         net = mlp(nn.Linear(16, 4), nn.Tanh(), nn.Linear(4, 16), nn.Linear(16, 16), *layers)
         self.model, self.tuner, self.plain, self.optimizer = pair(net, **options)
-        self.early_sums = self._sums = 0
+        self.early_sums = 0
         self._stock_sum = self.tuner._parallelism._replicas.buckets._start_sum
         self.tuner._parallelism._replicas.buckets._start_sum = self._count_sum
 

@@ -150,6 +150,10 @@ class Buckets:
     def _start_sum(self, flat: torch.Tensor) -> Any:
         return dist.all_reduce(flat, group=self._group, async_op=True)
 
+    def needs_laying_out(self, tensor: torch.Tensor, like: torch.Tensor) -> bool:
+        """Whether it would travel as it lies, in another order than `like` has on all ranks."""
+        return tensor.nbytes > self.bucket_bytes and tensor.stride() != like.stride()
+
     def begin_sum(self, likes: Sequence[torch.Tensor]) -> Round:
         """The same collectives as `sum` makes for such tensors, as the caller sends each bucket."""
         return Round(self._plan(likes), self._turns, self._start_sum)

@@ -68,6 +68,8 @@ class Overlap:
     ) -> None:
         self._parameters, self._habits, self._buckets = parameters, habits, buckets
         self._sync_points, self._updater = sync_points, updater
+        # A plan becomes the round once the ranks have agreed to it.
+        self._planned: Round | None = None
         self._round: Round | None = None
         self._hooks: list[Any] = []
         self._nodes: list[Any] = []
@@ -101,8 +103,8 @@ class Overlap:
         self._send_delivered()
         self._versions[index], self._newest = (TensorWeakRef(grad), grad._version), index
         if not self._has_voted and self._slices == self._habits.steady_slices:
-            self._round = self._round or self._buckets.begin_sum(self._parameters)
-            if self._is_ready():
+            self._planned = self._planned or self._buckets.begin_sum(self._parameters)
+            if self._is_ready(self._planned):
                 with self._sending():
                     self._vote()
 
@@ -112,15 +114,13 @@ class Overlap:
         grad = None if newest is None else self._parameters[newest].grad
         if grad is not None and grad.layout == torch.strided:
             self._is_unsteady |= not has_storage_to_itself(grad)
-        if self._has_voted and self._is_ready():
+        if self._round is not None and self._is_ready(self._round):
             with self._sending():
-                while self._round is not None and self._is_ready():
+                while self._round is not None and self._is_ready(self._round):
                     self._send(self._round, is_blank=self._is_unsteady)
 
-    def _is_ready(self) -> bool:
-        if self._round is None:
-            return False
-        return all(map(self._versions.__contains__, reversed(self._round.next_members)))
+    def _is_ready(self, under_way: Round) -> bool:
+        return all(map(self._versions.__contains__, reversed(under_way.next_members)))
 
     def end_backward(self) -> None:
         if self._nodes:
@@ -133,10 +133,10 @@ class Overlap:
         return [grad for grad in map(self._gradient_to_send, self._versions) if grad is not None]
 
     def _vote(self) -> None:
-        planned, self._round, self._has_voted = self._round, None, True
+        self._has_voted = True
         will_all_come = all(map(torch._C._will_engine_execute_node, self._nodes))
         if self._sync_points.agree_to_overlap(will_all_come):
-            self._round, self.has_round, self._is_round_current = planned, True, True
+            self._round, self.has_round, self._is_round_current = self._planned, True, True
 
     def _gradient_to_send(self, index: int) -> torch.Tensor | None:
         """Writing to `data` leaves the version as it is, so that only others' changes show."""
@@ -144,10 +144,7 @@ class Overlap:
         grad = parameter.grad
         if grad is None or grad.layout != torch.strided or grad.dtype != parameter.dtype:
             return None
-        is_misplaced = grad.nbytes > self._buckets.bucket_bytes and (
-            grad.stride() != parameter.stride()
-        )
-        return None if is_misplaced else grad.data
+        return None if self._buckets.needs_laying_out(grad, parameter) else grad.data
 
     def _send(self, under_way: Round, is_blank: bool = False) -> None:
         found = [] if is_blank else map(self._gradient_to_send, under_way.next_members)
@@ -180,7 +177,7 @@ class Overlap:
 
     def _yield_to_ballot(self) -> None:
         """Code in backward talks to the ranks, and one that had a fault is waiting in the round."""
-        if self._has_voted and self._round is not None:
+        if self._round is not None:
             self._is_unsteady = True
             with self._sending():
                 self._send_blanks()
@@ -193,8 +190,6 @@ class Overlap:
         for hook in self._hooks:
             hook.remove()
         self._hooks, self._nodes = [], []
-        if not self._has_voted:
-            self._round = None
         self._send_blanks()
 
     def judge(self) -> tuple[int, bool]:

@@ -51,11 +51,12 @@ class Summing(Sharing):
         self._sums_gradients = self._sends_gradients = self._updates or not inventory.optimizers
         self._is_coupled = call == "step_coupled"
         self._overlap: Overlap | None = None
-        # Backward comes to the last ones first.
-        trained = [p for p in reversed(inventory.parameters) if p.requires_grad]
-        if call == "step" and replicas.buckets.take_turns and len({p.device for p in trained}) == 1:
-            parts = replicas.habits, replicas.buckets, replicas.sync_points, updater
-            self._overlap = Overlap(trained, *parts)
+        if call == "step" and replicas.buckets.take_turns:
+            # Backward comes to the last ones first.
+            trained = [p for p in reversed(inventory.parameters) if p.requires_grad]
+            if len({p.device for p in trained}) == 1:
+                parts = replicas.habits, replicas.buckets, replicas.sync_points, updater
+                self._overlap = Overlap(trained, *parts)
 
     def around_pass(self, is_of_check: bool, slices: int) -> AbstractContextManager[None]:
         if self._is_coupled:
@@ -134,10 +135,7 @@ class Summing(Sharing):
             return False
         if grad.layout != torch.strided:
             raise BatchError("a sparse gradient cannot be summed over ranks; make it dense")
-        if (
-            grad.nbytes > self._replicas.buckets.bucket_bytes
-            and grad.stride() != parameter.stride()
-        ):
+        if self._buckets.needs_laying_out(grad, parameter):
             parameter.grad = torch.empty_like(parameter).copy_(grad)
         return True
 
