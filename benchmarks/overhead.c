@@ -51,7 +51,7 @@ static bf_status check_finite(bf_tuner *tuner) {
 
 static double nanoseconds(void) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    timespec_get(&now, TIME_UTC);
     return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
 }
 

@@ -1,4 +1,6 @@
-find_package(MPI QUIET COMPONENTS C)
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(MPI QUIET COMPONENTS C)
+endif()
 if(MPI_C_FOUND)
   add_executable(mpi_regression mpi_regression.c)
   target_link_libraries(mpi_regression PRIVATE batchfit MPI::MPI_C m)

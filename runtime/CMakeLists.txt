@@ -1,8 +1,3 @@
-find_package(Lua 5.4 EXACT)
-if(NOT LUA_FOUND)
-  message(FATAL_ERROR "batchfit needs Lua 5.4. On Debian or Ubuntu: apt-get install liblua5.4-dev")
-endif()
-
 # The shipped policies are compiled in, so that they are found wherever the library is.
 file(GLOB policies CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/scripts/policies/*.lua")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${policies})
@@ -29,12 +24,14 @@ set(sources
   policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/log.c record/messages.c
   record/profile.c record/proven.c record/store.c
-  system/linux.c
+  system/files.c system/$<IF:$<BOOL:${WIN32}>,windows,linux>.c
   tuner/actions.c tuner/agreement.c tuner/step.c tuner/tuner.c)
-# Below -O3, GCC leaves the kernels' loops scalar.
-set_source_files_properties(../kernels/cpu.c PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
-# GCC's inline memset takes a quarter of a quiet step.
-set_source_files_properties(core/machine.c PROPERTIES COMPILE_OPTIONS -fno-builtin-memset)
+if(NOT MSVC)
+  # Below -O3, GCC leaves the kernels' loops scalar.
+  set_source_files_properties(../kernels/cpu.c PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+  # GCC's inline memset takes a quarter of a quiet step.
+  set_source_files_properties(core/machine.c PROPERTIES COMPILE_OPTIONS -fno-builtin-memset)
+endif()
 
 add_library(batchfit SHARED ${sources})
 add_library(batchfit::batchfit ALIAS batchfit)
@@ -47,7 +44,7 @@ foreach(library batchfit batchfit_internal)
   target_compile_definitions(${library} PRIVATE BF_VERSION="${PROJECT_VERSION}")
   target_include_directories(${library} PRIVATE include . "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}")
   target_include_directories(${library} SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
-  target_link_libraries(${library} PRIVATE ${LUA_LIBRARIES} m)
+  target_link_libraries(${library} PRIVATE ${LUA_LIBRARIES} ${maths})
 endforeach()
 
 include(CheckIPOSupported)
@@ -57,7 +54,8 @@ target_include_directories(batchfit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(batchfit PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+  VERSION ${PROJECT_VERSION} SOVERSION 0 DEFINE_SYMBOL BF_BUILDING_DLL
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(batchfitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

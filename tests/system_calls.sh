@@ -6,8 +6,7 @@ set -euo pipefail
 source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 own='bf_.*|lua(L|open)?_.*'
-pure='(m|c|re|aligned_)alloc|free|bcmp|(mem|str)[a-z]+|v?snprintf|llabs|qsort|bsearch|__errno_location'
-pure+='|(new|use|free)locale'
+pure='(m|c|re)alloc|free|bcmp|(mem|str)[a-z]+|v?snprintf|llabs|qsort|bsearch|__errno_location'
 maths='(ceil|exp2?|fabs|floor|fmax|fmin|fmod|log|log2|log10|l*round|modf|pow|sqrt|trunc)f?'
 compilers='_GLOBAL_OFFSET_TABLE_|__(asan|ubsan|cpu|stack_chk|ctype|isoc..)_.*|__[a-z]+_chk'
 standard_io='f(close|error|flush|open|printf|putc|puts|write)|printf|put(c|char|s)|std(err|out)'

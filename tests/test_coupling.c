@@ -57,7 +57,7 @@ TEST(a_job_of_the_first_releases_size_is_unchecked) {
     rig *run = open_coupled((bf_coupling)7, 1600, NULL);
     assert_refused(rig_step(run));
     assert_contains(run->result.message, "job.coupling");
-    bf_job *released = malloc(offsetof(bf_job, coupling));
+    void *released = malloc(offsetof(bf_job, coupling));
     run->job.struct_size = offsetof(bf_job, coupling);
     memcpy(released, &run->job, run->job.struct_size);
     assert_ok(bf_step(run->tuner, released, &run->result));

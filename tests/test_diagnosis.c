@@ -1,5 +1,7 @@
 /* Each cause is staged with allocations that really fail. */
+#ifndef _WIN32
 #include <sys/resource.h>
+#endif
 
 #include "support/files.h"
 
@@ -101,6 +103,7 @@ TEST(outputs_that_pile_up_during_evaluation_are_no_leak) {
     assert_string_equal(run->log, "");
 }
 
+#ifndef _WIN32
 TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit) {
 #ifdef __SANITIZE_ADDRESS__
     skip();
@@ -131,6 +134,7 @@ TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit) {
     assert_in_range(told_at, 5, 50);
     assert_in_range(told_at + left, steps * 9 / 10, steps * 21 / 20);
 }
+#endif
 
 /* A device of 64 slots of 1 MiB, where a block needs slots that adjoin. */
 static bool is_taken[SLOTS];
@@ -264,7 +268,9 @@ int main(void) {
         FOLDER_TEST(a_slow_leak_shows_through_batches_of_uneven_size),
         FOLDER_TEST(a_healthy_run_raises_no_alarm),
         FOLDER_TEST(outputs_that_pile_up_during_evaluation_are_no_leak),
+#ifndef _WIN32
         FOLDER_TEST(a_leak_on_the_heap_is_measured_against_the_processs_limit),
+#endif
         FOLDER_TEST(fragmentation_is_named),
         FOLDER_TEST(another_process_is_named_whether_it_came_first_or_later),
         FOLDER_TEST(an_outlier_input_is_named),

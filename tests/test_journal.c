@@ -95,13 +95,15 @@ TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room) {
     size_t before_gap = strlen(read_text("run.jsonl"));
     rig_run(run, 1);
     assert_contains(read_text("run.jsonl") + before_gap, "\"knowledge\"");
-
+#ifndef _WIN32
     run = rig_open(OPTIONS("journal=/dev/full"));
     rig_run(run, 50);
     assert_int_equal(run->warnings, 1);
     assert_contains(run->log, "No space left");
+#endif
 }
 
+#ifndef _WIN32
 TEST(a_journal_whose_folder_is_deleted_warns_once_and_the_run_goes_on) {
     write_text("logs/run.jsonl", "");
     rig *run = rig_open(OPTIONS("journal=logs/run.jsonl"));
@@ -147,6 +149,7 @@ TEST(the_records_do_not_take_the_place_of_a_closed_stream) {
     assert_null(strstr(read_text("run.jsonl"), "batchfit: "));
     assert_string_equal(read_text("sizes.lock"), "");
 }
+#endif
 
 TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched) {
     write_text("model.pt", "PK weights");
@@ -196,9 +199,11 @@ int main(void) {
         FOLDER_TEST(a_summary_never_goes_back_to_an_older_reading),
         FOLDER_TEST(a_restart_appends_and_closes_a_torn_line),
         FOLDER_TEST(a_full_disk_warns_once_and_the_journal_goes_on_when_there_is_room),
+#ifndef _WIN32
         FOLDER_TEST(a_journal_whose_folder_is_deleted_warns_once_and_the_run_goes_on),
         FOLDER_TEST(a_file_that_never_had_a_name_is_written),
         FOLDER_TEST(the_records_do_not_take_the_place_of_a_closed_stream),
+#endif
         FOLDER_TEST(a_wrong_path_is_refused_at_the_start_and_nothing_is_touched),
         FOLDER_TEST(options_can_open_change_and_close_it),
         FOLDER_TEST(a_name_stays_text_whatever_its_bytes),

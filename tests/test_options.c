@@ -102,7 +102,7 @@ TEST(a_number_may_have_an_exponent) {
 }
 
 TEST(numbers_read_the_same_where_the_locale_has_a_decimal_comma) {
-    if (!setlocale(LC_NUMERIC, "comma")) skip();
+    if (!setlocale(LC_NUMERIC, "comma") && !setlocale(LC_NUMERIC, "de-DE")) skip();
     check_numbers();
     assert_string_equal(localeconv()->decimal_point, ",");
     setlocale(LC_NUMERIC, "C");

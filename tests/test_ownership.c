@@ -175,6 +175,7 @@ TEST(the_log_function_cannot_call_back_in) {
     bf_tuner_destroy(neighbour);
 }
 
+#ifndef _WIN32
 /* The parent returns once the child has exited, and has left the records as they were. */
 static bool fork_and_be_the_child(void) {
     char *journal = strdup(read_text("run.jsonl"));
@@ -230,6 +231,7 @@ TEST(a_child_that_returns_from_a_slice_does_not_go_on_with_the_step) {
     assert_ok(status);
     assert_refusals("256: the tuner belongs to the process", 1);
 }
+#endif
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -238,8 +240,10 @@ int main(void) {
         RIG_TEST(threads_that_race_each_get_a_whole_step_or_an_error),
         RIG_TEST(a_pool_serves_the_steps_of_one_thread_at_a_time),
         RIG_TEST(the_log_function_cannot_call_back_in),
+#ifndef _WIN32
         FOLDER_TEST(a_forked_child_is_refused_and_may_destroy_the_tuner_and_make_its_own),
         FOLDER_TEST(a_child_that_returns_from_a_slice_does_not_go_on_with_the_step),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -126,8 +126,12 @@ TEST(a_profile_of_version_1_opens) {
 TEST(a_wrong_path_is_refused_at_the_start) {
     const char *const cases[][2] = {{"profile=missing/sizes", "No such file"},
                                     {"profile=.", "Is a directory"},
+#ifdef _WIN32
+                                    {"profile=NUL", "not a regular file"}};
+#else
                                     {"profile=pipe", "not a regular file"}};
     assert_int_equal(mkfifo("pipe", 0600), 0);
+#endif
     for (size_t i = 0; i < BF_COUNT(cases); i++) {
         rig *run;
         assert_refused(rig_try_option(cases[i][0], &run));
@@ -135,6 +139,7 @@ TEST(a_wrong_path_is_refused_at_the_start) {
     }
 }
 
+#ifndef _WIN32
 TEST(a_link_stays_a_link_and_the_working_folder_may_change) {
     write_text("store/real", "");
     assert_int_equal(symlink("store/real", "sizes"), 0);
@@ -144,6 +149,7 @@ TEST(a_link_stays_a_link_and_the_working_folder_may_change) {
     assert_int_equal(chdir(".."), 0);
     assert_contains(read_text("store/real"), "proven 0,256");
 }
+#endif
 
 TEST(a_full_disk_warns_once_and_leaves_the_last_profile) {
     learn_a_limit(100);
@@ -163,7 +169,7 @@ TEST(a_deleted_folder_warns_once_and_the_profile_comes_back_with_it) {
     write_text("kept/sizes", "");
     rig *run = rig_open(OPTIONS("profile=kept/sizes"));
     rig_run(run, 1);
-    assert_int_equal(remove("kept/sizes") | remove("kept/sizes.lock") | remove("kept"), 0);
+    assert_int_equal(remove_folder("kept"), 0);
     run->limit = 50;
     rig_run(run, 50);
     assert_int_equal(run->warnings, 1);
@@ -183,7 +189,9 @@ int main(void) {
         FOLDER_TEST(a_profile_that_an_editor_has_saved_reads_the_same),
         FOLDER_TEST(a_profile_of_version_1_opens),
         FOLDER_TEST(a_wrong_path_is_refused_at_the_start),
+#ifndef _WIN32
         FOLDER_TEST(a_link_stays_a_link_and_the_working_folder_may_change),
+#endif
         FOLDER_TEST(a_full_disk_warns_once_and_leaves_the_last_profile),
         FOLDER_TEST(a_deleted_folder_warns_once_and_the_profile_comes_back_with_it),
     };

@@ -1,13 +1,13 @@
 /* Which deaths of a process or a device the next run blames on the slice. */
-#include <signal.h>
-
 #include "support/runs.h"
 
-static int64_t deadly_above;
-static bool lengths_vary;
+static struct {
+    int64_t deadly_above;
+    bool lengths_vary;
+} job;
 
 static bf_status die_if_large(rig *self, const bf_slice *slice) {
-    if (slice->count > deadly_above) raise(SIGKILL);
+    if (slice->count > job.deadly_above) be_killed();
     return BF_OK;
 }
 
@@ -17,24 +17,24 @@ static void train(void) {
     run->before_slice = die_if_large;
     uint64_t random = 1;
     for (int i = 0; i < 3000; i++) {
-        run->job.size = lengths_vary ? random_between(&random, 70, 128) : 0;
+        run->job.size = job.lengths_vary ? random_between(&random, 70, 128) : 0;
         if (rig_step(run) != BF_OK) _Exit(1);
     }
 }
 
 static int count_starts(void) {
     int starts = 1;
-    while (!finishes(start_run(train)) && starts < 100) starts++;
+    while (!finishes(start_run_with(train, &job, sizeof job)) && starts < 100) starts++;
     return starts;
 }
 
 TEST(a_job_that_large_slices_kill_finishes_within_eight_starts) {
-    deadly_above = 40;
-    lengths_vary = false;
+    job.deadly_above = 40;
+    job.lengths_vary = false;
     assert_int_equal(count_starts(), 5);
     assert_int_equal(first_slice(0), 37);
     remove("sizes");
-    lengths_vary = true;
+    job.lengths_vary = true;
     assert_in_range(count_starts(), 5, 8);
 }
 
@@ -44,15 +44,15 @@ static void train_until_preempted(void) {
     /* The search forgets that the whole batch fit, and the kill strikes as it is tried again. */
     run->limit = 200;
     rig_run(run, 1);
-    deadly_above = 200;
+    job.deadly_above = 200;
     run->before_slice = die_if_large;
     rig_run(run, 1000);
 }
 
 static void train_and_die(void) {
     rig_run(rig_open(OPTIONS(PROFILE)), 5);
-    deadly_above = 0;
-    lengths_vary = false;
+    job.deadly_above = 0;
+    job.lengths_vary = false;
     train();
 }
 
@@ -66,7 +66,7 @@ TEST(a_kill_at_a_proven_size_does_not_lower_it) {
 }
 
 static bf_status die(void *user) {
-    return raise(SIGKILL) == 0 ? BF_OK : BF_FAILED;
+    be_killed();
 }
 
 static void die_in_the_update(void) {
@@ -77,7 +77,7 @@ static void die_in_the_update(void) {
 
 static void die_in_small_slices(void) {
     rig *run = rig_open(OPTIONS(PROFILE, "max_slice=16"));
-    deadly_above = 0;
+    job.deadly_above = 0;
     run->before_slice = die_if_large;
     rig_step(run);
 }
@@ -96,7 +96,7 @@ static void die_once_there_is_optimizer_state(void) {
     bf_pool_take(run->pool, 100, &block);
     rig_run(run, 1);
     bf_pool_take(run->pool, 200, &block);
-    deadly_above = 128;
+    job.deadly_above = 128;
     run->before_slice = die_if_large;
     rig_step(run);
 }
@@ -146,9 +146,9 @@ TEST(a_device_that_shows_its_death_only_in_the_update_bars_the_slice_too) {
 }
 
 TEST(a_kill_is_told_once_in_the_log_and_the_journal) {
-    deadly_above = 128;
-    lengths_vary = false;
-    assert_false(finishes(start_run(train)));
+    job.deadly_above = 128;
+    job.lengths_vary = false;
+    assert_false(finishes(start_run_with(train, &job, sizeof job)));
     rig *run = rig_open(OPTIONS(PROFILE, "journal=run.jsonl"));
     rig_run(run, 600);
     assert_int_equal(run->result.slice, 128);

@@ -1,5 +1,4 @@
 /* Runs that write the same profile and journal side by side, or stop in the middle of a write. */
-#include <signal.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -27,27 +26,29 @@ TEST(the_note_of_a_run_that_is_alive_is_no_kill) {
     assert_null(strstr(read_text("sizes"), "\nnote "));
 }
 
-static char own_name[16];
-static int churned_steps;
+static struct {
+    char name[16];
+    int steps;
+} churned;
 
 /* Each step is of a new size, and so writes the profile twice. */
 static void churn(void) {
     wrapped_clock.is_real = true;
     rig *run = rig_open(OPTIONS(PROFILE, "journal=run.jsonl"));
-    run->job.name = own_name;
+    run->job.name = churned.name;
     run->limit = 100;
-    for (int i = 0; i < churned_steps; i++) {
+    for (int i = 0; i < churned.steps; i++) {
         run->job.size++;
         if (rig_step(run) != BF_OK || strstr(run->log, ".old")) _Exit(1);
     }
 }
 
 TEST(processes_that_share_a_path_lose_nothing) {
-    pid_t children[4];
-    churned_steps = 100;
+    child_process children[4];
+    churned.steps = 100;
     for (size_t i = 0; i < BF_COUNT(children); i++) {
-        snprintf(own_name, sizeof own_name, "job%zu", i);
-        children[i] = start_run(churn);
+        snprintf(churned.name, sizeof churned.name, "job%zu", i);
+        children[i] = start_run_with(churn, &churned, sizeof churned);
     }
     for (size_t i = 0; i < BF_COUNT(children); i++) assert_true(finishes(children[i]));
     assert_int_equal(count_in(read_text("sizes"), "proven 100,"), BF_COUNT(children));
@@ -65,17 +66,17 @@ static void check_journal(void) {
     remove("run.jsonl");
 }
 
-TEST(killed_at_a_thousand_random_moments_the_records_always_open) {
+TEST(killed_at_random_moments_the_records_always_open) {
     uint64_t random = 5;
     int notes = 0;
-    churned_steps = INT32_MAX;
-    for (int i = 0; i < 1000; i++) {
-        snprintf(own_name, sizeof own_name, "job%d", i);
+    churned.steps = INT32_MAX;
+    for (int i = 0; i < SWEEP(1000); i++) {
+        snprintf(churned.name, sizeof churned.name, "job%d", i);
         if (i % 10 == 0) remove("sizes");
-        pid_t child = start_run(churn);
+        child_process child = start_run_with(churn, &churned, sizeof churned);
         while (access("run.jsonl", F_OK) != 0) nanosleep(&(struct timespec){0, 50000}, NULL);
-        nanosleep(&(struct timespec){0, random_between(&random, 0, 3000000)}, NULL);
-        kill(child, SIGKILL);
+        nanosleep(&(struct timespec){0, (long)random_between(&random, 0, 3000000)}, NULL);
+        kill_child(child);
         assert_false(finishes(child));
         notes += strstr(read_text("sizes"), "profile 2\nnote ") != NULL;
         assert_int_equal(first_slice(0), 256);
@@ -88,7 +89,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(the_note_of_a_run_that_is_alive_is_no_kill),
         FOLDER_TEST(processes_that_share_a_path_lose_nothing),
-        FOLDER_TEST(killed_at_a_thousand_random_moments_the_records_always_open),
+        FOLDER_TEST(killed_at_random_moments_the_records_always_open),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,5 @@
 /* Three ranks through the C interface, each in a thread of its own. */
 #include <pthread.h>
-#include <unistd.h>
 
 #include "support/files.h"
 
@@ -95,12 +94,10 @@ static void *step(void *user) {
 
 static void step_together(void) {
     pthread_t threads[RANKS];
-    alarm(20);
     pthread_barrier_init(&barrier, NULL, RANKS);
     for (int i = 0; i < RANKS; i++) pthread_create(&threads[i], NULL, step, &ranks[i]);
     for (int i = 0; i < RANKS; i++) pthread_join(threads[i], NULL);
     pthread_barrier_destroy(&barrier);
-    alarm(0);
 }
 
 static void expect_on_all(bf_status status, double weight) {

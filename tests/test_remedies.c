@@ -225,12 +225,13 @@ TEST(a_step_waits_only_for_memory_that_somebody_holds) {
 }
 
 static void train_on_a_host_that_kills(void) {
+    reset_program(NULL);
+    program.room = 70;
     program.faults_kill = true;
     rig_run(open_remedied(NULL, OPTIONS(PROFILE, "max_slice=1")), 600);
 }
 
 TEST(a_restart_takes_a_remedy_where_one_sample_was_fatal) {
-    program.room = 70;
     int starts = 1;
     while (!finishes(start_run(train_on_a_host_that_kills)) && starts < 20) starts++;
     assert_in_range(starts, 3, 5);

@@ -103,7 +103,7 @@ TEST(every_decision_comes_out_the_same) {
 TEST(checks_verdicts_recounts_and_redos_come_out_the_same) {
     int redos = 0;
     int verdicts = 0;
-    for (uint64_t seed = 0; seed < 150; seed++) {
+    for (uint64_t seed = 0; seed < SWEEP(150); seed++) {
         remove("run.jsonl");
         scripted_open_at_random(seed, "journal=run.jsonl");
         for (int i = 0; i < 60; i++) {

@@ -6,7 +6,7 @@
 #ifdef __SANITIZE_ADDRESS__
 enum { STEPS = 1000000, STEPS_WITH_PROFILE = 5000 };
 #else
-enum { STEPS = 10000000, STEPS_WITH_PROFILE = 5000 };
+enum { STEPS = SWEEP(10000000), STEPS_WITH_PROFILE = 5000 };
 #endif
 
 typedef struct {
@@ -37,7 +37,7 @@ static bf_status update(void *user) {
 }
 
 TEST(no_sample_is_lost_and_memory_stays_flat) {
-    rig *owner = rig_open(OPTIONS("log=quiet", "journal=/dev/null", "profile=sizes"));
+    rig *owner = rig_open(OPTIONS("log=quiet", "journal=" NULL_DEVICE, "profile=sizes"));
     tally run = {0};
     bf_job job = BF_JOB_INIT;
     job.run_slice = run_slice;

@@ -1,6 +1,4 @@
 /* How the state machine keeps a step exact, for a host that checks its slices. */
-#include <signal.h>
-
 #include "core/hash.h"
 #include "record/messages.h"
 #include "support/runs.h"
@@ -281,7 +279,7 @@ static void check_commit(void) {
 
 TEST(every_step_ends_and_only_checked_slices_pass_for_exact) {
     int64_t commits[3] = {0};
-    for (uint64_t seed = 0; seed < 300; seed++) {
+    for (uint64_t seed = 0; seed < SWEEP(300); seed++) {
         scripted_open_at_random(seed, seed % 10 ? "log=quiet" : "log=debug");
         for (int i = 0; i < 80; i++) {
             scripted_change_at_random();
@@ -322,7 +320,7 @@ TEST(a_restart_knows_that_heavy_slices_failed_and_plain_ones_fit) {
 }
 
 static void die_in_the_check(bf_action action, bf_outcome *outcome) {
-    if (action == BF_CHECK) raise(SIGKILL);
+    if (action == BF_CHECK) be_killed();
 }
 
 static void be_killed_in_the_check(void) {

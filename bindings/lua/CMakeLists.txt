@@ -10,7 +10,7 @@ add_dependencies(batchfit_lua batchfit_internal)
 target_link_libraries(batchfit_lua PRIVATE $<TARGET_FILE:batchfit_internal> m)
 target_include_directories(batchfit_lua PRIVATE ../../runtime ../../runtime/include)
 target_include_directories(batchfit_lua SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
-target_link_options(batchfit_lua PRIVATE "LINKER:--exclude-libs,ALL")
+target_link_options(batchfit_lua PRIVATE ${hide_archives})
 set_target_properties(batchfit_lua PROPERTIES OUTPUT_NAME batchfit PREFIX "" C_VISIBILITY_PRESET hidden)
 
 install(TARGETS batchfit_lua LIBRARY DESTINATION "${BATCHFIT_LUA_CPATH}")

@@ -4,7 +4,14 @@
 
 #include <batchfit/status.h>
 
+#if defined(__MINGW32__) && !defined(__clang__)
+#define BF_PRINTF(format_at) __attribute__((format(gnu_printf, format_at, (format_at) + 1)))
+#elif defined(__GNUC__)
 #define BF_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#else
+#define BF_PRINTF(format_at)
+#endif
+
 #define BF_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 /* Writes the message, unless `error` is NULL. */

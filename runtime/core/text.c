@@ -1,6 +1,5 @@
 #include "text.h"
 
-#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,15 +52,18 @@ bool bf_text_to_number(const char *text, double *number) {
     /* strtod would also take hexadecimal, "inf" and "nan". */
     size_t length = strspn(text, "0123456789+-.eE");
     if (length == 0 || *skip_blanks(text + length) != '\0') return false;
-    /* The program's locale may want a decimal comma. */
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!plain) return false;
-    locale_t programs = uselocale(plain);
+    /* strtod wants the decimal point of the program's locale, which is what printf writes. */
+    char half[16];
+    char local[512];
+    int point_bytes = snprintf(half, sizeof half, "%.1f", 0.5) - 2;
+    int before = (int)strcspn(text, ".");
+    int written = before < (int)length
+                      ? snprintf(local, sizeof local, "%.*s%.*s%.*s", before, text, point_bytes,
+                                 half + 1, (int)length - before - 1, text + before + 1)
+                      : snprintf(local, sizeof local, "%.*s", (int)length, text);
     char *end;
-    *number = strtod(text, &end);
-    uselocale(programs);
-    freelocale(plain);
-    return end == text + length && isfinite(*number);
+    *number = strtod(local, &end);
+    return end - local == written && isfinite(*number);
 }
 
 const char *bf_text_from_number(double number, int decimals, char text[BF_NUMBER_BYTES]) {

@@ -21,8 +21,7 @@ static file_name name_for_rank(const bf_records *records, const char *path) {
     const bf_ranks *ranks = records->log->ranks;
     file_name name;
     int problem = ranks->count > 1 && path[0] ? bf_file_resolve(path, name.text) : EINVAL;
-    const char *slash = strrchr(path, '/');
-    const char *base = slash ? slash + 1 : path;
+    const char *base = bf_file_name(path);
     const char *dot = strrchr(base, '.');
     if (!dot || dot == base) dot = base + strlen(base);
     if (problem != 0)

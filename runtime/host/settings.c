@@ -25,8 +25,7 @@ static bool split(const char *text, setting *parts) {
 
 /* An empty variable counts as unset. */
 static bool split_variable(const char *variable, setting *parts) {
-    return strncmp(variable, PREFIX, strlen(PREFIX)) == 0 &&
-           split(variable + strlen(PREFIX), parts) && parts->value[0] != '\0';
+    return split(variable + strlen(PREFIX), parts) && parts->value[0] != '\0';
 }
 
 static bf_status read_code(const bf_config *config, bf_options *options, bf_error *error) {
@@ -46,9 +45,10 @@ static bf_status read_code(const bf_config *config, bf_options *options, bf_erro
 }
 
 static bf_status read_environment(bf_options *options, bf_error *error) {
-    for (char *const *variable = bf_system_environment(); *variable; variable++) {
+    char variable[BF_VARIABLE_BYTES];
+    for (size_t i = 0; bf_system_variable(PREFIX, i, variable); i++) {
         setting parts;
-        if (!split_variable(*variable, &parts)) continue;
+        if (!split_variable(variable, &parts)) continue;
         if (bf_option_nearest(parts.name).edits > MAX_SLIP_EDITS) continue;
         bf_error cause = BF_ERROR_INIT;
         bf_status status = bf_options_set(options, parts.name, bf_text_value(parts.value),
@@ -61,13 +61,14 @@ static bf_status read_environment(bf_options *options, bf_error *error) {
 }
 
 static void log_environment(const bf_log *log) {
-    for (char *const *variable = bf_system_environment(); *variable; variable++) {
+    char variable[BF_VARIABLE_BYTES];
+    for (size_t i = 0; bf_system_variable(PREFIX, i, variable); i++) {
         setting parts;
-        if (!split_variable(*variable, &parts)) continue;
+        if (!split_variable(variable, &parts)) continue;
         int option = bf_option_find(parts.name);
         if (option >= 0)
             bf_log_write(log, BF_LOG_INFO, "the environment overrides %s: %s",
-                         bf_option_at((size_t)option)->name, *variable);
+                         bf_option_at((size_t)option)->name, variable);
         else
             bf_log_write(log, BF_LOG_WARNING, "ignoring %s%s: no such option; the nearest is '%s'",
                          PREFIX, parts.name, bf_option_nearest(parts.name).best);

@@ -1,20 +1,20 @@
 #include "backend.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "core/error.h"
+#include "system/system.h"
 
 enum { ALIGNMENT = 64 };
 
 static bf_status host_allocate(void *context, size_t bytes, void **block) {
     if (bytes > PTRDIFF_MAX - ALIGNMENT) return BF_OUT_OF_MEMORY;
-    *block = aligned_alloc(ALIGNMENT, (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT);
+    *block = bf_system_allocate(ALIGNMENT, (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT);
     return *block ? BF_OK : BF_OUT_OF_MEMORY;
 }
 
 static void host_release(void *context, void *block, size_t bytes) {
-    free(block);
+    bf_system_release(block);
 }
 
 static void host_trim(void *context) {}

@@ -2,11 +2,11 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/queue.h>
 
 #include "backend.h"
 #include "core/error.h"
 #include "core/hash.h"
+#include "ring.h"
 
 enum { BUCKET_BITS = 10, BUCKETS = 1 << BUCKET_BITS };
 
@@ -20,12 +20,10 @@ typedef struct block {
     void *data;
     size_t bytes;
     int64_t taken_at; /* 0 once kept */
-    LIST_ENTRY(block) bucket;
-    TAILQ_ENTRY(block) order;
+    bf_link bucket, order;
 } block;
 
-LIST_HEAD(block_bucket, block);
-TAILQ_HEAD(block_queue, block);
+#define BLOCK_OF(link, field) ((block *)(void *)((char *)(link) - offsetof(block, field)))
 
 struct bf_pool {
     bf_backend backend;
@@ -39,10 +37,10 @@ struct bf_pool {
     bool injected_for_good;
     int64_t refused_bytes;     /* in this attempt's latest refusal, or 0 */
     int64_t stranded_bytes;    /* free at that moment */
-    struct block_queue used;   /* kept ones first, then in the order taken */
-    struct block_queue cached; /* in the order released */
-    struct block_bucket used_by_address[BUCKETS];
-    struct block_bucket cached_by_size[BUCKETS];
+    bf_link used;   /* kept ones first, then in the order taken */
+    bf_link cached; /* in the order released */
+    bf_link used_by_address[BUCKETS];
+    bf_link cached_by_size[BUCKETS];
 };
 
 static size_t bucket_of(uint64_t key) {
@@ -50,51 +48,50 @@ static size_t bucket_of(uint64_t key) {
 }
 
 static block *find_used(bf_pool *pool, const void *data) {
-    block *found;
-    LIST_FOREACH (found, &pool->used_by_address[bucket_of((uintptr_t)data)], bucket)
-        if (found->data == data) break;
-    return found;
+    bf_link *head = &pool->used_by_address[bucket_of((uintptr_t)data)];
+    for (bf_link *link = head->next; link != head; link = link->next)
+        if (BLOCK_OF(link, bucket)->data == data) return BLOCK_OF(link, bucket);
+    return NULL;
 }
 
 static block *find_cached(bf_pool *pool, size_t bytes) {
-    block *found;
-    LIST_FOREACH (found, &pool->cached_by_size[bucket_of(bytes)], bucket)
-        if (found->bytes == bytes) break;
-    return found;
+    bf_link *head = &pool->cached_by_size[bucket_of(bytes)];
+    for (bf_link *link = head->next; link != head; link = link->next)
+        if (BLOCK_OF(link, bucket)->bytes == bytes) return BLOCK_OF(link, bucket);
+    return NULL;
 }
 
 static void mark_used(bf_pool *pool, block *taken) {
     taken->taken_at = pool->stats.takes;
-    LIST_INSERT_HEAD(&pool->used_by_address[bucket_of((uintptr_t)taken->data)], taken, bucket);
-    TAILQ_INSERT_TAIL(&pool->used, taken, order);
+    bf_ring_insert_after(&pool->used_by_address[bucket_of((uintptr_t)taken->data)], &taken->bucket);
+    bf_ring_insert_after(pool->used.previous, &taken->order);
     size_t used_bytes = pool->stats.used_bytes += taken->bytes;
     if (used_bytes > pool->stats.peak_bytes) pool->stats.peak_bytes = used_bytes;
     if (used_bytes > pool->attempt_peak_bytes) pool->attempt_peak_bytes = used_bytes;
 }
 
 static void move_to_cache(bf_pool *pool, block *released) {
-    LIST_REMOVE(released, bucket);
-    TAILQ_REMOVE(&pool->used, released, order);
+    bf_ring_remove(&released->bucket);
+    bf_ring_remove(&released->order);
     pool->stats.used_bytes -= released->bytes;
-    LIST_INSERT_HEAD(&pool->cached_by_size[bucket_of(released->bytes)], released, bucket);
-    TAILQ_INSERT_TAIL(&pool->cached, released, order);
+    bf_ring_insert_after(&pool->cached_by_size[bucket_of(released->bytes)], &released->bucket);
+    bf_ring_insert_after(pool->cached.previous, &released->order);
     pool->stats.cached_bytes += released->bytes;
 }
 
 static void remove_from_cache(bf_pool *pool, block *cached) {
-    LIST_REMOVE(cached, bucket);
-    TAILQ_REMOVE(&pool->cached, cached, order);
+    bf_ring_remove(&cached->bucket);
+    bf_ring_remove(&cached->order);
     pool->stats.cached_bytes -= cached->bytes;
 }
 
 static void shrink_cache(bf_pool *pool, size_t most_bytes) {
-    block *oldest = TAILQ_FIRST(&pool->cached);
-    while (pool->stats.cached_bytes > most_bytes) {
-        block *next = TAILQ_NEXT(oldest, order);
+    for (bf_link *link = pool->cached.next; pool->stats.cached_bytes > most_bytes;) {
+        block *oldest = BLOCK_OF(link, order);
+        link = link->next;
         remove_from_cache(pool, oldest);
         pool->backend.release(pool->backend.context, oldest->data, oldest->bytes);
         free(oldest);
-        oldest = next;
     }
 }
 
@@ -171,8 +168,8 @@ bf_status bf_pool_keep(bf_pool *pool, void *data) {
     block *kept = pool ? find_used(pool, data) : NULL;
     if (!kept) return BF_INVALID_ARGUMENT;
     kept->taken_at = 0;
-    TAILQ_REMOVE(&pool->used, kept, order);
-    TAILQ_INSERT_HEAD(&pool->used, kept, order);
+    bf_ring_remove(&kept->order);
+    bf_ring_insert_after(&pool->used, &kept->order);
     return BF_OK;
 }
 
@@ -214,8 +211,12 @@ bf_status bf_pool_create(const bf_backend *backend, bf_pool **created, bf_error 
     if (!pool) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a pool");
     pool->backend = complete;
     atomic_init(&pool->limit_bytes, BF_NO_LIMIT);
-    TAILQ_INIT(&pool->used);
-    TAILQ_INIT(&pool->cached);
+    bf_ring_init(&pool->used);
+    bf_ring_init(&pool->cached);
+    for (size_t i = 0; i < BUCKETS; i++) {
+        bf_ring_init(&pool->used_by_address[i]);
+        bf_ring_init(&pool->cached_by_size[i]);
+    }
     *created = pool;
     return BF_OK;
 }
@@ -249,9 +250,11 @@ bf_pool_mark bf_pool_begin_attempt(bf_pool *pool) {
 
 void bf_pool_roll_back(bf_pool *pool, const bf_pool_mark *mark) {
     pool->attempt_stands = false;
-    block *newest;
-    while ((newest = TAILQ_LAST(&pool->used, block_queue)) && newest->taken_at > mark->takes)
+    while (pool->used.previous != &pool->used) {
+        block *newest = BLOCK_OF(pool->used.previous, order);
+        if (newest->taken_at <= mark->takes) return;
         move_to_cache(pool, newest);
+    }
 }
 
 /* The cache was never in the way of a take, only of memory that the attempt sought elsewhere. */

@@ -50,7 +50,7 @@ static bf_status clean(bf_script *script, bf_error *error) {
 
 static bf_status refuse_unreadable(const char *path, int cause, bf_error *error) {
     if (cause == ENOMEM) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to read it");
-    if (cause != ENOENT || strchr(path, '/'))
+    if (cause != ENOENT || bf_file_name(path) != path)
         return BF_FAIL(error, BF_POLICY_ERROR, "cannot read the file: %s", strerror(cause));
     bf_nearest nearest = {.word = path};
     for (size_t i = 0; i < BF_COUNT(shipped); i++) bf_nearest_offer(&nearest, shipped[i].name);
@@ -59,8 +59,7 @@ static bf_status refuse_unreadable(const char *path, int cause, bf_error *error)
 }
 
 bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *error) {
-    const char *slash = strrchr(name_or_path, '/');
-    *script = (bf_script){.name = slash ? slash + 1 : name_or_path};
+    *script = (bf_script){.name = bf_file_name(name_or_path)};
     for (size_t i = 0; i < BF_COUNT(shipped); i++) {
         if (!bf_text_matches(name_or_path, shipped[i].name)) continue;
         script->text = shipped[i].text;

@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 #include "core/hash.h"
-#include "core/plan.h"
+#include "room.h"
 
 /* ---- Clocks and the process. */
 
@@ -44,9 +44,11 @@ void bf_system_sleep(double seconds) {
     nanosleep(&span, NULL);
 }
 
-char *const *bf_system_environment(void) {
-    static char *const empty[] = {NULL};
-    return environ ? environ : empty;
+bool bf_system_variable(const char *prefix, size_t index, char text[BF_VARIABLE_BYTES]) {
+    for (char *const *each = environ; each && *each; each++)
+        if (strncmp(*each, prefix, strlen(prefix)) == 0 && index-- == 0)
+            return snprintf(text, BF_VARIABLE_BYTES, "%s", *each) > 0;
+    return false;
 }
 
 /* Written only where no other thread can read it: on loading, and in a new child. */
@@ -79,6 +81,16 @@ void bf_system_write_line(const char *line) {
     fprintf(stderr, "batchfit: %s\n", line);
 }
 
+void bf_system_prepare_output(void) {}
+
+void *bf_system_allocate(size_t alignment, size_t bytes) {
+    return aligned_alloc(alignment, bytes);
+}
+
+void bf_system_release(void *block) {
+    free(block);
+}
+
 /* ---- Files. */
 
 _Static_assert(BF_RESOLVED_BYTES >= PATH_MAX, "realpath needs PATH_MAX bytes");
@@ -99,6 +111,11 @@ static int open_apart(const char *path, int flags, int *file) {
     int cause = error_of(*file);
     close(low);
     return cause;
+}
+
+const char *bf_file_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
 }
 
 int bf_file_examine(const char *path, bf_file_facts *facts) {
@@ -123,19 +140,8 @@ int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length) {
     return count < 0 ? errno : 0;
 }
 
-int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length) {
-    int file;
-    int cause = bf_file_open_to_read(path, &file);
-    *length = 0;
-    for (size_t count = 1; cause == 0 && count != 0 && *length < capacity; *length += count)
-        cause = bf_file_read_some(file, bytes + *length, capacity - *length, &count);
-    bf_file_close(&file);
-    return cause;
-}
-
 static int resolve_missing(const char *path, char resolved[BF_RESOLVED_BYTES]) {
-    const char *slash = strrchr(path, '/');
-    const char *name = slash ? slash + 1 : path;
+    const char *name = bf_file_name(path);
     char folder[BF_RESOLVED_BYTES];
     snprintf(folder, sizeof folder, "%.*s.", (int)(name - path), path);
     if (!realpath(folder, resolved)) return errno;
@@ -288,27 +294,27 @@ static int64_t read_figure(const char *folder, const char *name) {
     return find_figure(text, "", 1);
 }
 
+#if defined(__GLIBC__) && __GLIBC__ == 2 && __GLIBC_MINOR__ < 33
+/* A wheel is built for an old glibc, and mostly runs on one that has this. */
+struct mallinfo2 {
+    size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+};
+#endif
+
+#ifdef __GLIBC__
+__attribute__((weak)) struct mallinfo2 mallinfo2(void);
+#endif
+
 bf_heap bf_system_read_heap(void) {
-#if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 33)
+#ifdef __GLIBC__
     /* Where another allocator has replaced glibc's, next to nothing shows here. */
-    struct mallinfo2 heap = mallinfo2();
+    struct mallinfo2 heap = mallinfo2 ? mallinfo2() : (struct mallinfo2){0};
     int64_t held_bytes = (int64_t)(heap.uordblks + heap.hblkhd);
     if (held_bytes > KIB * KIB) return (bf_heap){held_bytes, (int64_t)heap.fordblks};
 #endif
     char status[TEXT_BYTES];
     read_text("/proc/self", "status", status);
     return (bf_heap){find_figure(status, "VmRSS:", KIB), 0};
-}
-
-/* `own_bytes` is this process's part of what is used. */
-static void tighten(bf_reading *reading, int64_t total, int64_t used, int64_t own_bytes) {
-    if (total == BF_UNKNOWN || used < 0) return;
-    reading->total_bytes =
-        reading->total_bytes == BF_UNKNOWN ? total : bf_min(reading->total_bytes, total);
-    int64_t free_bytes = bf_max(total - used, 0);
-    if (reading->free_bytes != BF_UNKNOWN && reading->free_bytes <= free_bytes) return;
-    reading->free_bytes = free_bytes;
-    reading->other_bytes = own_bytes == BF_UNKNOWN ? BF_UNKNOWN : bf_max(used - own_bytes, 0);
 }
 
 /* A level may be hidden from a container, or have no limit. */
@@ -324,8 +330,8 @@ static void read_level(const char *folder, const cgroup_layout *layout, int64_t 
     int64_t cached = bf_max(find_figure(text, layout->active_files, 1), 0) +
                      bf_max(find_figure(text, layout->inactive_files, 1), 0);
     int64_t used = bf_max(usage - cached, 0);
-    tighten(reading, limit, used, own_bytes);
-    tighten(reading, throttle, used, own_bytes);
+    bf_room_tighten(reading, limit, used, own_bytes);
+    bf_room_tighten(reading, throttle, used, own_bytes);
 }
 
 static void read_cgroup(const char *root, const cgroup_layout *layout, const char *group,
@@ -361,12 +367,11 @@ static void read_cgroups(const char *root, int64_t own_bytes, bf_reading *readin
 static void read_own_limit(unsigned resource, int64_t used, bf_reading *reading) {
     struct rlimit limit;
     if (getrlimit(resource, &limit) == 0 && limit.rlim_cur < (rlim_t)MAX_BYTES)
-        tighten(reading, (int64_t)limit.rlim_cur, used, used);
+        bf_room_tighten(reading, (int64_t)limit.rlim_cur, used, used);
 }
 
 void bf_system_read_room(const char *root, bf_reading *reading) {
-    reading->free_bytes = reading->total_bytes = reading->other_bytes = BF_UNKNOWN;
-    reading->of_host = true;
+    bf_room_begin(reading);
     char text[TEXT_BYTES];
     read_text(root, "proc/self/status", text);
     int64_t own_bytes = find_figure(text, "VmRSS:", KIB);
@@ -376,6 +381,6 @@ void bf_system_read_room(const char *root, bf_reading *reading) {
     read_text(root, "proc/meminfo", text);
     int64_t total = find_figure(text, "MemTotal:", KIB);
     int64_t available = find_figure(text, "MemAvailable:", KIB);
-    if (available != BF_UNKNOWN) tighten(reading, total, total - available, own_bytes);
+    if (available != BF_UNKNOWN) bf_room_tighten(reading, total, total - available, own_bytes);
     read_cgroups(root, own_bytes, reading);
 }

@@ -1,5 +1,5 @@
-/* Every call to the operating system. Each platform implements this header in one file, and nothing
- * in it allocates. */
+/* Every call to the operating system. Each platform implements this header in one file. Text is
+ * UTF-8 where the platform cares, and nothing but bf_system_allocate takes from the heap. */
 #ifndef BF_SYSTEM_SYSTEM_H
 #define BF_SYSTEM_SYSTEM_H
 
@@ -23,8 +23,11 @@ double bf_system_work_seconds(void);
 /* May return early when a signal arrives. */
 void bf_system_sleep(double seconds);
 
-/* "NAME=value" strings, then NULL. */
-char *const *bf_system_environment(void);
+/* Holds a path that is too long for an option, so that a value which is cut short is refused. */
+enum { BF_VARIABLE_BYTES = 16384 };
+
+/* Gives "NAME=value" for one of the variables that start with `prefix`. False past the last. */
+bool bf_system_variable(const char *prefix, size_t index, char text[BF_VARIABLE_BYTES]);
 
 /* Which process and which of its threads this is. Neither is 0, or makes a system call. */
 int64_t bf_system_process(void);
@@ -36,6 +39,13 @@ uint64_t bf_system_unique(const void *owner);
 /* To standard error, after the library's name. */
 void bf_system_write_line(const char *line);
 
+/* For the command: its standard streams then take UTF-8, and leave line ends as they are. */
+void bf_system_prepare_output(void);
+
+/* `bytes` is a multiple of the alignment. NULL if there is no room. */
+void *bf_system_allocate(size_t alignment, size_t bytes);
+void bf_system_release(void *block);
+
 /* ---- Files. An int result is 0 or an errno value. No file that is opened by its path takes
  * the place of a standard stream that is closed. */
 
@@ -46,6 +56,9 @@ typedef struct bf_file_facts {
     int64_t bytes;
     uint64_t device, number; /* the same for every path to one file */
 } bf_file_facts;
+
+/* The part after the last folder. */
+const char *bf_file_name(const char *path);
 
 /* In each, a NULL path is standard input. */
 int bf_file_examine(const char *path, bf_file_facts *facts);
@@ -99,8 +112,9 @@ typedef struct bf_heap {
 
 bf_heap bf_system_read_heap(void);
 
-/* Sets free, total and other bytes by the tightest of the machine, each enclosing cgroup and the
- * process's own limits. `root` is "", or a folder that stands in for the file system. */
+/* Sets free, total and other bytes by the tightest of the machine, each enclosing cgroup or job
+ * object, and the process's own limits. `root` is "", or on Linux a folder that stands in for the
+ * file system. */
 void bf_system_read_room(const char *root, bf_reading *reading);
 
 #endif

@@ -8,6 +8,8 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+COMMAND = os.environ["COMMAND_UNDER_TEST"].split("|")
+"""After its emulator, if it has one."""
 EPOCH = 1_800_000_000
 MEMORY = {"free_bytes": 3 << 30, "total_bytes": 8 << 30, "held_bytes": 1 << 30}
 LEVELS = {"recompute": 8, "offload": 1, "spill": 1}
@@ -98,7 +100,7 @@ class CommandTest(unittest.TestCase):
         # By default a sanitiser exits with 1, as a refusal does.
         variables |= {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
         done = subprocess.run(
-            [os.environ["COMMAND_UNDER_TEST"], *words],
+            [*COMMAND, *words],
             input=stdin,
             stdout=stdout,
             stderr=subprocess.PIPE,

@@ -17,7 +17,4 @@ void write_text(const char *path, const char *text);
 
 int count_in(const char *text, const char *part);
 
-/* As a full disk would; 0 lifts it. */
-void limit_file_size(size_t bytes);
-
 #endif

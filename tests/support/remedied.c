@@ -1,6 +1,5 @@
 #include "remedied.h"
 
-#include <signal.h>
 
 enum { CARD_BYTES = 1 << 20 };
 
@@ -40,7 +39,7 @@ static bf_status need_memory(rig *self, const bf_slice *slice) {
     assert_int_equal(slice->remedies[RECOMPUTE], bf_tuner_remedy_level(self->tuner, "recompute"));
     assert_true(program.parts_offloaded >= slice->remedies[OFFLOAD_OPTIMIZER]);
     if (slice_fits(slice->count, self->job.size, slice->remedies)) return BF_OK;
-    if (program.faults_kill) raise(SIGKILL);
+    if (program.faults_kill) be_killed();
     return BF_OUT_OF_MEMORY;
 }
 

@@ -1,7 +1,8 @@
 #include "rig.h"
 
 #include <inttypes.h>
-#include <unistd.h>
+
+#include "system/system.h"
 
 static rig only;
 
@@ -103,19 +104,19 @@ rig *rig_open(const char *const *options) {
 
 bf_status rig_try_policy(const char *text, size_t length, const char *const *options,
                          rig **opened) {
-    char folder[] = "mes r\xC3\xA8gles XXXXXX";
-    assert_non_null(mkdtemp(folder));
+    char folder[48];
+    snprintf(folder, sizeof folder, "mes r\xC3\xA8gles %" PRId64, bf_system_process());
+    make_folder(folder);
     char path[64];
     snprintf(path, sizeof path, "%s/my policy.lua", folder);
-    FILE *file = fopen(path, "wb");
+    FILE *file = open_file(path, "wb");
     assert_int_equal(fwrite(text, 1, length, file), length);
     fclose(file);
     bf_config config = BF_CONFIG_INIT;
     config.policy = path;
     config.options = options;
     bf_status status = rig_try_open(config, opened);
-    remove(path);
-    rmdir(folder);
+    remove_folder(folder);
     return status;
 }
 

@@ -1,24 +1,12 @@
 #include "runs.h"
 
-#include <signal.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-pid_t start_run(void (*program)(void)) {
-    rig_close(NULL);
-    fflush(NULL);
-    pid_t child = fork();
-    assert_true(child >= 0);
-    if (child > 0) return child;
-    program();
-    _Exit(0);
+child_process start_run(void (*program)(void)) {
+    return start_run_with(program, NULL, 0);
 }
 
-bool finishes(pid_t child) {
-    int status;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_true(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
-    return status == 0;
+child_process start_run_with(void (*program)(void), void *settings, size_t bytes) {
+    rig_close(NULL);
+    return start_child(program, settings, bytes);
 }
 
 int64_t first_slice(int warnings) {

@@ -2,17 +2,13 @@
 #ifndef TESTS_RUNS_H
 #define TESTS_RUNS_H
 
-#include <sys/types.h>
-
 #include "files.h"
 
 #define PROFILE "profile=sizes"
 
-/* Closes the rig, and runs the program in a child. */
-pid_t start_run(void (*program)(void));
-
-/* Waits for the child. False if SIGKILL ended it; any other failure fails the test. */
-bool finishes(pid_t child);
+/* Each closes the rig, and runs the program in a child, as start_child does. */
+child_process start_run(void (*program)(void));
+child_process start_run_with(void (*program)(void), void *settings, size_t bytes);
 
 /* The slice of a new run's first step, which must have no fault and this many warnings. */
 int64_t first_slice(int warnings);

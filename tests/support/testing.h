@@ -17,6 +17,7 @@
 
 #include "core/error.h"
 #include "examples/random.h"
+#include "platform.h"
 
 #define TEST(name) static void name(void **state)
 #define OPTIONS(...) ((const char *const[]){__VA_ARGS__, NULL})

@@ -21,7 +21,8 @@ double __real_bf_system_seconds(void);
 void __real_bf_system_sleep(double seconds);
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes);
-void *__real_aligned_alloc(size_t alignment, size_t bytes);
+void *__real_bf_system_allocate(size_t alignment, size_t bytes);
+void __real_bf_system_release(void *block);
 void *__real_realloc(void *block, size_t bytes);
 void __real_free(void *block);
 
@@ -45,8 +46,15 @@ void *__wrap_calloc(size_t count, size_t bytes) {
     return may_allocate() ? count_block(__real_calloc(count, bytes)) : NULL;
 }
 
-void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
-    return may_allocate() ? count_block(__real_aligned_alloc(alignment, bytes)) : NULL;
+void *__wrap_bf_system_allocate(size_t alignment, size_t bytes) {
+    return may_allocate() ? count_block(__real_bf_system_allocate(alignment, bytes)) : NULL;
+}
+
+/* On some platforms it calls free, which counts too. */
+void __wrap_bf_system_release(void *block) {
+    int64_t left = wrapped_heap.live_blocks - (block != NULL);
+    __real_bf_system_release(block);
+    wrapped_heap.live_blocks = left;
 }
 
 void *__wrap_realloc(void *block, size_t bytes) {

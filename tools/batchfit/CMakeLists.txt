@@ -1,12 +1,10 @@
 add_library(batchfit_traces STATIC EXCLUDE_FROM_ALL simulate/hindsight.c simulate/traces.c)
 target_include_directories(batchfit_traces PUBLIC . PRIVATE ../../runtime)
-target_link_libraries(batchfit_traces PRIVATE m)
+target_link_libraries(batchfit_traces PRIVATE ${maths})
 
-if(PKG_CONFIG_FOUND)
-  pkg_check_modules(JANSSON QUIET IMPORTED_TARGET jansson>=2.11)
-endif()
-if(NOT JANSSON_FOUND)
-  message(STATUS "Leaving out the batchfit command: it needs pkg-config and libjansson-dev")
+batchfit_find_library(jansson)
+if(NOT TARGET jansson::jansson)
+  message(STATUS "Leaving out the batchfit command: it needs libjansson-dev")
   return()
 endif()
 
@@ -21,16 +19,26 @@ add_library(batchfit_cli STATIC EXCLUDE_FROM_ALL
   report/summary.c report/tally.c report/timeline.c
   simulate/failure.c simulate/offer_flag.c simulate/oracle.c simulate/recording.c
   simulate/savings.c simulate/score.c simulate/simulate.c simulate/simulator.c simulate/track.c)
-target_link_libraries(batchfit_cli PUBLIC batchfit_traces batchfit_internal PkgConfig::JANSSON m)
+target_link_libraries(batchfit_cli PUBLIC batchfit_traces batchfit_internal jansson::jansson ${maths})
 
 add_executable(batchfit_command main.c)
 target_link_libraries(batchfit_command PRIVATE batchfit_cli)
 set_target_properties(batchfit_command PROPERTIES
   OUTPUT_NAME batchfit RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+# On Windows it is the program that expands run.*.jsonl, not the shell.
+if(MSVC)
+  target_sources(batchfit_command PRIVATE batchfit.manifest)
+  target_link_options(batchfit_command PRIVATE setargv.obj)
+elseif(WIN32)
+  enable_language(RC)
+  target_sources(batchfit_command PRIVATE batchfit.rc)
+  execute_process(COMMAND "${CMAKE_C_COMPILER}" -print-file-name=CRT_glob.o
+                  OUTPUT_VARIABLE wildcards OUTPUT_STRIP_TRAILING_WHITESPACE)
+  target_link_options(batchfit_command PRIVATE "${wildcards}")
+endif()
 if(SKBUILD)
   set_target_properties(batchfit_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   add_dependencies(batchfit_python batchfit_command)
-  # Inside the package, where auditwheel can point it to the libraries that the wheel carries.
   install(TARGETS batchfit_command DESTINATION batchfit/bin COMPONENT python)
 else()
   install(TARGETS batchfit_command)

@@ -4,6 +4,7 @@
 
 #include "commands.h"
 #include "core/text.h"
+#include "system/system.h"
 
 static const command *const commands[] = {&report_command, &replay_command, &check_command,
                                           &simulate_command, &options_command};
@@ -48,6 +49,7 @@ static int run(int count, char **words) {
 }
 
 int main(int argc, char **argv) {
+    bf_system_prepare_output();
     int code = run(argc - 1, argv + 1);
     bool written = close_output(stdout, "standard output");
     return code == EXIT_SUCCESS && !written ? EXIT_FAILURE : code;

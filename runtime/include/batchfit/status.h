@@ -9,10 +9,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef __cplusplus
-#define BF_API extern "C" __attribute__((visibility("default")))
+#if !defined(_WIN32)
+#define BF_VISIBLE __attribute__((visibility("default")))
+#elif defined(BF_BUILDING_DLL)
+#define BF_VISIBLE __declspec(dllexport)
 #else
-#define BF_API extern __attribute__((visibility("default")))
+#define BF_VISIBLE
+#endif
+
+#ifdef __cplusplus
+#define BF_API extern "C" BF_VISIBLE
+#else
+#define BF_API extern BF_VISIBLE
 #endif
 
 /* Stands for a number of bytes that could not be measured. */

@@ -33,8 +33,7 @@ static bool read_journal(report *content, const char *path, bool with_charts) {
 }
 
 static phrase title_of(const input *inputs, int count) {
-    const char *slash = strrchr(inputs->path, '/');
-    phrase name = phrase_visible(slash ? slash + 1 : inputs->path);
+    phrase name = phrase_visible(bf_file_name(inputs->path));
     if (strcmp(inputs->path, "-") == 0) name = phrase_of("standard input");
     return count == 1 ? name : phrase_of("%s and %d more", name.text, count - 1);
 }
@@ -44,7 +43,7 @@ static bool write_picture(const picture *wanted, const report *content) {
         wanted->write(stdout, content);
         return true;
     }
-    FILE *out = fopen(wanted->path, "w");
+    FILE *out = fopen(wanted->path, "wb");
     if (!out) {
         complain("cannot write %s: %s", wanted->path, strerror(errno));
         return false;

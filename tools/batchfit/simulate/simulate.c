@@ -11,6 +11,7 @@
 #include "oracle.h"
 #include "recording.h"
 #include "score.h"
+#include "system/system.h"
 
 enum { POLICY, BUILT_IN, BEST_FIXED, ORACLE, PLAYERS };
 enum { MAX_ROWS = (TRACE_KINDS + 1) * PLAYERS };
@@ -165,9 +166,8 @@ static void fill_row(const void *source, int row, phrase cells[MAX_COLUMNS]) {
     int player = rows[row] % PLAYERS;
     const result *each = &run->results[rows[row] / PLAYERS];
     const score *total = &each->scores[player];
-    const char *slash = strrchr(run->policy, '/');
     phrase fixed = phrase_of("fixed at %s", phrase_count(each->fixed_slice).text);
-    const char *names[PLAYERS] = {slash ? slash + 1 : run->policy, "built-in", fixed.text,
+    const char *names[PLAYERS] = {bf_file_name(run->policy), "built-in", fixed.text,
                                   "oracle"};
     if (player == first_player(run)) cells[0] = each->trace;
     cells[1] = phrase_visible(names[player]);

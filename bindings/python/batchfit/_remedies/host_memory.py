@@ -1,10 +1,13 @@
 """Room off the device: host memory for an accelerator, and a temporary file for the CPU.
 
-A file has no name from the start, so nothing is left of it however the process ends."""
+The system deletes a file when it is closed, so nothing is left of it however the process ends."""
 
+import io
 import mmap
 import os
+import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -50,7 +53,7 @@ class HostRoom:
 
 def _is_in_memory(descriptor: int) -> bool:
     device = os.fstat(descriptor).st_dev
-    if os.major(device) != 0:
+    if sys.platform != "linux" or os.major(device) != 0:
         return False
     try:
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
@@ -65,43 +68,50 @@ class TemporaryFile:
     def __init__(self) -> None:
         # Left to itself, tempfile reads TMPDIR only once, and passes over a folder that is full.
         with tempfile.TemporaryFile(dir=os.environ.get("TMPDIR") or None, buffering=0) as file:
-            self._descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
-        self._room = HostRoom() if _is_in_memory(self._descriptor) else None
+            self._file = io.FileIO(os.dup(file.fileno()), "r+")
+        weakref.finalize(self, self._file.close)
+        self._room = HostRoom() if _is_in_memory(self._file.fileno()) else None
+        # Backward may read on several threads, and Windows has no pread.
+        self._position = threading.Lock()
         self._end = 0
 
     def append(self, data: memoryview) -> int:
         """Gives the offset at which it can be read."""
         if self._room is not None:
             self._room.claim(len(data))
-        start = self._end
-        while data:
-            written = os.pwrite(self._descriptor, data, self._end)
-            data, self._end = data[written:], self._end + written
+        with self._position:
+            start = self._file.seek(self._end)
+            while data:
+                written = self._file.write(data)
+                data, self._end = data[written:], self._end + written
         return start
 
     def read_into(self, data: memoryview, offset: int) -> None:
-        while data:
-            count = os.preadv(self._descriptor, [data], offset)
-            if count == 0:
-                raise OSError("the temporary file has been cut short")
-            data, offset = data[count:], offset + count
+        with self._position:
+            self._file.seek(offset)
+            while data:
+                count = self._file.readinto(data)
+                if not count:
+                    raise OSError("the temporary file has been cut short")
+                data = data[count:]
 
     def map_zeros(self, nbytes: int) -> mmap.mmap:
         """Takes the disk's blocks now: a write to a page that has none would end in SIGBUS."""
         if hasattr(os, "posix_fallocate"):
             if self._room is not None:
                 self._room.claim(nbytes)
-            os.posix_fallocate(self._descriptor, 0, nbytes)
+            os.posix_fallocate(self._file.fileno(), 0, nbytes)
         else:
             zeros = memoryview(bytes(1 << 20))
             while self._end < nbytes:
                 self.append(zeros)
-        return mmap.mmap(self._descriptor, nbytes)
+        return mmap.mmap(self._file.fileno(), nbytes)
 
 
 def map_host_zeros(nbytes: int, room: HostRoom) -> mmap.mmap:
     room.claim(nbytes)
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
     mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     # Filling small pages takes a fault for each.
     with suppress(AttributeError, OSError):

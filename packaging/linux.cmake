@@ -1,0 +1,5 @@
+include("${CMAKE_CURRENT_LIST_DIR}/cross.cmake")
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR ${target})
+set(CMAKE_C_COMPILER "${cross_root}/compiler/bin/${target}-conda-linux-gnu-gcc")
+set(BATCHFIT_PYTHON_HEADERS "${cross_root}/python/include/python3.11")

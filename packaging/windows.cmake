@@ -1,0 +1,13 @@
+# Windows on x86-64, with MinGW and the universal C runtime. Tests run under Wine.
+set(target windows)
+include("${CMAKE_CURRENT_LIST_DIR}/cross.cmake")
+set(CMAKE_SYSTEM_NAME Windows)
+set(CMAKE_SYSTEM_PROCESSOR AMD64)
+set(CMAKE_C_COMPILER "${cross_root}/compiler/bin/x86_64-w64-mingw32-gcc")
+set(CMAKE_CXX_COMPILER "${cross_root}/compiler/bin/x86_64-w64-mingw32-g++")
+set(CMAKE_RC_COMPILER "${cross_root}/compiler/bin/x86_64-w64-mingw32-windres")
+foreach(kind EXE SHARED MODULE)
+  set(CMAKE_${kind}_LINKER_FLAGS_INIT -static)
+endforeach()
+set(CMAKE_CROSSCOMPILING_EMULATOR "${CMAKE_CURRENT_LIST_DIR}/../scripts/wine")
+set(BATCHFIT_PYTHON_HEADERS "${cross_root}/python/include")
