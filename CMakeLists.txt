@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(batchfit VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Training steps that survive running out of memory")
 
-option(BATCHFIT_CUDA "Build libbatchfit_cuda if the CUDA Toolkit is found" ON)
+option(BATCHFIT_CUDA "Build libbatchfit_cuda if the CUDA Toolkit is found" ${UNIX})
 option(BATCHFIT_LUA "Build the Lua module" ON)
 option(BATCHFIT_ROCK "Build the Lua module alone, as LuaRocks does" OFF)
 option(BATCHFIT_PYTHON "Build the Python extension, as pip does" OFF)

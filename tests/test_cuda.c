@@ -241,12 +241,40 @@ TEST(indices_pass_32_bits) {
     close_scene();
 }
 
+static bf_status take_with(bf_cuda_config config, size_t bytes) {
+    stand_in_reset();
+    stand_in.spills = true;
+    bf_cuda *cuda;
+    bf_pool *pool;
+    void *block;
+    bf_status status = bf_cuda_create(&config, &cuda, NULL);
+    if (status != BF_OK) return status;
+    assert_ok(bf_pool_create(bf_cuda_backend(cuda), &pool, NULL));
+    status = bf_pool_take(pool, bytes, &block);
+    bf_pool_destroy(pool);
+    bf_cuda_destroy(cuda);
+    return status;
+}
+
+TEST(a_block_that_would_spill_is_refused_on_request) {
+    bf_cuda_config config = BF_CUDA_CONFIG_INIT;
+    assert_ok(take_with(config, STAND_IN_BUDGET_BYTES));
+    config.spill = BF_SPILL_FAULT;
+    assert_ok(take_with(config, STAND_IN_BUDGET_BYTES / 4));
+    assert_int_equal(take_with(config, STAND_IN_BUDGET_BYTES), BF_OUT_OF_MEMORY);
+    config.spill = (bf_spill)7;
+    assert_refused(take_with(config, 1));
+    config.struct_size = offsetof(bf_cuda_config, spill);
+    assert_ok(take_with(config, STAND_IN_BUDGET_BYTES));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_call_of_setting_up_may_fail),
         cmocka_unit_test(each_call_of_a_step_may_fail),
         cmocka_unit_test(a_step_without_a_fault_neither_synchronises_nor_allocates),
         cmocka_unit_test(the_limit_is_exact_and_trimming_frees_the_device_with_or_without_pools),
+        cmocka_unit_test(a_block_that_would_spill_is_refused_on_request),
         cmocka_unit_test(errors_are_told_apart),
         cmocka_unit_test(a_fault_inside_a_capture_is_not_recovered),
         cmocka_unit_test(work_that_was_only_captured_does_not_commit),

@@ -13,6 +13,7 @@ add_library(batchfit_cuda_objects OBJECT ${sources})
 target_include_directories(batchfit_cuda_objects PUBLIC ../include .. "${PROJECT_SOURCE_DIR}")
 target_include_directories(batchfit_cuda_objects SYSTEM PUBLIC ${include_dirs})
 set_target_properties(batchfit_cuda_objects PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+target_compile_definitions(batchfit_cuda_objects PRIVATE BF_BUILDING_DLL)
 # The CUDA driver does not start under AddressSanitizer.
 if(BATCHFIT_SANITIZE)
   return()
@@ -22,7 +23,7 @@ add_library(batchfit_cuda SHARED ../core/error.c ../../kernels/cuda.cu)
 add_library(batchfit::cuda ALIAS batchfit_cuda)
 get_target_property(cudart CUDA::cudart IMPORTED_LOCATION)
 get_filename_component(cudart_dir "${cudart}" DIRECTORY)
-target_link_libraries(batchfit_cuda PUBLIC batchfit "${cudart}" PRIVATE $<BUILD_INTERFACE:batchfit_cuda_objects> m)
+target_link_libraries(batchfit_cuda PUBLIC batchfit "${cudart}" PRIVATE $<BUILD_INTERFACE:batchfit_cuda_objects> ${maths})
 target_include_directories(batchfit_cuda SYSTEM PUBLIC ${include_dirs})
 if(CUDNN_FOUND)
   target_link_libraries(batchfit_cuda PUBLIC "${CUDNN_LIBRARY}")
@@ -33,7 +34,7 @@ if(BATCHFIT_WERROR)
   target_compile_options(batchfit_cuda PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xptxas=--warn-on-local-memory-usage>")
 endif()
-target_link_options(batchfit_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+target_link_options(batchfit_cuda PRIVATE ${hide_archives})
 # A static runtime would have a last error of its own, which is not the one to clear.
 set_target_properties(batchfit_cuda PROPERTIES
   EXPORT_NAME cuda VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"

@@ -73,12 +73,22 @@ static bf_status set_up(bf_cuda *cuda, bool plain_malloc, bf_error *error) {
                               : "");
 }
 
+static bf_spill spill_of(const bf_cuda_config *config) {
+    bf_spill spill = BF_IS_WHOLE(bf_cuda_config, config, unused) ? config->spill : BF_SPILL_AUTO;
+#ifdef _WIN32
+    if (spill == BF_SPILL_AUTO) return BF_SPILL_FAULT;
+#endif
+    return spill;
+}
+
 static bf_status check_config(const bf_cuda_config *config, bf_error *error) {
-    if (!BF_IS_WHOLE(bf_cuda_config, config, stream_count))
+    if (config->struct_size < offsetof(bf_cuda_config, spill))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "start the config from BF_CUDA_CONFIG_INIT");
     if (config->stream_count > BF_MAX_STREAMS || (config->stream_count > 0 && !config->streams))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "config.streams must list up to %d streams",
                        BF_MAX_STREAMS);
+    if ((unsigned)spill_of(config) > BF_SPILL_ALLOW)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "config.spill must be a bf_spill");
     int devices = 0;
     cudaError_t counted = cudaGetDeviceCount(&devices);
     if (bf_cuda_absorb(counted) != BF_OK || devices == 0)
@@ -102,6 +112,7 @@ bf_status bf_cuda_create(const bf_cuda_config *config, bf_cuda **created, bf_err
     bf_cuda *cuda = calloc(1, sizeof *cuda);
     if (!cuda) return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory for a CUDA back end");
     cuda->device = config->device;
+    cuda->refuses_spill = spill_of(config) == BF_SPILL_FAULT;
     cuda->streams[0] = cudaStreamLegacy;
     cuda->stream_count = config->stream_count > 0 ? config->stream_count : 1;
     for (size_t i = 0; i < config->stream_count; i++) cuda->streams[i] = config->streams[i];

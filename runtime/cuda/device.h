@@ -7,6 +7,7 @@
 struct bf_cuda {
     bf_backend backend;
     int device;
+    bool refuses_spill;
     size_t stream_count;
     cudaStream_t streams[BF_MAX_STREAMS]; /* the library works on the first */
     cudaEvent_t event;                    /* orders them; NULL with one stream */

@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include "core/reading.h"
 #include "errors.h"
 #include "visit.h"
 
@@ -12,12 +13,41 @@ static void release(void *context, void *block, size_t bytes) {
     bf_visit_end(&visit);
 }
 
+/* The device counts what the driver's pool holds as used, although it is ours to use. */
+static void measure(void *context, int64_t *free_bytes, int64_t *total_bytes) {
+    const bf_cuda *cuda = context;
+    size_t device_free = 0;
+    size_t device_total = 0;
+    uint64_t reserved = 0;
+    uint64_t used = 0;
+    bf_visit visit = bf_visit_begin(cuda, false);
+    BF_VISIT_CALL(visit, cudaMemGetInfo(&device_free, &device_total));
+    if (cuda->memory_pool) {
+        BF_VISIT_CALL(visit, cudaMemPoolGetAttribute(cuda->memory_pool,
+                                                     cudaMemPoolAttrReservedMemCurrent, &reserved));
+        BF_VISIT_CALL(visit, cudaMemPoolGetAttribute(cuda->memory_pool,
+                                                     cudaMemPoolAttrUsedMemCurrent, &used));
+    }
+    if (bf_visit_end(&visit) != BF_OK) return;
+    *free_bytes = (int64_t)(device_free + (reserved > used ? reserved - used : 0));
+    *total_bytes = (int64_t)device_total;
+}
+
+static bool would_spill(void *context, size_t bytes) {
+    int64_t free_bytes = BF_UNKNOWN;
+    int64_t total_bytes;
+    measure(context, &free_bytes, &total_bytes);
+    return free_bytes != BF_UNKNOWN && (free_bytes < BF_SPILL_MARGIN_BYTES ||
+                                        bytes > (size_t)(free_bytes - BF_SPILL_MARGIN_BYTES));
+}
+
 /* Inside a capture, the block would be the graph's, and have no memory behind it in the cache. That
  * is asked first, since ordering the streams would draw the others into the capture. */
 static bf_status allocate(void *context, size_t bytes, void **block) {
     const bf_cuda *cuda = context;
     bf_status asked = bf_cuda_refuse_capture(context);
     if (asked != BF_OK) return asked;
+    if (cuda->refuses_spill && would_spill(context, bytes)) return BF_OUT_OF_MEMORY;
     bf_visit visit = bf_visit_begin(cuda, true);
     BF_VISIT_CALL(visit, cuda->memory_pool ? cudaMallocFromPoolAsync(
                                                  block, bytes, cuda->memory_pool, cuda->streams[0])
@@ -64,26 +94,6 @@ static bool can_reach(void *context, const void *data) {
     if (bf_visit_end(&visit) != BF_OK) return false;
     return pointer.type == cudaMemoryTypeManaged ||
            (pointer.type == cudaMemoryTypeDevice && pointer.device == cuda->device);
-}
-
-/* The device counts what the driver's pool holds as used, although it is ours to use. */
-static void measure(void *context, int64_t *free_bytes, int64_t *total_bytes) {
-    const bf_cuda *cuda = context;
-    size_t device_free = 0;
-    size_t device_total = 0;
-    uint64_t reserved = 0;
-    uint64_t used = 0;
-    bf_visit visit = bf_visit_begin(cuda, false);
-    BF_VISIT_CALL(visit, cudaMemGetInfo(&device_free, &device_total));
-    if (cuda->memory_pool) {
-        BF_VISIT_CALL(visit, cudaMemPoolGetAttribute(cuda->memory_pool,
-                                                     cudaMemPoolAttrReservedMemCurrent, &reserved));
-        BF_VISIT_CALL(visit, cudaMemPoolGetAttribute(cuda->memory_pool,
-                                                     cudaMemPoolAttrUsedMemCurrent, &used));
-    }
-    if (bf_visit_end(&visit) != BF_OK) return;
-    *free_bytes = (int64_t)(device_free + (reserved > used ? reserved - used : 0));
-    *total_bytes = (int64_t)device_total;
 }
 
 void bf_cuda_add_memory(bf_backend *backend) {

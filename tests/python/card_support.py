@@ -33,7 +33,7 @@ needs_card = pytest.mark.skipif(
 class Budget(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_size_t)
-        for name in ("total_bytes", "neighbour_bytes", "used_bytes", "allocations")
+        for name in ("total_bytes", "neighbour_bytes", "used_bytes", "allocations", "may_spill", "spills")
     ]
 
 
@@ -101,7 +101,7 @@ class Card:
             mem_get_info=lambda _=None: (self.free_bytes, self.budget.total_bytes),
             get_device_properties=lambda _: SimpleNamespace(total_memory=self.budget.total_bytes),
             get_per_process_memory_fraction=self._read_fraction,
-            set_per_process_memory_fraction=lambda share: self._call(
+            set_per_process_memory_fraction=lambda share, _=None: self._call(
                 "set_fraction", ctypes.c_double(share)
             ),
             reset_peak_memory_stats=lambda _=None: self._call("reset_peak"),

@@ -31,11 +31,12 @@ __attribute__((constructor)) static void share_budget(void) {
 }
 
 size_t stand_in_free_bytes(int device) {
-    return STAND_IN_BUDGET_BYTES - spent_bytes[device];
+    size_t spent = spent_bytes[device];
+    return spent < STAND_IN_BUDGET_BYTES ? STAND_IN_BUDGET_BYTES - spent : 0;
 }
 
 bool stand_in_spend(size_t bytes) {
-    if (bytes > stand_in_free_bytes(stand_in_device())) return false;
+    if (bytes > stand_in_free_bytes(stand_in_device()) && !stand_in.spills) return false;
     spent_bytes[stand_in_device()] += bytes;
     return true;
 }

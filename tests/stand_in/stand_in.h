@@ -16,6 +16,7 @@ enum { STAND_IN_DEVICES = 2, STAND_IN_BUDGET_BYTES = 256 << 20 };
 
 extern struct stand_in {
     bool has_no_driver, has_no_pools;
+    bool spills; /* as on Windows: blocks are granted past the budget */
     int64_t calls;
     int64_t fails_at; /* the call that fails with `failure`, or 0 */
     cudaError_t failure;

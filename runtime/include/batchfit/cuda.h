@@ -27,6 +27,13 @@ static inline bf_status bf_cuda_status_here(cudaError_t error) {
 
 typedef struct bf_cuda bf_cuda;
 
+/* A Windows driver goes on in system memory when the card is full, and training then crawls. */
+typedef enum bf_spill {
+    BF_SPILL_AUTO = 0,  /* a fault on Windows, and left to the driver elsewhere */
+    BF_SPILL_FAULT = 1, /* a block that the card has no room for is refused; WSL needs this */
+    BF_SPILL_ALLOW = 2
+} bf_spill;
+
 typedef struct bf_cuda_config {
     size_t struct_size;
     int device;
@@ -36,10 +43,12 @@ typedef struct bf_cuda_config {
      * stream's order, so make it wait for any other that used a block before you release that. */
     const cudaStream_t *streams;
     size_t stream_count;
+    bf_spill spill;
+    int unused;
 } bf_cuda_config;
 
 #define BF_CUDA_CONFIG_INIT                                                                        \
-    { sizeof(bf_cuda_config), 0, false, NULL, 0 }
+    { sizeof(bf_cuda_config), 0, false, NULL, 0, BF_SPILL_AUTO, 0 }
 
 /* Loads the kernels and sets aside about 1 MiB of device memory, so that recovery needs none.
  * `config` may be NULL. The caller owns the result, which one thread at a time may use. No call

@@ -23,6 +23,13 @@
 #define BF_API extern BF_VISIBLE
 #endif
 
+/* Lets a program in C99 take what C11 has added. */
+#ifdef __GNUC__
+#define BF_EXTENSION __extension__
+#else
+#define BF_EXTENSION
+#endif
+
 /* Stands for a number of bytes that could not be measured. */
 #define BF_UNKNOWN (-1)
 

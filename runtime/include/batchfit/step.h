@@ -83,13 +83,16 @@ typedef struct bf_result {
     double waited_seconds;
     double grad_norm;   /* before clipping; 0 without max_grad_norm */
     bf_status cause;    /* the last failure of a callback, or BF_OK */
-    bf_exactness exact; /* of the work that was kept, on all ranks; BF_UNCHECKED if none was */
+    BF_EXTENSION union {
+        int reserved;       /* its earlier name */
+        bf_exactness exact; /* of the work that was kept, on all ranks; BF_UNCHECKED if none was */
+    };
     char message[BF_MESSAGE_BYTES];      /* empty after BF_OK */
     char remedies[BF_REMEDY_LIST_BYTES]; /* the names in force in the last attempt, or empty */
 } bf_result;
 
 #define BF_RESULT_INIT                                                                             \
-    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, BF_UNCHECKED, "", "" }
+    { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, {0}, "", "" }
 
 /* Runs one training step: every slice, then the update. `result` may be NULL.
  * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_TORN_UPDATE, BF_INTERRUPTED, BF_INVALID_ARGUMENT, or a

@@ -20,7 +20,8 @@ static size_t free_bytes(void) {
 }
 
 bool card_take(size_t bytes) {
-    if (bytes > free_bytes()) return false;
+    if (bytes > free_bytes() && !card_budget.may_spill) return false;
+    card_budget.spills += bytes > free_bytes();
     card_budget.used_bytes += bytes;
     card_budget.allocations++;
     if (card_budget.used_bytes > pool_peak_bytes) pool_peak_bytes = card_budget.used_bytes;
