@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.18)
+project(libtorch_example CXX)
+set(CMAKE_CXX_STANDARD 20)
+find_package(Torch REQUIRED)
+find_package(batchfit REQUIRED)
+
+add_executable(plain plain.cpp)
+target_link_libraries(plain PRIVATE ${TORCH_LIBRARIES})
+add_executable(sliced sliced.cpp)
+target_link_libraries(sliced PRIVATE ${TORCH_LIBRARIES} batchfit::batchfit)
