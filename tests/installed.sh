@@ -38,6 +38,10 @@ int main() {
 END
 ./from_cxx
 
+example cpp docs/cpp.md >fit.cpp
+c++ -std=c++17 -Wall -Wextra -Werror fit.cpp "${flags[@]}" -o fit_cpp
+./fit_cpp 2>&1 | diff <(example text docs/cpp.md) -
+
 example c docs/c-guide.md >remedy.c
 cc -std=c99 -Wall -Wextra -Werror -c remedy.c -I prefix/include
 

@@ -10,7 +10,7 @@ int main(int argc, char **argv) try {
                                 torch::nn::Linear(2048, 1));
     torch::optim::Adam optimizer(model->parameters(), 1e-3);
 
-    for (int step = 1; step <= 10; step++) {
+    for (int step = 1; step <= 6; step++) {
         torch::Tensor inputs = torch::randn({8192, 8});
         torch::Tensor targets = inputs.sin().mean(1, /*keepdim=*/true);
         optimizer.zero_grad();

@@ -13,7 +13,7 @@ int main(int argc, char **argv) try {
     batchfit::libtorch::Tuner tuner(model, optimizer);
     auto loss_of = [&](auto x, auto y) { return torch::mse_loss(model->forward(x), y); };
 
-    for (int step = 1; step <= 10; step++) {
+    for (int step = 1; step <= 6; step++) {
         torch::Tensor inputs = torch::randn({8192, 8});
         torch::Tensor targets = inputs.sin().mean(1, /*keepdim=*/true);
         torch::Tensor loss = tuner.step(loss_of, inputs, targets).loss;

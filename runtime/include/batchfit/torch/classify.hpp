@@ -103,7 +103,8 @@ inline Failure classify_text(const char *text) {
 
 } // namespace detail
 
-// A Classifier. libtorch::Tuner uses it by itself; give it to a batchfit::Tuner in Config::classify.
+// A Classifier. libtorch::Tuner uses it by itself; give it to a batchfit::Tuner in
+// Config::classify.
 inline Failure classify(const std::exception &exception) {
     if (dynamic_cast<const c10::OutOfMemoryError *>(&exception)) return Failure::out_of_memory;
     // These are mistakes in a program, whatever their text happens to quote.

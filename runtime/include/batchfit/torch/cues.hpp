@@ -2,8 +2,8 @@
 //
 // One registered byte stands in for the state, and one for the weights. C copies them through this
 // back end at the moments when it would save the real ones: the state before a step and before each
-// slice of an evaluation, and the weights before an update unless update_guard is none. A registered
-// BF_PARAMETER is also what tells C that an update can be undone.
+// slice of an evaluation, and the weights before an update unless update_guard is none. A
+// registered BF_PARAMETER is also what tells C that an update can be undone.
 #ifndef BATCHFIT_TORCH_CUES_HPP
 #define BATCHFIT_TORCH_CUES_HPP
 

@@ -36,7 +36,8 @@ class Devices {
     // This makes room for libraries that allocate for themselves, such as cuBLAS.
     void empty_caches() const {
         for (const torch::Device &device : accelerators_) {
-            auto *allocator = dynamic_cast<c10::DeviceAllocator *>(c10::GetAllocator(device.type()));
+            auto *allocator =
+                dynamic_cast<c10::DeviceAllocator *>(c10::GetAllocator(device.type()));
             if (allocator) allocator->emptyCache();
         }
     }

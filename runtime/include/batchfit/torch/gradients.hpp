@@ -58,6 +58,7 @@ class Gradients {
             if (auto alive = other.tensor.lock())
                 torch::Tensor(std::move(alive)).mutable_grad() = other.gradient;
         others_.clear();
+        drain_engine();
     }
 
     // Gives the norm before clipping.
@@ -85,6 +86,16 @@ class Gradients {
 
     [[noreturn]] static void refuse() {
         throw Error(BF_FAILED, "a gradient is infinite or NaN, so there was no update");
+    }
+
+    // A backward pass that fails leaves tasks in the engine's queue, and they hold activations
+    // until the next pass drops them. That would be too late for the retry's forward pass.
+    static void drain_engine() noexcept {
+        try {
+            torch::empty({0}).requires_grad_().backward(torch::empty({0}));
+        } catch (...) {
+            // The retry then has less room, but its result is the same.
+        }
     }
 
     void note_leaf(const torch::Tensor &leaf) {

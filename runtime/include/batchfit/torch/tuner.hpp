@@ -135,8 +135,7 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
             trains_ = true;
             batchfit::Result &core = result_;
             core = tuner_.Core::step(
-                job_, [&](const Slice &slice) { return train_on(slice, loss); },
-                [&] { update(); });
+                job_, [&](const Slice &slice) { return train_on(slice, loss); }, [&] { update(); });
             result_.grad_norm = core.skipped() ? 0 : grad_norm_;
             return result_;
         }

@@ -55,7 +55,8 @@ class SavedUpdate {
             changed.push_back(parameter);
             const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
             if (found == optimizer.state().end()) continue;
-            for (const torch::Tensor &tensor : tensors_of(*found->second)) changed.push_back(tensor);
+            for (const torch::Tensor &tensor : tensors_of(*found->second))
+                changed.push_back(tensor);
         }
         for (const auto &[key, state] : optimizer.state()) states_[key] = state->clone();
         tensors_ = Snapshot(changed, shelf);
