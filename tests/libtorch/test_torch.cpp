@@ -193,6 +193,8 @@ TEST(no_failed_allocation_leaves_a_trace) {
 TEST(a_failed_attempt_holds_no_memory_in_the_next) {
     for (int64_t nth = 1, attempts = 2; attempts > 1; nth++) {
         Training run(false, Method::sgd, {"min_slice=12", "max_wait_seconds=0"});
+        // The copies for a rollback have their final sizes after two steps.
+        run.step();
         run.step();
         run.optimizer->zero_grad();
         std::vector<int64_t> live_bytes;
@@ -205,7 +207,7 @@ TEST(a_failed_attempt_holds_no_memory_in_the_next) {
         figures.fails_at = figures.allocations + nth;
         attempts = run.step().attempts;
         figures.fails_at = 0;
-        assert_true(live_bytes.back() <= live_bytes.front());
+        assert_int_equal(live_bytes.back(), live_bytes.front());
     }
 }
 
@@ -272,7 +274,7 @@ TEST(batch_norm_in_training_is_never_called_exact_in_slices) {
     run.loss = fitting_only(6, whole);
     assert_int_equal(run.step().exact, BF_INEXACT);
     run.loss = fitting_only(1, whole);
-    assert_error(BF_GAVE_UP, "allocate", [&] { run.step(); });
+    assert_error(BF_GAVE_UP, "down to slice 2", [&] { run.step(); });
     run.loss = fitting_only(6, whole);
     run.tuner->set_option("exact", "require");
     assert_error(BF_GAVE_UP, "allocate", [&] { run.step(); });
@@ -365,6 +367,12 @@ TEST(errors_are_passed_on_with_the_state_as_it_was) {
     assert_close(run.state(), expected, 0);
 }
 
+TEST(giving_up_names_the_models_size) {
+    Training run;
+    run.loss = fitting_only(0, run.loss);
+    assert_error(BF_GAVE_UP, "weights 304 bytes, gradients 304 bytes", [&] { run.step(); });
+}
+
 TEST(map_joins_rows_and_counts_each_once) {
     for (const char *option : {"drill=0", "drill=1"}) {
         Training run(false, Method::sgd, {option});
@@ -431,6 +439,7 @@ int test_all() {
         cmocka_unit_test(tracked_state_and_odd_buffers_are_restored),
         cmocka_unit_test(an_update_that_cannot_be_undone_is_reported_as_torn),
         cmocka_unit_test(errors_are_passed_on_with_the_state_as_it_was),
+        cmocka_unit_test(giving_up_names_the_models_size),
         cmocka_unit_test(map_joins_rows_and_counts_each_once),
         cmocka_unit_test(mistakes_are_named_in_the_first_step),
     };

@@ -11,7 +11,7 @@
 #include <torch/nn/utils/clip_grad.h>
 
 #include <batchfit/cpp/error.hpp>
-#include <batchfit/torch/snapshot.hpp>
+#include <batchfit/torch/update.hpp>
 
 namespace batchfit::libtorch::detail {
 
@@ -20,10 +20,11 @@ namespace batchfit::libtorch::detail {
 // graph, and a rollback gives them back the gradient that they had.
 class Gradients {
   public:
-    void add_parameters(const Tensors &tensors) {
-        for (const torch::Tensor &tensor : tensors)
-            if (tensor.defined() && known_.insert(tensor.unsafeGetTensorImpl()).second)
-                parameters_.push_back(tensor);
+    Gradients(const torch::nn::Module &model, const torch::optim::Optimizer &optimizer) {
+        for (const Tensors &tensors : {model.parameters(), parameters_of(optimizer)})
+            for (const torch::Tensor &tensor : tensors)
+                if (tensor.defined() && known_.insert(tensor.unsafeGetTensorImpl()).second)
+                    parameters_.push_back(tensor);
     }
 
     const Tensors &parameters() const {

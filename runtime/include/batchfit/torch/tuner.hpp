@@ -14,9 +14,9 @@
 #include <batchfit/torch/batch.hpp>
 #include <batchfit/torch/batch_norm.hpp>
 #include <batchfit/torch/classify.hpp>
-#include <batchfit/torch/cues.hpp>
 #include <batchfit/torch/devices.hpp>
 #include <batchfit/torch/gradients.hpp>
+#include <batchfit/torch/stand_ins.hpp>
 #include <batchfit/torch/state.hpp>
 #include <batchfit/torch/update.hpp>
 
@@ -41,7 +41,7 @@ using IfFunction = std::enable_if_t<!std::is_base_of_v<batchfit::Job, std::decay
 } // namespace detail
 
 // The model and the optimizer must outlive it. It cannot be moved.
-class Tuner : private detail::Cues, private batchfit::Tuner {
+class Tuner : private detail::StandIns, private batchfit::Tuner {
     using Core = batchfit::Tuner;
 
   public:
@@ -49,10 +49,9 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
         : Core(complete(config, model, backend)), model_(model), optimizer_(optimizer) {
         detail::require(!dynamic_cast<torch::optim::LBFGS *>(&optimizer),
                         "LBFGS runs the loss itself, so batchfit cannot slice its steps");
-        register_tensor(BF_STATE, tensor_of(&state_cue.byte));
-        if (detail::can_undo(optimizer))
-            register_tensor(BF_PARAMETER, tensor_of(&weights_cue.byte));
-        else
+        const bool can_undo = detail::can_undo(optimizer);
+        add_to(*this, detail::Gradients(model, optimizer).parameters(), can_undo);
+        if (!can_undo)
             warn("the optimizer is not one of LibTorch's own, so a fault in its step cannot be "
                  "undone, and is reported as a torn update");
         add_cache([this] {
@@ -116,15 +115,14 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
       public:
         Run(Tuner &tuner, const Job &job, detail::Tensors batch)
             : tuner_(tuner), given_(job), job_(job), batch_(std::move(batch)),
-              batch_norms_(tuner.model_), buffers_(tuner.model_.buffers()) {
+              batch_norms_(tuner.model_), buffers_(tuner.model_.buffers()),
+              gradients_(tuner.model_, tuner.optimizer_) {
             job_.samples = detail::count_samples(batch_);
             detail::require(job.max_grad_norm >= 0, "job.max_grad_norm must be 0 or more");
             job_.max_grad_norm = 0;
             job_.check_finite = false;
             if (batch_norms_.mix_samples()) job_.coupling = BF_SAMPLES_MEET;
             job_.roll_back = [this] { return roll_back(); };
-            gradients_.add_parameters(tuner.model_.parameters());
-            gradients_.add_parameters(detail::parameters_of(tuner.optimizer_));
             buffers_.insert(buffers_.end(), tuner.tracked_.begin(), tuner.tracked_.end());
             for (const torch::Tensor &parameter : gradients_.parameters())
                 if (!tuner.tracks(parameter)) unsaved_parameters_.push_back(parameter);
@@ -154,7 +152,7 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
 
       private:
         template <class Work> void run_slice(const Slice &slice, Work work) {
-            if (tuner_.state_cue.is_due) save_state();
+            if (tuner_.should_save_state) save_state();
             const int64_t batch_writes = detail::count_writes(batch_);
             const int64_t parameter_writes = detail::count_writes(unsaved_parameters_);
             batch_norms_.age_by_slice(slice, work);
@@ -202,7 +200,7 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
         void update() {
             // No slice runs if all weights are 0.
             if (!result_.loss.defined()) gradients_.clear();
-            if (std::exchange(tuner_.weights_cue.is_due, false))
+            if (std::exchange(tuner_.should_save_weights, false))
                 update_.emplace(tuner_.optimizer_, tuner_.update_shelf_);
             tuner_.optimizer_.step();
         }
@@ -215,7 +213,7 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
             generators.insert(generators.end(), tuner_.generators_.begin(),
                               tuner_.generators_.end());
             state_.emplace(buffers_, generators, tuner_.state_shelf_);
-            tuner_.state_cue.is_due = false;
+            tuner_.should_save_state = false;
         }
 
         // What frees memory comes first. A tracked parameter is in both copies, and the state's is
@@ -226,7 +224,7 @@ class Tuner : private detail::Cues, private batchfit::Tuner {
             tuner_.devices_.finish_work();
             if (update_) update_->restore();
             update_.reset();
-            if (state_ && !tuner_.state_cue.is_due) state_->restore();
+            if (state_ && !tuner_.should_save_state) state_->restore();
             return given_.roll_back();
         }
 
