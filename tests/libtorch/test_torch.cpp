@@ -282,6 +282,31 @@ TEST(batch_norm_in_training_is_never_called_exact_in_slices) {
     assert_int_equal(run.step().exact, BF_EXACT);
 }
 
+TEST(batch_norm_without_a_momentum_weighs_each_step_alike) {
+    Training run(true, Method::sgd, {"max_slice=6", "exact=off"});
+    run.norm->options.momentum(std::nullopt);
+    const Tensor means = torch::ones({6}, torch::kFloat64);
+    run.loss = [&](const Tensor &x, const Tensor &) {
+        return run.norm(means.expand({x.size(0), 6})).mean();
+    };
+    for (const double mean : {1, 2, 6}) {
+        means.fill_(mean);
+        assert_int_equal(run.step().slices, 2);
+    }
+    assert_close({run.norm->running_mean}, {torch::full_like(means, 3)});
+}
+
+TEST(zero_grad_in_the_loss_function_cannot_drop_a_slice) {
+    for (const bool set_to_none : {true, false}) {
+        Training run(false, Method::sgd, {"max_slice=6"});
+        run.loss = [&](const Tensor &x, const Tensor &y) {
+            run.optimizer->zero_grad(set_to_none);
+            return run.errors(x, y).mean();
+        };
+        assert_error(BF_INVALID_ARGUMENT, "zero_grad", [&] { run.step(); });
+    }
+}
+
 TEST(gradients_outside_the_model_count_each_sample_once) {
     const auto gradients = [](bool is_plain) {
         Training run;
@@ -435,6 +460,8 @@ int test_all() {
         cmocka_unit_test(sums_and_weighted_means_give_the_whole_batchs_step),
         cmocka_unit_test(a_batch_without_weight_does_not_reuse_the_last_gradient),
         cmocka_unit_test(batch_norm_in_training_is_never_called_exact_in_slices),
+        cmocka_unit_test(batch_norm_without_a_momentum_weighs_each_step_alike),
+        cmocka_unit_test(zero_grad_in_the_loss_function_cannot_drop_a_slice),
         cmocka_unit_test(gradients_outside_the_model_count_each_sample_once),
         cmocka_unit_test(tracked_state_and_odd_buffers_are_restored),
         cmocka_unit_test(an_update_that_cannot_be_undone_is_reported_as_torn),

@@ -35,6 +35,15 @@ class Gradients {
         for (const torch::Tensor &parameter : parameters_) parameter.mutable_grad().reset();
     }
 
+    // Differs once a gradient has come, gone or changed in place.
+    std::vector<int64_t> versions() const {
+        std::vector<int64_t> all;
+        all.reserve(parameters_.size());
+        for (const torch::Tensor &parameter : parameters_)
+            all.push_back(parameter.grad().defined() ? parameter.grad()._version() : -1);
+        return all;
+    }
+
     // `first_node` is what at::sequence_number::peek gave before the slice's forward pass. A part
     // of the graph that is older is needed again by the next slice, or by a retry.
     void backward(const torch::Tensor &loss, uint64_t first_node) {

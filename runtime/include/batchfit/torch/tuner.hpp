@@ -168,7 +168,11 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
             if (slice.index == 0) gradients_.clear();
             run_slice(slice, [&] {
                 const uint64_t first_node = at::sequence_number::peek();
+                const std::vector<int64_t> versions = gradients_.versions();
                 torch::Tensor loss = loss_of(slice);
+                detail::require(gradients_.versions() == versions,
+                                "the loss function changed the gradients; it must call neither "
+                                "backward nor zero_grad");
                 detail::require(loss.defined() && loss.numel() == 1,
                                 "the loss must be one number: the mean or the sum over its slice");
                 if (job_.reduction == BF_MEAN && slice.weight != 1) loss = loss * slice.weight;
