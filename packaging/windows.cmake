@@ -11,3 +11,5 @@ foreach(kind EXE SHARED MODULE)
 endforeach()
 set(CMAKE_CROSSCOMPILING_EMULATOR "${CMAKE_CURRENT_LIST_DIR}/../scripts/wine")
 set(BATCHFIT_PYTHON_HEADERS "${cross_root}/python/include")
+# Microsoft's own, which the tests then use in place of Wine's.
+set(BATCHFIT_C_RUNTIME "${cross_root}/python/ucrtbase.dll")

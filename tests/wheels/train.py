@@ -21,17 +21,17 @@ from torch import nn
 
 readme, folder, is_restart = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "again"
 records = folder / "données 実験 Ж"
+refused = []
 
 
 class Greedy(nn.Module):
     """Above `room` samples it asks PyTorch's allocator for more than any machine has."""
 
     room = 64
-    refusals = 0
 
     def forward(self, features):
         if len(features) > Greedy.room:
-            Greedy.refusals += 1
+            refused.append(len(features))
             torch.empty(1 << 60, dtype=torch.uint8)
         return features
 
@@ -42,7 +42,8 @@ def blocks(language):
 
 
 def train(loop, room):
-    Greedy.room, Greedy.refusals = room, 0
+    Greedy.room = room
+    refused.clear()
     model = copy.deepcopy(start)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     names = {"F": F, "model": model, "optimizer": optimizer, "loader": loader}
@@ -71,8 +72,8 @@ def check_faults():
     os.environ["BATCHFIT_PROFILE"] = str(records / "run.profile")
     os.environ["BATCHFIT_GROW"] = "false"
     assert_plain_weights(train(tuned, room=10))
-    # The policy quarters the slice: 64 and 16 fail, where halving would meet three faults.
-    assert Greedy.refusals == (0 if is_restart else 2), Greedy.refusals
+    # The policy quarters a slice, where the built-in one would halve it.
+    assert refused[:2] == ([] if is_restart else [64, 16]), refused
     for name in ("JOURNAL", "PROFILE", "GROW"):
         del os.environ[f"BATCHFIT_{name}"]
 

@@ -14,6 +14,8 @@ wine() { : | "$source_dir/scripts/wine" "$@" 2>&1 | cat; }
 export WINEPATH=$home/Library/bin
 quietly wine "$home/python.exe" -m pip install --no-index --force-reinstall dist/*.whl
 check_notices "$packages"
+# Windows has this C runtime. Wine's own expands no wildcards.
+cp "$home/ucrtbase.dll" "$packages/batchfit/bin"
 quietly wine "$home/Scripts/batchfit.exe" check patient
 
 train first wine "$home/python.exe"
