@@ -45,11 +45,17 @@ foreach(library batchfit batchfit_internal)
   target_include_directories(${library} PRIVATE include . "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_BINARY_DIR}")
   target_include_directories(${library} SYSTEM PRIVATE ${LUA_INCLUDE_DIR})
   target_link_libraries(${library} PRIVATE ${LUA_LIBRARIES} ${maths})
+  if(NOT WIN32)
+    # Before glibc 2.34 it is a library of its own.
+    target_link_libraries(${library} PRIVATE pthread)
+  endif()
 endforeach()
 
 include(CheckIPOSupported)
-check_ipo_supported(RESULT has_link_time_optimisation LANGUAGES C)
-set_target_properties(batchfit PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_link_time_optimisation})
+if(NOT MINGW)
+  check_ipo_supported(RESULT has_link_time_optimisation LANGUAGES C)
+  set_target_properties(batchfit PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ${has_link_time_optimisation})
+endif()
 target_include_directories(batchfit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -71,3 +77,4 @@ install(FILES "${CMAKE_CURRENT_BINARY_DIR}/batchfitConfigVersion.cmake" DESTINAT
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/batchfit.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}" PATTERN "cud*.h" EXCLUDE)
 install(FILES ${policies} DESTINATION "${CMAKE_INSTALL_DATADIR}/batchfit/policies")
+install(DIRECTORY ../scripts/policies/annotations DESTINATION "${CMAKE_INSTALL_DATADIR}/batchfit/policies")

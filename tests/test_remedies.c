@@ -225,7 +225,7 @@ TEST(a_step_waits_only_for_memory_that_somebody_holds) {
 }
 
 static void train_on_a_host_that_kills(void) {
-    reset_program(NULL);
+    set_up_program();
     program.room = 70;
     program.faults_kill = true;
     rig_run(open_remedied(NULL, OPTIONS(PROFILE, "max_slice=1")), 600);

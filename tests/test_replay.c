@@ -118,7 +118,7 @@ TEST(checks_verdicts_recounts_and_redos_come_out_the_same) {
         redos += count_in(text, "\"event\":\"redo\"");
         verdicts += count_in(text, "\"event\":\"verdict\"");
     }
-    assert_true(redos > 100 && verdicts > 100);
+    assert_true(redos > SWEEP(100) && verdicts > SWEEP(100));
 }
 
 static bf_status take_any_time(rig *self, const bf_slice *slice) {

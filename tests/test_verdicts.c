@@ -290,8 +290,8 @@ TEST(every_step_ends_and_only_checked_slices_pass_for_exact) {
             commits[bf_step_exactness(scripted.step)] += status == BF_OK;
         }
     }
-    assert_true(commits[BF_EXACT] > 6000 && commits[BF_INEXACT] > 1000 &&
-                commits[BF_UNCHECKED] > 1000);
+    assert_true(commits[BF_EXACT] > SWEEP(6000) && commits[BF_INEXACT] > SWEEP(1000) &&
+                commits[BF_UNCHECKED] > SWEEP(1000));
 }
 
 TEST(a_run_of_inexact_steps_is_counted_in_few_lines) {

@@ -303,12 +303,24 @@ struct mallinfo2 {
 
 #ifdef __GLIBC__
 __attribute__((weak)) struct mallinfo2 mallinfo2(void);
+
+/* If another allocator has replaced glibc's, the first call sets that one up, without a lock. */
+static void set_up_heap(void) {
+    mallinfo2();
+}
+
+static struct mallinfo2 ask_malloc(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!mallinfo2) return (struct mallinfo2){0};
+    pthread_once(&once, set_up_heap);
+    return mallinfo2();
+}
 #endif
 
 bf_heap bf_system_read_heap(void) {
 #ifdef __GLIBC__
     /* Where another allocator has replaced glibc's, next to nothing shows here. */
-    struct mallinfo2 heap = mallinfo2 ? mallinfo2() : (struct mallinfo2){0};
+    struct mallinfo2 heap = ask_malloc();
     int64_t held_bytes = (int64_t)(heap.uordblks + heap.hblkhd);
     if (held_bytes > KIB * KIB) return (bf_heap){held_bytes, (int64_t)heap.fordblks};
 #endif

@@ -57,7 +57,7 @@ static void measure(void *context, int64_t *free_bytes, int64_t *total_bytes) {
     *total_bytes = program.has_readings ? CARD_BYTES : BF_UNKNOWN;
 }
 
-int reset_program(void **state) {
+void set_up_program(void) {
     const size_t size = sizeof(bf_remedy);
     const unsigned everywhere = BF_HELPS_SLICES | BF_HELPS_UPDATE | BF_HELPS_EVALUATION;
     program = (remedied_program){
@@ -66,6 +66,10 @@ int reset_program(void **state) {
                      {size, "offload", 0.5, 4, BF_HELPS_SLICES, NULL, NULL, NULL},
                      {size, "offload_optimizer", 1, 8, everywhere, "parts", move_state, NULL},
                      {size, "single_tensor_update", 0.05, 1, BF_HELPS_UPDATE, NULL, NULL, NULL}}};
+}
+
+int reset_program(void **state) {
+    set_up_program();
     return enter_folder(state);
 }
 

@@ -17,9 +17,12 @@ typedef struct remedied_program {
     bf_remedy remedies[REMEDY_COUNT];
 } remedied_program;
 
-/* Opening the rig leaves it alone; reset_program gives it plenty of room and no state. */
+/* Opening the rig leaves it alone; set_up_program gives it plenty of room and no state. */
 extern remedied_program program;
 
+void set_up_program(void);
+
+/* The same, and enters a folder. */
 int reset_program(void **state);
 
 /* Batches of 32 at size 100. `policy` is a policy's text, or NULL. */
