@@ -18,15 +18,16 @@ file(CONFIGURE OUTPUT shipped_policies.inc CONTENT "${shipped}" @ONLY)
 set(sources
   ../kernels/cpu.c
   claim/claim.c
+  core/advice.c
   core/causes.c core/curve.c core/drill.c core/error.c core/exactness.c core/fill.c core/jobs.c
   core/knowledge.c core/ladder.c core/lockstep.c core/machine.c core/model.c core/observations.c core/options.c
   core/pace.c core/packing.c core/padded.c core/plan.c core/remedies.c core/remedy_search.c
   core/search.c core/speed.c core/status.c core/steady.c core/text.c core/votes.c
   diagnosis/diagnosis.c diagnosis/findings.c diagnosis/trend.c
-  host/host.c host/own_remedies.c host/readings.c host/records.c host/settings.c
+  host/host.c host/own_remedies.c host/readings.c host/records.c host/reload.c host/settings.c
   memory/backend.c memory/caches.c memory/pool.c memory/registry.c memory/spans.c
-  policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
-  policy/sandbox.c policy/script.c policy/values.c
+  policy/answer.c policy/arena.c policy/hooks.c policy/library.c policy/load.c policy/pattern.c
+  policy/question.c policy/sandbox.c policy/script.c policy/values.c
   record/buffer.c record/entries.c record/journal.c record/lines.c record/log.c record/messages.c
   record/profile.c record/proven.c record/store.c
   system/linux.c

@@ -35,6 +35,8 @@ foreach(name arguments coupling diagnosis drill exactness fill host journal kern
         search shipped_policies soak spans verdicts)
   add_c_test(${name} test_support)
 endforeach()
+add_c_test(policy_endings test_support)
+add_c_test(policy_reloading test_support)
 
 # A locale with a decimal comma. Where it cannot be made, the one test that needs it skips.
 if(NOT EXISTS "${CMAKE_CURRENT_BINARY_DIR}/comma/LC_NUMERIC")

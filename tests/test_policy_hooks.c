@@ -123,10 +123,10 @@ TEST(a_hook_that_returns_nonsense_is_reported_once) {
     const char *bodies[] = {"return -1",   "return 0/0", "return {}",
                             "return true", "return 'x'", "return '32'"};
     for (size_t i = 0; i < BF_COUNT(bodies); i++) {
-        assert_reported_once("plan", bodies[i], "must return a size or nil");
+        assert_reported_once("plan", bodies[i], "must return a size, \"skip\"");
         assert_reported_once("on_oom", bodies[i], "must return a size, \"wait\"");
     }
-    assert_reported_once("plan", "return 'skip'", "not 'skip'");
+    assert_reported_once("plan", "return 'wait'", "not 'wait'");
 }
 
 TEST(garbage_is_collected_but_a_slow_leak_is_caught) {

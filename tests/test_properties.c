@@ -81,7 +81,7 @@ TEST(each_sample_counts_once_or_the_caller_is_told) {
             check_outcome(run, status);
             outcomes[status]++;
             committed_samples += status == BF_OK ? run->job.samples : 0;
-            assert_null(strstr(run->log, "policy: "));
+            assert_null(strstr(run->log, "takes over"));
         }
         assert_int_equal(tuner_stats(run->tuner, NULL).samples, committed_samples);
     }

@@ -132,6 +132,29 @@ TEST(a_step_is_as_exact_as_its_least_exact_rank) {
     }
 }
 
+static void change_policy_of(rank *self, const char *text, bf_status status) {
+    write_text("mine.lua", text);
+    assert_int_equal(bf_tuner_reload_policy(self->tuner, NULL), status);
+}
+
+TEST(one_ranks_policy_skips_or_stops_for_all_and_only_in_a_step_that_they_share) {
+    write_text("mine.lua", "return {}");
+    open_ranks("policy=mine.lua");
+    change_policy_of(&ranks[1], "return { exact = 'off' }", BF_POLICY_ERROR);
+    change_policy_of(&ranks[1], "return { plan = function() return 'skip' end }", BF_OK);
+    expect_on_all(BF_SKIPPED, 0);
+    change_policy_of(&ranks[2], "return { plan = function(s) return s.evaluates and 'stop' end }",
+                     BF_OK);
+    assert_ok(bf_map(ranks[2].tuner, &ranks[2].job, NULL));
+    expect_on_all(BF_STOPPED, 0);
+    assert_contains(ranks[0].result.message, "policy of rank 2");
+    change_policy_of(&ranks[1], "return { on_commit = function() return 'stop' end }", BF_OK);
+    expect_on_all(BF_OK, 7.0 / 3);
+    assert_ok(bf_map(ranks[1].tuner, &ranks[1].job, NULL));
+    expect_on_all(BF_STOPPED, 7.0 / 3);
+    for (int i = 0; i < RANKS; i++) assert_int_equal(ranks[i].give_ups, 2);
+}
+
 TEST(weights_and_sums_count_over_all_ranks) {
     open_ranks(NULL);
     ranks[0].job.weights = (const double[8]){0};
@@ -223,6 +246,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(each_rank_keeps_its_own_slices_and_uneven_batches_are_weighted_over_all),
         FOLDER_TEST(a_step_is_as_exact_as_its_least_exact_rank),
+        FOLDER_TEST(one_ranks_policy_skips_or_stops_for_all_and_only_in_a_step_that_they_share),
         FOLDER_TEST(weights_and_sums_count_over_all_ranks),
         FOLDER_TEST(what_ends_the_step_on_one_rank_ends_it_on_all_and_they_can_go_on),
         FOLDER_TEST(an_update_that_fails_on_one_rank_is_redone_on_all_or_torn_on_all),

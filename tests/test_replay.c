@@ -156,6 +156,31 @@ TEST(forecasts_steady_turns_timings_and_filled_slices_come_out_the_same) {
     }
 }
 
+TEST(skips_stops_and_reloads_come_out_the_same) {
+    static const char *const policies[] = {
+        "return { max_skips = 1, plan = function(s)\n"
+        "  return ({ 'skip', 'skip', 'stop', 'give_up' })[s.index % 9] end }",
+        "return { min_slice = 3, on_commit = function(s) return s.index % 5 == 0 and 'stop' end,\n"
+        "  on_oom = function(s) return s.elapsed_seconds * 1e6 % 3 < 1 and 'stop' end }"};
+    random_state = 1;
+    write_text("mine.lua", policies[0]);
+    rig *run = rig_open(OPTIONS("journal=run.jsonl", "policy=mine.lua", "reload_seconds=0"));
+    for (int i = 0; i < 400; i++) {
+        if (i % 50 == 0) write_text("mine.lua", policies[i / 50 % 2]);
+        if (one_in(10)) run->limit = random_between(&random_state, 4, 300);
+        (one_in(5) ? rig_map : rig_step)(run);
+    }
+    rig_close(NULL);
+    scripted_open(BF_SLICING_INEXACT, 1 << 20,
+                  "return { plan = function(s) return s.exact == false and 'skip' or 8 end }",
+                  OPTIONS("journal=run.jsonl"));
+    assert_int_equal(scripted_step(), BF_SKIPPED);
+    replay_tally tally = replay();
+    assert_int_equal(tally.first_different_line, 0);
+    assert_int_equal(tally.steps_left_out, 0);
+    assert_true(count_in(read_text("run.jsonl"), "\"move\":\"stop\"") > 40);
+}
+
 TEST(a_decision_that_was_changed_is_found) {
     rig *run = rig_open(OPTIONS("journal=run.jsonl"));
     run->limit = 100;
@@ -171,6 +196,7 @@ int main(void) {
         REMEDY_TEST(every_decision_comes_out_the_same),
         SCRIPTED_TEST(checks_verdicts_recounts_and_redos_come_out_the_same),
         REMEDY_TEST(forecasts_steady_turns_timings_and_filled_slices_come_out_the_same),
+        SCRIPTED_TEST(skips_stops_and_reloads_come_out_the_same),
         FOLDER_TEST(a_decision_that_was_changed_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

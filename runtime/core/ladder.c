@@ -35,10 +35,12 @@ static double seconds_left(const bf_step_state *step, const bf_options *options)
     return options->max_wait_seconds - step->waited_seconds;
 }
 
+static bool waiting_may_cure(const bf_fault *fault) {
+    return !fault->suspect && fault->status != BF_TOO_LARGE;
+}
+
 static bool can_wait(const bf_step_state *step, const bf_options *options) {
-    const bf_fault *fault = &step->fault;
-    return !fault->suspect && fault->status != BF_TOO_LARGE &&
-           seconds_left(step, options) > SHORTEST_WAIT_SECONDS;
+    return waiting_may_cure(&step->fault) && seconds_left(step, options) > SHORTEST_WAIT_SECONDS;
 }
 
 static double next_wait_seconds(const bf_step_state *step, const bf_options *options) {
@@ -47,9 +49,8 @@ static double next_wait_seconds(const bf_step_state *step, const bf_options *opt
     return seconds < seconds_left(step, options) ? seconds : seconds_left(step, options);
 }
 
-static bf_move skip_or_give_up(const bf_step_state *step, const bf_options *options,
-                               bool wants_skip) {
-    bool skips = wants_skip && step->job->skips_in_a_row < options->max_skips;
+static bf_move skip_or_give_up(const bf_step_state *step, const bf_options *options) {
+    bool skips = options->on_exhausted == BF_EXHAUSTED_SKIP && bf_step_may_skip(step, options);
     return (bf_move){.kind = skips ? BF_MOVE_SKIP : BF_MOVE_GIVE_UP};
 }
 
@@ -59,7 +60,7 @@ static bf_move last_rungs(const bf_step_state *step, const bf_options *options,
     bool is_futile = step->ladder.is_alone && step->faults > 1;
     if (can_wait(step, options) && !is_futile)
         return (bf_move){BF_MOVE_WAIT, slice_after_wait, step->ladder.first_remedies};
-    return skip_or_give_up(step, options, options->on_exhausted == BF_EXHAUSTED_SKIP);
+    return skip_or_give_up(step, options);
 }
 
 /* Gives what has fit, once. */
@@ -201,8 +202,8 @@ static bf_move after_drill(bf_step_state *step) {
                    step->batch.remedies);
 }
 
-static bf_move vet_attempt(bf_step_state *step, const bf_options *options, bf_move advice,
-                           bf_move suggested) {
+static bf_move vet_attempt(bf_step_state *step, const bf_options *options,
+                           const bf_adviser *adviser, bf_move advice, bf_move suggested) {
     if (step->ladder.advice_taken < MAX_ADVICE &&
         bf_exactness_yields_to(step, options, advice.slice)) {
         bf_remedy_set remedies = bf_exactness_loosen(step, options);
@@ -212,29 +213,57 @@ static bf_move vet_attempt(bf_step_state *step, const bf_options *options, bf_mo
     bool repeats = plan.slice >= step->plan.slice &&
                    bf_remedies_within(advice.remedies, step->batch.remedies) &&
                    step->fault.failed_remedies.bits == 0;
-    /* Asking for less than the rules allow is no mistake: halving ends at 0. */
-    bool none_smaller = repeats && advice.slice < step->plan.slice;
-    if (none_smaller || step->ladder.advice_taken == MAX_ADVICE) return suggested;
-    if (repeats && step->ladder.repeats == MAX_REPEATS) return suggested;
+    if (step->ladder.advice_taken == MAX_ADVICE) {
+        bf_advice_object(adviser, step, BF_OBJECTION_TOO_MANY_SIZES);
+        return suggested;
+    }
+    bf_advice_check_size(adviser, step, advice.slice);
+    /* Asking for less than the rules allow is no wish for the same again. */
+    if (repeats && advice.slice < step->plan.slice) return suggested;
+    if (repeats && step->ladder.repeats == MAX_REPEATS) {
+        bf_advice_object(adviser, step, BF_OBJECTION_TOO_MANY_REPEATS);
+        return suggested;
+    }
     step->ladder.advice_taken++;
     step->ladder.repeats += repeats;
     return attempt(plan.slice, advice.remedies);
 }
 
-static bf_move vet(bf_step_state *step, const bf_options *options, bf_move advice,
-                   bf_move suggested) {
+static bf_move vet_wait(const bf_step_state *step, const bf_options *options,
+                        const bf_adviser *adviser, bf_move suggested) {
+    if (can_wait(step, options))
+        return (bf_move){BF_MOVE_WAIT, step->plan.slice, step->batch.remedies};
+    bf_advice_object(adviser, step,
+                     waiting_may_cure(&step->fault) ? BF_OBJECTION_WAIT_IS_SPENT
+                                                    : BF_OBJECTION_WAIT_IS_USELESS);
+    return suggested;
+}
+
+/* A step that has to leave its stop to a later one goes on, but waits no more. */
+static bf_move vet_ending(bf_step_state *step, const bf_options *options, const bf_adviser *adviser,
+                          bf_stop *stop, bf_move_kind answer, bf_move suggested) {
+    if (step->fault.suspect && answer != BF_MOVE_GIVE_UP) {
+        bf_advice_object(adviser, step, BF_OBJECTION_ONLY_SUSPECTED);
+        return (bf_move){.kind = answer};
+    }
+    bf_move move = bf_advice_end(adviser, stop, step, options, answer);
+    if (move.kind != BF_MOVE_NONE) return move;
+    return suggested.kind == BF_MOVE_WAIT ? skip_or_give_up(step, options) : suggested;
+}
+
+static bf_move ask(bf_step_state *step, const bf_options *options, const bf_adviser *adviser,
+                   bf_stop *stop, bf_move suggested) {
+    bf_move advice = adviser->on_oom(adviser->context, step, suggested);
     advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
     if (advice.kind == BF_MOVE_TRY ? bf_moves_match(advice, suggested)
                                    : advice.kind == suggested.kind)
         return suggested;
     switch (advice.kind) {
-    case BF_MOVE_TRY: return vet_attempt(step, options, advice, suggested);
-    case BF_MOVE_WAIT:
-        return can_wait(step, options)
-                   ? (bf_move){BF_MOVE_WAIT, step->plan.slice, step->batch.remedies}
-                   : suggested;
+    case BF_MOVE_TRY: return vet_attempt(step, options, adviser, advice, suggested);
+    case BF_MOVE_WAIT: return vet_wait(step, options, adviser, suggested);
     case BF_MOVE_SKIP:
-    case BF_MOVE_GIVE_UP: return skip_or_give_up(step, options, advice.kind == BF_MOVE_SKIP);
+    case BF_MOVE_GIVE_UP:
+    case BF_MOVE_STOP: return vet_ending(step, options, adviser, stop, advice.kind, suggested);
     case BF_MOVE_NONE: break;
     }
     return suggested;
@@ -249,19 +278,17 @@ static bf_move suggest(bf_step_state *step, const bf_options *options,
 }
 
 void bf_ladder_climb(bf_step_state *step, const bf_options *options, const bf_adviser *adviser,
-                     const bf_outcome *reclaimed) {
+                     bf_stop *stop, const bf_outcome *reclaimed) {
     step->ladder.is_alone = reclaimed->is_alone;
     bf_move suggested = suggest(step, options, reclaimed);
     step->move = suggested;
-    if (adviser->on_oom)
-        step->move =
-            vet(step, options, adviser->on_oom(adviser->context, step, suggested), suggested);
+    step->wait_seconds = can_wait(step, options) ? next_wait_seconds(step, options) : 0;
+    if (adviser->on_oom) step->move = ask(step, options, adviser, stop, suggested);
     step->advised = !bf_moves_match(step->move, suggested);
     if (step->move.kind == BF_MOVE_TRY) return;
     if (step->ladder.at_bottom) bf_search_note_exhausted(&step->job->search, false);
     if (step->fault.in_update) bf_search_note_exhausted(&step->job->search, true);
     if (step->move.kind != BF_MOVE_WAIT) return;
-    step->wait_seconds = next_wait_seconds(step, options);
     step->ladder.waits++;
     step->batch.available = bf_step_offered(step);
     /* Evaluation keeps its slices, and they cannot be made exact afterwards. */

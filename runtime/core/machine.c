@@ -18,7 +18,8 @@ enum { MAX_DOUBTS = 8 };
 const char *const bf_move_names[] = {[BF_MOVE_TRY] = "retry",
                                      [BF_MOVE_WAIT] = "wait",
                                      [BF_MOVE_SKIP] = "skip",
-                                     [BF_MOVE_GIVE_UP] = "give_up"};
+                                     [BF_MOVE_GIVE_UP] = "give_up",
+                                     [BF_MOVE_STOP] = "stop"};
 
 const char *const bf_reclaim_names[] = {"quick", "usual", "thorough"};
 
@@ -64,10 +65,20 @@ static bf_action retry(bf_machine *machine) {
     return start_slices(machine);
 }
 
+static void decline_plan(bf_machine *machine, bf_move_kind answer) {
+    bf_step_state *step = &machine->step;
+    if (answer == BF_MOVE_STOP && bf_stop_spares(&machine->stop, step)) return;
+    bf_move move = bf_advice_end(&machine->adviser, &machine->stop, step, machine->options, answer);
+    if (move.kind == BF_MOVE_NONE) return;
+    step->move = move;
+    step->is_declined = true;
+}
+
 static void take_advice(bf_machine *machine) {
     bf_step_state *step = &machine->step;
     bf_move suggested = bf_step_attempt(step);
     bf_move advice = machine->adviser.plan(machine->adviser.context, step, suggested);
+    if (advice.kind >= BF_MOVE_SKIP) decline_plan(machine, advice.kind);
     advice.remedies = bf_remedies_capped(advice.remedies, step->batch.available);
     if (advice.kind != BF_MOVE_TRY || bf_moves_match(advice, suggested)) return;
     step->advised = true;
@@ -76,6 +87,7 @@ static void take_advice(bf_machine *machine) {
         if (advice.remedies.bits == suggested.remedies.bits) advice.remedies = remedies;
         step->ladder.fallback.kind = BF_MOVE_NONE;
     }
+    bf_advice_check_size(&machine->adviser, step, advice.slice);
     /* Two plans can share their largest slice, and a journal tells an answer by that alone. */
     int64_t slice = bf_search_allowed(&step->job->search, &step->batch, advice.slice).slice;
     if (slice != suggested.slice)
@@ -126,7 +138,9 @@ static bf_action choose_plan(bf_machine *machine) {
         recall_fallback(step);
     if (machine->adviser.context) step->began_as_probe = bf_step_is_probe(step);
     bf_plan suggested = step->plan;
-    if (machine->adviser.plan) take_advice(machine);
+    if (machine->stop.is_due && !bf_stop_spares(&machine->stop, step))
+        step->is_declined = bf_stop_take(&machine->stop, step);
+    if (machine->adviser.plan && !step->is_declined) take_advice(machine);
     if (step->batch.is_modelled) bf_search_note_advice(search, &suggested, &step->plan);
     if (step->advised) step->began_as_probe = bf_step_is_probe(step);
     if (step->ladder.fallback.remedies.bits != 0) guard_withdrawal(step);
@@ -148,7 +162,7 @@ static void count_step(const bf_step_state *step) {
         job->stats.skips++;
         job->stats.samples_skipped += step->request.samples - step->first;
         job->skips_in_a_row++;
-    } else if (step->exhausted) {
+    } else if (step->exhausted && step->status == BF_GAVE_UP) {
         job->stats.give_ups++;
     }
 }
@@ -192,9 +206,10 @@ static bf_action conclude(bf_machine *machine, bf_status status) {
     step->status = status;
     step->phase = BF_PHASE_END;
     count_step(step);
+    bf_stop_end_step(&machine->stop, step);
     if (status == BF_OK) note_commit(machine);
     step->follows_retries &= !step->exhausted && is_worth_a_checkpoint(status);
-    if (step->follows_retries || (status == BF_GAVE_UP && step->exhausted)) return BF_GIVE_UP;
+    if (step->follows_retries || (step->exhausted && status != BF_SKIPPED)) return BF_GIVE_UP;
     return status == BF_OK && machine->adviser.on_commit ? BF_MEASURE : BF_FINISH;
 }
 
@@ -217,6 +232,15 @@ static bf_action end_slices(bf_machine *machine, bf_status status) {
                               .is_unchecked = bf_step_exactness(step) == BF_UNCHECKED,
                               .follows_retries = step->follows_retries};
     return BF_AGREE;
+}
+
+/* For a move that ends the step, with nothing left to roll back. */
+static bf_action end_by_move(bf_machine *machine) {
+    bf_move_kind kind = machine->step.move.kind;
+    machine->step.exhausted = true;
+    return end_slices(machine, kind == BF_MOVE_SKIP   ? BF_SKIPPED
+                               : kind == BF_MOVE_STOP ? BF_STOPPED
+                                                      : BF_GAVE_UP);
 }
 
 static bf_action roll_back(bf_step_state *step, const bf_outcome *outcome) {
@@ -316,6 +340,7 @@ static void plan_anew(bf_machine *machine, int64_t largest_slice) {
     step->ladder.fallback.kind = BF_MOVE_NONE;
     step->ladder.at_bottom = step->ladder.passed_heavy_check = false;
     step->ladder.doubts++;
+    step->began_as_probe = bf_step_is_probe(step);
 }
 
 static bf_verdict accept_verdict(const bf_step_state *step, bf_verdict verdict) {
@@ -344,6 +369,7 @@ static void heed_verdict(bf_machine *machine, bool is_recounted) {
              step->batch.largest_heavy_slice > heavy_slice)
         plan_anew(machine, step->plan.slice);
     if (asks_again) take_advice(machine);
+    if (step->advised) step->began_as_probe = bf_step_is_probe(step);
     step->ladder.passed_heavy_check &= step->verdict.slicing == BF_SLICING_EXACT;
     step->ladder.tried = bf_remedies_joined(step->ladder.tried, step->batch.remedies);
 }
@@ -368,6 +394,7 @@ static bf_action after_check(bf_machine *machine, const bf_outcome *outcome) {
         heed_verdict(machine, is_recounted);
         emit(machine, BF_EVENT_VERDICT);
     }
+    if (step->is_declined) return roll_back(step, &(bf_outcome){.status = BF_OK});
     step->is_checked = true;
     return step->request.in_lockstep ? propose(machine) : run_next_slice(step);
 }
@@ -388,7 +415,8 @@ static bf_action after_agreement(bf_machine *machine, const bf_outcome *agreed) 
     step->is_any_rank_inexact = agreed->is_inexact;
     step->is_any_rank_unchecked = agreed->is_unchecked;
     if (agreed->status == BF_OK) return agreed->redo ? roll_back(step, agreed) : update(machine);
-    step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP;
+    step->exhausted = agreed->status == BF_SKIPPED || agreed->status == BF_GAVE_UP ||
+                      agreed->status == BF_STOPPED;
     /* An error in another rank's update comes back from all, as they have all rolled it back. */
     if (step->fault.blame.is_another_ranks && step->vote.status == step->fault.status)
         step->blame = step->fault.blame;
@@ -403,7 +431,10 @@ static bf_action after_proposal(bf_machine *machine, const bf_outcome *agreed) {
         step->vote.status = BF_OK;
         return after_agreement(machine, agreed);
     }
+    bf_move own = bf_step_attempt(step);
     bf_lockstep_adopt(step, machine->options, &agreed->proposal);
+    if (step->advised && !bf_moves_match(own, bf_step_attempt(step)))
+        bf_advice_object(&machine->adviser, step, BF_OBJECTION_LOCKSTEP);
     bf_action run = run_next_slice(step);
     return wants_check(step) && !step->is_checked ? BF_CHECK : run;
 }
@@ -436,7 +467,7 @@ static bf_action after_roll_back(bf_machine *machine, bf_status rolled_back) {
         fault->suspect = step->exhausted = false;
     }
     if (step->phase == BF_PHASE_END) return conclude(machine, fault->status);
-    if (fault->status == BF_OK) return redo(machine);
+    if (fault->status == BF_OK) return step->is_declined ? end_by_move(machine) : redo(machine);
     /* An index that overflows kills the device. A restart with this knowledge begins below it. */
     if (fault->status == BF_DEVICE_LOST && !fault->in_update && !fault->had_fit)
         bf_search_note_too_large(&step->job->search, &step->batch, &step->plan);
@@ -456,21 +487,26 @@ static bf_action after_reclaim(bf_machine *machine, const bf_outcome *outcome) {
     if (bf_step_is_torn(step))
         step->move = (bf_move){.kind = BF_MOVE_GIVE_UP};
     else
-        bf_ladder_climb(step, machine->options, &machine->adviser, outcome);
+        bf_ladder_climb(step, machine->options, &machine->adviser, &machine->stop, outcome);
     emit(machine, BF_EVENT_FAULT);
     if (bf_step_is_torn(step)) return conclude(machine, BF_TORN_UPDATE);
     if (step->move.kind == BF_MOVE_TRY) return retry(machine);
     if (step->move.kind == BF_MOVE_WAIT) return BF_WAIT;
-    if (step->fault.suspect) return end_slices(machine, step->fault.status);
-    step->exhausted = true;
-    return end_slices(machine, step->move.kind == BF_MOVE_SKIP ? BF_SKIPPED : BF_GAVE_UP);
+    return step->fault.suspect ? end_slices(machine, step->fault.status) : end_by_move(machine);
+}
+
+static void tell_of_commit(bf_machine *machine) {
+    const bf_step_state *step = &machine->step;
+    const bf_adviser *adviser = &machine->adviser;
+    bf_move answer = adviser->on_commit(adviser->context, step, bf_step_attempt(step));
+    if (answer.kind == BF_MOVE_STOP && !bf_stop_spares(&machine->stop, step))
+        bf_stop_make_due(&machine->stop, adviser);
 }
 
 static bf_action after_measuring(bf_machine *machine, const bf_reading *reading) {
     machine->step.reading = *reading;
     if (machine->step.phase == BF_PHASE_START) return choose_plan(machine);
-    if (machine->adviser.on_commit)
-        machine->adviser.on_commit(machine->adviser.context, &machine->step);
+    if (machine->adviser.on_commit) tell_of_commit(machine);
     return BF_FINISH;
 }
 
@@ -491,7 +527,8 @@ static bf_action advance(bf_machine *machine, const bf_outcome *outcome) {
     case BF_SURVEY: return start_planning(machine);
     case BF_MEASURE: return after_measuring(machine, &outcome->reading);
     case BF_PREPARE:
-        if (outcome->status == BF_OK) return start_slices(machine);
+        if (outcome->status == BF_OK)
+            return step->is_declined ? end_by_move(machine) : start_slices(machine);
         step->fault = (bf_fault){.status = outcome->status};
         return end_slices(machine, outcome->status);
     case BF_PROPOSE: return after_proposal(machine, outcome);

@@ -13,8 +13,7 @@
 #ifndef BF_CORE_MACHINE_H
 #define BF_CORE_MACHINE_H
 
-#include "options.h"
-#include "step.h"
+#include "advice.h"
 
 typedef enum bf_event {
     BF_EVENT_FAULT,    /* step.fault happened, and step.move follows */
@@ -34,6 +33,7 @@ typedef struct bf_machine {
     const bf_options *options;
     bf_offers offers;
     bf_adviser adviser;
+    bf_stop stop;
     void (*observe)(void *observer, bf_event event, const bf_step_state *step);
     void *observer;
     bool lacks_model; /* to replay a journal from before there was one */

@@ -9,7 +9,16 @@
 
 #include "error.h"
 
-typedef enum { WHOLE, WHOLE_OR_NONE, NUMBER, BOOLEAN, CHOICE, PATH, LIST } option_type;
+typedef enum {
+    WHOLE,
+    WHOLE_OR_NONE,
+    NUMBER,
+    NUMBER_OR_NONE,
+    BOOLEAN,
+    CHOICE,
+    PATH,
+    LIST
+} option_type;
 
 typedef struct {
     bf_option_info info;
@@ -107,6 +116,30 @@ static const option table[] = {
      CHOICE,
      FIELD(optimize),
      .choices = {"memory", "speed"}},
+    {{"reload_seconds", "a number from 0 to 604800, or none", "none",
+      "How often to look, between steps, whether the policy's file has changed, and reload it."},
+     NUMBER_OR_NONE,
+     FIELD(reload_seconds),
+     .low = 0,
+     .high = 604800},
+    {{"deadline_seconds", "a number from 0 to 1000000000, or none", "none",
+      "For the policy deadline: how long the run may take, from when the tuner is made."},
+     NUMBER_OR_NONE,
+     FIELD(deadline_seconds),
+     .low = 0,
+     .high = 1e9},
+    {{"deadline_time", "seconds since 1970, as from date +%s, or none", "none",
+      "For the policy deadline: when the run must be over. The earlier deadline counts."},
+     NUMBER_OR_NONE,
+     FIELD(deadline_time),
+     .low = 1e9,
+     .high = 1e10},
+    {{"checkpoint_seconds", "a number from 0 to 604800", "120",
+      "For the policy deadline: the time to leave for saving a checkpoint and exiting."},
+     NUMBER,
+     FIELD(checkpoint_seconds),
+     .low = 0,
+     .high = 604800},
 };
 
 _Static_assert(BF_COUNT(table) == BF_OPTION_COUNT, "BF_OPTION_COUNT must match the table");
@@ -136,7 +169,8 @@ static bool parse_number(const option *entry, bf_value value, double *number) {
     if (value.kind == BF_VALUE_BOOLEAN) return false;
     if (value.kind == BF_VALUE_TEXT && !bf_text_to_number(value.text, number)) return false;
     if (!(*number >= entry->low && *number <= entry->high)) return false;
-    return entry->type == NUMBER || *number == (double)(int64_t)*number;
+    return entry->type == NUMBER || entry->type == NUMBER_OR_NONE ||
+           *number == (double)(int64_t)*number;
 }
 
 static bool parse_word(const char *const *words, bf_value value, double *index) {
@@ -159,7 +193,8 @@ static bool parse_boolean(bf_value value, double *truth) {
 static bool parse(const option *entry, bf_value value, double *number) {
     switch (entry->type) {
     case WHOLE_OR_NONE:
-        *number = entry->high;
+    case NUMBER_OR_NONE:
+        *number = entry->type == WHOLE_OR_NONE ? entry->high : INFINITY;
         if (bf_text_matches(value.text, "none") || value.number == INFINITY) return true;
         return parse_number(entry, value, number);
     case WHOLE:
@@ -176,7 +211,8 @@ static void store(const option *entry, void *field, const char *text, double num
     switch (entry->type) {
     case WHOLE:
     case WHOLE_OR_NONE: *(int64_t *)field = (int64_t)number; break;
-    case NUMBER: *(double *)field = number; break;
+    case NUMBER:
+    case NUMBER_OR_NONE: *(double *)field = number; break;
     case BOOLEAN: *(bool *)field = number != 0; break;
     case CHOICE: *(int *)field = (int)number; break;
     case LIST:
@@ -210,7 +246,10 @@ const char *bf_options_show(const bf_options *options, size_t index, char number
         snprintf(number, BF_NUMBER_BYTES, "%" PRId64, *(const int64_t *)field);
         bool is_none = entry->type == WHOLE_OR_NONE && *(const int64_t *)field == BF_MAX_SAMPLES;
         return is_none ? "none" : number;
-    case NUMBER: return bf_text_from_number(*(const double *)field, 9, number);
+    case NUMBER:
+    case NUMBER_OR_NONE:
+        if (isinf(*(const double *)field)) return "none";
+        return bf_text_from_number(*(const double *)field, 9, number);
     case BOOLEAN: return *(const bool *)field ? "true" : "false";
     case CHOICE: return entry->choices[*(const int *)field];
     case LIST:
@@ -219,9 +258,16 @@ const char *bf_options_show(const bf_options *options, size_t index, char number
     return field;
 }
 
-void bf_options_init(bf_options *options) {
-    memset(options, 0, sizeof *options);
-    for (int i = 0; i < BF_OPTION_COUNT; i++)
+void bf_options_forget(bf_options *options, bf_source source) {
+    for (int i = 0; i < BF_OPTION_COUNT; i++) {
+        if (options->sources[i] != source) continue;
+        options->sources[i] = BF_FROM_DEFAULT;
         bf_options_set(options, table[i].info.name, bf_text_value(table[i].info.default_value),
                        BF_FROM_DEFAULT, NULL);
+    }
+}
+
+void bf_options_init(bf_options *options) {
+    memset(options, 0, sizeof *options);
+    bf_options_forget(options, BF_FROM_DEFAULT);
 }

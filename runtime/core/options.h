@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "text.h"
 
-enum { BF_OPTION_COUNT = 17, BF_PATH_BYTES = 4096 };
+enum { BF_OPTION_COUNT = 21, BF_PATH_BYTES = 4096 };
 
 /* A later source wins, in whichever order they are read. */
 typedef enum bf_source {
@@ -26,6 +26,8 @@ typedef struct bf_options {
     bf_slice_rules rules;
     int64_t max_skips;
     double max_wait_seconds;
+    double reload_seconds, deadline_seconds, deadline_time; /* each is INFINITY for none */
+    double checkpoint_seconds;
     double drill;
     int64_t drill_seed;
     bool grow;
@@ -53,6 +55,9 @@ static inline bf_value bf_text_value(const char *text) {
 }
 
 void bf_options_init(bf_options *options);
+
+/* Those that were set from `source` go back to their defaults. */
+void bf_options_forget(bf_options *options, bf_source source);
 
 /* The option's index in the table, or -1. Letter case does not matter. */
 int bf_option_find(const char *name);

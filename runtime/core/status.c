@@ -16,6 +16,7 @@ static const struct {
     [BF_INTERRUPTED] = {"interrupted", "interrupted"},
     [BF_INVALID_ARGUMENT] = {"invalid_argument", "invalid argument"},
     [BF_POLICY_ERROR] = {"policy_error", "policy error"},
+    [BF_STOPPED] = {"stopped", "stopped"},
 };
 
 const char *bf_status_text(bf_status status) {

@@ -93,9 +93,18 @@ typedef struct bf_request {
     const int64_t *sizes; /* NULL, or one for each sample until the step ends: see fill.h */
 } bf_request;
 
+typedef enum bf_move_kind {
+    BF_MOVE_NONE,
+    BF_MOVE_TRY,
+    BF_MOVE_WAIT,
+    BF_MOVE_SKIP,
+    BF_MOVE_GIVE_UP,
+    BF_MOVE_STOP
+} bf_move_kind;
+
 /* What to do next. BF_MOVE_NONE is an adviser's way to take the suggestion. */
 typedef struct bf_move {
-    enum { BF_MOVE_NONE, BF_MOVE_TRY, BF_MOVE_WAIT, BF_MOVE_SKIP, BF_MOVE_GIVE_UP } kind;
+    bf_move_kind kind;
     int64_t slice;          /* for BF_MOVE_TRY, and for the attempt after a wait */
     bf_remedy_set remedies; /* the same */
 } bf_move;
@@ -189,7 +198,8 @@ typedef struct bf_step_state {
     bf_reading reading;
     bf_fault fault; /* the latest; its status is BF_OK if there was none */
     bf_diagnosis diagnosis;
-    bf_move move; /* the answer to it */
+    bf_move move;       /* the answer to it, or to a plan that is declined */
+    const char *reason; /* the adviser's, for a move that ends the step; or NULL */
     bf_reclaim reclaim;
     int guard; /* whether to save what the update changes; with BF_GUARD_AUTO, if it may fail */
     bf_ladder ladder;
@@ -207,7 +217,8 @@ typedef struct bf_step_state {
     bool undo_update;
     bool began_as_probe;  /* set only for an adviser */
     bool advised;         /* the adviser chose the latest plan or move */
-    bool exhausted;       /* `status` is this machine's own skip or give-up */
+    bool is_declined;     /* it has ended the step in place of a plan, and not for a fault */
+    bool exhausted;       /* `status` is this machine's own skip, give-up or stop */
     bool follows_retries; /* `status` is an error that came after retries, on any rank */
 } bf_step_state;
 
@@ -273,13 +284,5 @@ static inline bf_remedy_set bf_step_offered(const bf_step_state *step) {
     uint64_t helping = bf_batch_helping(batch, false).bits | bf_batch_helping(batch, true).bits;
     return (bf_remedy_set){step->request.levels.bits & batch->offers->allowed.bits & helping};
 }
-
-/* Each may be NULL. The machine checks every answer. */
-typedef struct bf_adviser {
-    void *context;
-    bf_move (*plan)(void *context, const bf_step_state *step, bf_move suggested);
-    bf_move (*on_oom)(void *context, const bf_step_state *step, bf_move suggested);
-    void (*on_commit)(void *context, const bf_step_state *step);
-} bf_adviser;
 
 #endif

@@ -7,11 +7,12 @@ static int gravity(const bf_outcome *vote) {
     case BF_OUT_OF_MEMORY: return 1;
     case BF_TOO_LARGE: return 3;
     case BF_SKIPPED: return 4;
-    case BF_GAVE_UP: return 5;
-    case BF_INTERRUPTED: return 6;
-    case BF_TORN_UPDATE: return 8;
-    case BF_DEVICE_LOST: return 9;
-    default: return 7;
+    case BF_STOPPED: return 5;
+    case BF_GAVE_UP: return 6;
+    case BF_INTERRUPTED: return 7;
+    case BF_TORN_UPDATE: return 9;
+    case BF_DEVICE_LOST: return 10;
+    default: return 8;
     }
 }
 

@@ -21,14 +21,19 @@ static bf_status set_up(bf_host *host, const bf_config *config, bf_error *error)
     host->machine.options = &host->options;
     host->machine.observe = observe;
     host->machine.observer = host;
+    host->machine.stop.has_other_ranks = host->ranks.count > 1;
+    host->clock = bf_clock_make();
     host->records = bf_records_make(&host->machine, &host->history, &host->log);
     for (const bf_remedy *const *remedy = config->remedies; remedy && *remedy; remedy++)
         if (bf_offers_add(&host->machine.offers, *remedy, error) != BF_OK)
             return BF_INVALID_ARGUMENT;
-    bf_status status = bf_settings_load(config, &host->options, &host->log, &host->policy, error);
+    bf_status status = bf_settings_load(config, &host->options, &host->log, &host->watch.source,
+                                        &host->policy, error);
+    host->watch.loaded_hash = host->watch.seen_hash = host->watch.source.hash;
+    host->watch.looked_at = host->clock.made_at;
     if (status == BF_OK)
         status = bf_settings_allow_remedies(&host->options, &host->machine.offers, error);
-    if (host->policy) host->machine.adviser = bf_policy_adviser(host->policy);
+    bf_policy_advise(host->policy, &host->machine, &host->clock);
     return status == BF_OK ? bf_records_open(&host->records, NULL, error) : status;
 }
 
@@ -53,13 +58,21 @@ void bf_host_destroy(bf_host *host) {
     free(host);
 }
 
+bf_status bf_host_apply_options(bf_host *host, const bf_options *previous, bf_error *error) {
+    bf_remedy_set allowed = host->machine.offers.allowed;
+    bf_status status = bf_settings_allow_remedies(&host->options, &host->machine.offers, error);
+    if (status == BF_OK) status = bf_records_open(&host->records, previous, error);
+    if (status == BF_OK) return BF_OK;
+    host->options = *previous;
+    host->machine.offers.allowed = allowed;
+    return status;
+}
+
 bf_status bf_host_set_option(bf_host *host, const char *name, const char *value, bf_error *error) {
     bf_options previous = host->options;
-    bf_status status = bf_settings_change(&host->options, &host->log, name, value, error);
-    if (status == BF_OK)
-        status = bf_settings_allow_remedies(&host->options, &host->machine.offers, error);
-    if (status == BF_OK) status = bf_records_open(&host->records, &previous, error);
-    if (status != BF_OK) host->options = previous;
+    bf_status status = bf_settings_change(&host->options, name, value, error);
+    if (status == BF_OK) status = bf_host_apply_options(host, &previous, error);
+    if (status == BF_OK) bf_settings_warn(&host->log, &previous, &host->watch.source, host->policy);
     return status;
 }
 
@@ -71,7 +84,7 @@ void bf_host_forget_sizes(bf_host *host) {
 bf_action bf_host_begin(bf_host *host, bf_request *request) {
     host->detail = NULL;
     bf_records_begin_step(&host->records, request->name);
-    if (host->policy) bf_policy_begin_step(host->policy);
+    if (host->policy) bf_clock_begin_step(&host->clock);
     request->surveys = bf_diagnosis_begin_step(&host->history, request);
     return bf_machine_begin(&host->machine, request);
 }

@@ -7,6 +7,14 @@
 #include "readings.h"
 #include "records.h"
 
+/* What is known of the policy's file: see reload.h. */
+typedef struct bf_watch {
+    double looked_at;
+    uint64_t loaded_hash, seen_hash; /* of the bytes in force, and of those last looked at */
+    int empty_looks;                 /* in a row, that found nothing to read */
+    bf_script_source source;
+} bf_watch;
+
 typedef struct bf_host {
     bool warned_of_no_rollback;
     const char *detail; /* the host's own account of why this step fails, or NULL */
@@ -16,6 +24,8 @@ typedef struct bf_host {
     bf_log log;
     bf_records records;
     bf_policy *policy; /* NULL without hooks */
+    bf_clock clock;
+    bf_watch watch;
     bf_heap_pace heap_pace;
     bf_history history;
     bf_options options;
@@ -29,6 +39,9 @@ bf_status bf_host_create(const char *name, const bf_config *config, bf_host **ho
 
 /* NULL is ignored. */
 void bf_host_destroy(bf_host *host);
+
+/* Acts on options that have changed from `previous`. A failure puts those back. */
+bf_status bf_host_apply_options(bf_host *host, const bf_options *previous, bf_error *error);
 
 /* As bf_tuner_set_option. */
 bf_status bf_host_set_option(bf_host *host, const char *name, const char *value, bf_error *error);

@@ -33,29 +33,19 @@ static file_name name_for_rank(const bf_records *records, const char *path) {
     return name;
 }
 
-static bf_status replace_profile(bf_records *records, const char *path, bf_error *error) {
-    bf_profile *opened = NULL;
+static bf_status open_profile(const bf_records *records, bf_profile **opened, bf_error *error) {
+    const char *path = records->machine->options->profile;
+    if (!path[0]) return BF_OK;
     file_name name = name_for_rank(records, path);
-    bf_status status = path[0] ? bf_profile_open(name.text, records->machine, records->history,
-                                                 records->log, &opened, error)
-                               : BF_OK;
-    if (status != BF_OK) return status;
-    bf_profile_close(records->profile);
-    records->profile = opened;
-    records->is_identified = false;
-    return BF_OK;
+    return bf_profile_open(name.text, records->machine, records->history, records->log, opened,
+                           error);
 }
 
-static bf_status replace_journal(bf_records *records, const char *path, bf_error *error) {
-    bf_journal *opened = NULL;
+static bf_status open_journal(const bf_records *records, bf_journal **opened, bf_error *error) {
+    const char *path = records->machine->options->journal;
+    if (!path[0]) return BF_OK;
     file_name name = name_for_rank(records, path);
-    bf_status status =
-        path[0] ? bf_journal_open(name.text, records->machine, records->log, &opened, error)
-                : BF_OK;
-    if (status != BF_OK) return status;
-    bf_journal_close(records->journal);
-    records->journal = opened;
-    return BF_OK;
+    return bf_journal_open(name.text, records->machine, records->log, opened, error);
 }
 
 bf_status bf_records_open(bf_records *records, const bf_options *previous, bf_error *error) {
@@ -64,13 +54,27 @@ bf_status bf_records_open(bf_records *records, const bf_options *previous, bf_er
         return BF_FAIL(error, BF_INVALID_ARGUMENT,
                        "journal and profile are both '%.300s'; give each a file of its own",
                        options->journal);
-    bf_status status = BF_OK;
-    if (!previous || strcmp(options->profile, previous->profile) != 0)
-        status = replace_profile(records, options->profile, error);
-    if (status != BF_OK) return status;
-    if (!previous || strcmp(options->journal, previous->journal) != 0)
-        return replace_journal(records, options->journal, error);
-    if (records->journal) bf_journal_note_options(records->journal);
+    bool is_profile_new = !previous || strcmp(options->profile, previous->profile) != 0;
+    bool is_journal_new = !previous || strcmp(options->journal, previous->journal) != 0;
+    bf_profile *profile = NULL;
+    bf_journal *journal = NULL;
+    bf_status status = is_profile_new ? open_profile(records, &profile, error) : BF_OK;
+    if (status == BF_OK && is_journal_new) status = open_journal(records, &journal, error);
+    if (status != BF_OK) {
+        bf_profile_close(profile);
+        return status;
+    }
+    if (is_profile_new) {
+        bf_profile_close(records->profile);
+        records->profile = profile;
+        records->is_identified = false;
+    }
+    if (is_journal_new) {
+        bf_journal_close(records->journal);
+        records->journal = journal;
+    } else if (records->journal) {
+        bf_journal_note_options(records->journal);
+    }
     return BF_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -74,38 +75,62 @@ static void log_environment(const bf_log *log) {
     }
 }
 
-static void warn_of_drill(const bf_log *log) {
-    if (log->options->drill > 0)
+static bool has_deadline(const bf_options *options) {
+    return options && (isfinite(options->deadline_seconds) || isfinite(options->deadline_time));
+}
+
+static bool reloads(const bf_options *options) {
+    return options && isfinite(options->reload_seconds);
+}
+
+void bf_settings_warn(const bf_log *log, const bf_options *previous, const bf_script_source *source,
+                      const bf_policy *policy) {
+    const bf_options *options = log->options;
+    if (options->drill > 0 && !(previous && previous->drill == options->drill))
         bf_log_write(log, BF_LOG_WARNING, "fire drill: %.3g%% of steps get a made-up fault",
-                     log->options->drill * 100);
+                     options->drill * 100);
+    if (has_deadline(options) && !has_deadline(previous) && !(policy && policy->names_deadline))
+        bf_log_write(log, BF_LOG_WARNING,
+                     "the deadline has no effect, as policy '%.200s' does not read "
+                     "step.seconds_left; set policy=deadline",
+                     options->policy);
+    if (reloads(options) && !reloads(previous) && !source->path[0])
+        bf_log_write(log, BF_LOG_WARNING,
+                     "reload_seconds has no effect, as policy '%.200s' is shipped or comes from a "
+                     "pipe; give the path of a file",
+                     options->policy);
 }
 
 static void write_for_policy(void *log, bf_log_level level, const char *text) {
     bf_log_write(log, level, "policy: %s", text);
 }
 
+bf_status bf_settings_reload(bf_options *options, bf_log *log, bf_script_source *source,
+                             bf_policy **policy, bf_error *error) {
+    bf_options_forget(options, BF_FROM_POLICY);
+    return bf_policy_load(options, source, (bf_policy_output){write_for_policy, log}, policy,
+                          error);
+}
+
 bf_status bf_settings_load(const bf_config *config, bf_options *options, bf_log *log,
-                           bf_policy **policy, bf_error *error) {
+                           bf_script_source *source, bf_policy **policy, bf_error *error) {
     bf_options_init(options);
     bf_status status = read_code(config, options, error);
     if (status == BF_OK) status = read_environment(options, error);
-    if (status == BF_OK)
-        status = bf_policy_load(options, (bf_policy_output){write_for_policy, log}, policy, error);
+    if (status == BF_OK) status = bf_settings_reload(options, log, source, policy, error);
     if (status != BF_OK) return status;
     log_environment(log);
-    warn_of_drill(log);
+    bf_settings_warn(log, NULL, source, *policy);
     return BF_OK;
 }
 
-bf_status bf_settings_change(bf_options *options, const bf_log *log, const char *name,
-                             const char *value, bf_error *error) {
+bf_status bf_settings_change(bf_options *options, const char *name, const char *value,
+                             bf_error *error) {
     if (!name || !value)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "the option's name or value is NULL");
     if (bf_text_matches(name, "policy"))
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "the policy is fixed once a tuner is created");
-    bf_status status = bf_options_set(options, name, bf_text_value(value), BF_FROM_CODE, error);
-    if (status == BF_OK && bf_text_matches(name, "drill")) warn_of_drill(log);
-    return status;
+    return bf_options_set(options, name, bf_text_value(value), BF_FROM_CODE, error);
 }
 
 bf_status bf_settings_allow_remedies(const bf_options *options, bf_offers *offers,

@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "library.h"
 #include "policy.h"
-#include "script.h"
 #include "values.h"
 
 typedef struct {
@@ -85,6 +84,7 @@ static bf_status run(const bf_script *script, bf_options *options, bf_policy_out
     *policy = calloc(1, sizeof **policy);
     if (!*policy || !bf_sandbox_open(&(*policy)->sandbox, output))
         return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to run it");
+    (*policy)->names_deadline = strstr(script->text, "seconds_left") != NULL;
     loading load = {.policy = *policy, .script = script, .options = options};
     const char *failure = bf_sandbox_run(&(*policy)->sandbox, run_script, &load);
     if (!failure) return BF_OK;
@@ -99,13 +99,13 @@ static bool has_hooks(const bf_policy *policy) {
     return false;
 }
 
-bf_status bf_policy_load(bf_options *options, bf_policy_output output, bf_policy **policy,
-                         bf_error *error) {
+bf_status bf_policy_load(bf_options *options, bf_script_source *source, bf_policy_output output,
+                         bf_policy **policy, bf_error *error) {
     enum { SHOWN_PATH_BYTES = 200 };
     *policy = NULL;
     bf_script script;
     bf_error cause = BF_ERROR_INIT;
-    bf_status status = bf_script_find(options->policy, &script, &cause);
+    bf_status status = bf_script_find(options->policy, source, &script, &cause);
     if (status == BF_OK) status = run(&script, options, output, policy, &cause);
     free(script.buffer);
     if (status != BF_OK || !has_hooks(*policy)) {

@@ -2,12 +2,9 @@
 #ifndef BF_POLICY_POLICY_H
 #define BF_POLICY_POLICY_H
 
-#include "core/machine.h"
+#include "answer.h"
 #include "sandbox.h"
-
-typedef enum bf_hook { BF_HOOK_PLAN, BF_HOOK_ON_OOM, BF_HOOK_ON_COMMIT, BF_HOOK_COUNT } bf_hook;
-
-extern const char *const bf_hook_names[BF_HOOK_COUNT];
+#include "script.h"
 
 typedef struct bf_hook_failure {
     bf_hook hook;
@@ -20,20 +17,24 @@ typedef struct bf_policy {
     bf_sandbox sandbox;
     int hooks[BF_HOOK_COUNT]; /* references into Lua's registry; 0 where there is no hook */
     bf_hook_failure failure;
-    double step_began_at;
+    bool names_deadline; /* its text does */
+    const bf_machine *machine;
+    const bf_clock *clock;
+    bf_hook latest_hook;
+    bf_answer answer;                   /* of that hook */
+    uint32_t objections[BF_HOOK_COUNT]; /* a bit for each that has been reported */
 } bf_policy;
 
 /* Loads options->policy and sets the options that it gives. *policy is NULL if it has no hooks.
+ * `source` says where to read it, if it has a path, and is told what was read.
  * Returns BF_OK, BF_POLICY_ERROR or BF_OUT_OF_MEMORY. */
-bf_status bf_policy_load(bf_options *options, bf_policy_output output, bf_policy **policy,
-                         bf_error *error);
+bf_status bf_policy_load(bf_options *options, bf_script_source *source, bf_policy_output output,
+                         bf_policy **policy, bf_error *error);
 
 void bf_policy_destroy(bf_policy *policy);
 
-/* The first hook that fails is reported as a warning, and none is called after it. */
-bf_adviser bf_policy_adviser(bf_policy *policy);
-
-/* Starts the clock behind `step.seconds`. */
-void bf_policy_begin_step(bf_policy *policy);
+/* Makes it the machine's adviser; NULL leaves the machine with none. The first hook that fails is
+ * reported as a warning, and none is called after it. */
+void bf_policy_advise(bf_policy *policy, bf_machine *machine, const bf_clock *clock);
 
 #endif

@@ -1,14 +1,15 @@
 #include "script.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include <batchfit/options.h>
 
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/text.h"
-#include "system/system.h"
 
 enum { MAX_SCRIPT_BYTES = 1 << 20 };
 
@@ -58,7 +59,69 @@ static bf_status refuse_unreadable(const char *path, int cause, bf_error *error)
                    "no such file or shipped policy; the nearest shipped one is '%s'", nearest.best);
 }
 
-bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *error) {
+static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t length) {
+    for (size_t i = 0; i < length; i++) hash = bf_hash(hash, (unsigned char)bytes[i]);
+    return hash;
+}
+
+/* Opening a pipe would block. */
+static bool is_regular(const char *path) {
+    bf_file_facts facts;
+    return bf_file_examine(path, &facts) == 0 && facts.is_regular;
+}
+
+uint64_t bf_script_hash_file(const char *path) {
+    int file;
+    if (!is_regular(path) || bf_file_open_to_read(path, &file) != 0) return 0;
+    char piece[4096];
+    uint64_t hash = 0;
+    int cause = 0;
+    for (size_t total = 0, length = 1; cause == 0 && length > 0 && total <= MAX_SCRIPT_BYTES;
+         total += length) {
+        cause = bf_file_read_some(file, piece, sizeof piece, &length);
+        hash = hash_bytes(hash, piece, length);
+    }
+    bf_file_close(&file);
+    return cause == 0 ? hash : 0;
+}
+
+/* Puts the working folder before a relative path. Resolving the path itself would go past links,
+ * and pointing a link elsewhere is one way to change a file. */
+static void anchor(const char *path, char anchored[BF_RESOLVED_BYTES]) {
+    static const char NO_FILE[] = "batchfit.no-such-file";
+    if (bf_file_resolve(NO_FILE, anchored) == 0 && strlen(anchored) >= sizeof NO_FILE) {
+        size_t folder_bytes = strlen(anchored) - strlen(NO_FILE);
+        snprintf(anchored + folder_bytes, BF_RESOLVED_BYTES - folder_bytes, "%s", path);
+        bf_file_facts given;
+        bf_file_facts found;
+        if (bf_file_examine(path, &given) == 0 && bf_file_examine(anchored, &found) == 0 &&
+            given.device == found.device && given.number == found.number)
+            return;
+    }
+    snprintf(anchored, BF_RESOLVED_BYTES, "%s", path);
+}
+
+static bf_status read_file(const char *path, bf_script_source *source, bf_script *script,
+                           bf_error *error) {
+    bf_file_facts facts;
+    if (source->path[0]) {
+        path = source->path;
+        if (bf_file_examine(path, &facts) == 0 && !facts.is_regular)
+            return BF_FAIL(error, BF_POLICY_ERROR, "it is no longer a regular file");
+    } else if (is_regular(path)) {
+        anchor(path, source->path);
+    }
+    script->text = script->buffer = malloc(MAX_SCRIPT_BYTES + 2);
+    if (!script->buffer) return refuse_unreadable(path, ENOMEM, error);
+    int cause = bf_file_read(path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
+    if (cause != 0) return refuse_unreadable(path, cause, error);
+    script->buffer[script->length] = '\0';
+    source->hash = hash_bytes(0, script->text, script->length);
+    return clean(script, error);
+}
+
+bf_status bf_script_find(const char *name_or_path, bf_script_source *source, bf_script *script,
+                         bf_error *error) {
     const char *slash = strrchr(name_or_path, '/');
     *script = (bf_script){.name = slash ? slash + 1 : name_or_path};
     for (size_t i = 0; i < BF_COUNT(shipped); i++) {
@@ -67,10 +130,7 @@ bf_status bf_script_find(const char *name_or_path, bf_script *script, bf_error *
         script->length = strlen(script->text);
         return BF_OK;
     }
-    script->text = script->buffer = malloc(MAX_SCRIPT_BYTES + 1);
-    if (!script->buffer) return refuse_unreadable(name_or_path, ENOMEM, error);
-    int cause = bf_file_read(name_or_path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
-    return cause == 0 ? clean(script, error) : refuse_unreadable(name_or_path, cause, error);
+    return read_file(name_or_path, source, script, error);
 }
 
 static bool assigns_at(const char *text, const char *end, const char *key) {

@@ -57,7 +57,8 @@ static uint8_t read_level(lua_State *lua, const char *name) {
     return (uint8_t)(level < BF_MAX_REMEDY_LEVELS ? level : BF_MAX_REMEDY_LEVELS);
 }
 
-bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers) {
+bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers,
+                               bool *is_lacking) {
     index = lua_absindex(lua, index);
     if (!lua_istable(lua, index))
         luaL_error(lua, "remedies must be a list, as in { \"recompute\" }, not a %s",
@@ -72,11 +73,25 @@ bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offer
         if (bf_offers_look_up(offers, name, &place, &error) != BF_OK)
             luaL_error(lua, "%s", error.message);
         uint8_t level = is_bare ? BF_MAX_REMEDY_LEVELS : read_level(lua, name);
+        *is_lacking |= place < 0 && level > 0;
         if (place < 0 || (is_bare && has_level[place])) continue;
         remedies.levels[place] = level;
         has_level[place] = !is_bare;
     }
     return remedies;
+}
+
+void bf_push_stats(lua_State *lua, const bf_stats *stats) {
+    lua_createtable(lua, 0, 9);
+    bf_set_integer(lua, "steps", stats->steps);
+    bf_set_integer(lua, "samples", stats->samples);
+    bf_set_integer(lua, "attempts", stats->attempts);
+    bf_set_integer(lua, "faults", stats->faults);
+    bf_set_integer(lua, "faults_recovered", stats->faults_recovered);
+    bf_set_integer(lua, "skips", stats->skips);
+    bf_set_integer(lua, "samples_skipped", stats->samples_skipped);
+    bf_set_integer(lua, "give_ups", stats->give_ups);
+    bf_set_number(lua, "waited_seconds", stats->waited_seconds);
 }
 
 const char *bf_read_text(lua_State *lua, int index, const char *name) {

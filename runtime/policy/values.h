@@ -27,8 +27,13 @@ void bf_set_remedies(lua_State *lua, const char *field, const bf_remedy_names *n
 /* Makes such a list of the empty table on top of the stack. */
 void bf_add_remedies(lua_State *lua, const bf_remedy_names *names, bf_remedy_set remedies);
 
-/* Reads such a table at `index`. A name without a level stands for the highest. */
-bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers);
+/* Reads such a table at `index`. A name without a level stands for the highest. Sets
+ * *is_lacking if it asks for one of batchfit's own that the program does not have. */
+bf_remedy_set bf_read_remedies(lua_State *lua, int index, const bf_offers *offers,
+                               bool *is_lacking);
+
+/* Pushes a table of the counts. */
+void bf_push_stats(lua_State *lua, const bf_stats *stats);
 
 /* The string at `index`. Refuses any other type, and a zero byte, at which C would cut it short. */
 const char *bf_read_text(lua_State *lua, int index, const char *name);

@@ -21,6 +21,7 @@ typedef struct {
     bool is_planned, is_written, advised, strained, guarded, has_redone_update;
     int64_t size; /* like the plan's samples, from before any recount */
     bf_plan plan;
+    bf_move_kind declined; /* the move that took the plan's place */
     bf_remedy_set remedies;
     bf_reading reading;
     bf_outcome reclaimed;
@@ -193,7 +194,9 @@ static void write_step_once(bf_journal *journal) {
     bf_lines_integer(lines, "slices", notes->plan.slices);
     add_remedies(journal, "offered", request->levels);
     add_remedies(journal, "remedies", notes->remedies);
-    bf_lines_boolean(lines, "advised", notes->advised);
+    if (notes->declined != BF_MOVE_NONE)
+        bf_lines_text(lines, "move", bf_move_names[notes->declined]);
+    bf_lines_boolean(lines, "advised", notes->advised || notes->declined != BF_MOVE_NONE);
     bf_lines_integer(lines, "search_step", journal->before.search.step);
     add_memory(lines, &notes->reading);
     uint64_t *journaled = &journal->machine->step.job->journaled;
@@ -253,7 +256,8 @@ static void write_verdict(bf_journal *journal) {
     bf_lines_integer(lines, "size", step->request.size);
     bf_lines_integer(lines, "slice", step->plan.slice);
     add_remedies(journal, "remedies", step->batch.remedies);
-    bf_lines_boolean(lines, "advised", step->advised);
+    if (step->is_declined) bf_lines_text(lines, "move", bf_move_names[step->move.kind]);
+    bf_lines_boolean(lines, "advised", step->advised || step->is_declined);
     end_line(journal);
 }
 
@@ -373,6 +377,7 @@ void bf_journal_note_outcome(bf_journal *journal, const bf_outcome *outcome) {
         notes->plan = step->plan;
         notes->remedies = step->batch.remedies;
         notes->advised = step->advised;
+        notes->declined = step->is_declined ? step->move.kind : BF_MOVE_NONE;
         notes->reading = step->reading;
     }
     /* Evaluation keeps the slices that are done. */

@@ -283,11 +283,42 @@ static void append_why_whole(char *message, const bf_log *log, const bf_step_sta
         bf_message_append(message, " and exact=require forbids that");
 }
 
-static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
+static void append_lost_batch(char *message, const bf_step_state *step) {
     bf_message_append(message, "%s a batch of %" PRId64,
                       step->status == BF_SKIPPED ? "skipped" : "gave up on", step->request.samples);
     if (step->request.size > 0)
         bf_message_append(message, " (size %" PRId64 ")", step->request.size);
+}
+
+static void append_reason(char *message, const bf_step_state *step) {
+    if (step->reason && step->reason[0]) bf_message_append(message, " (%s)", step->reason);
+}
+
+static void explain_stop(char *message, const bf_step_state *step) {
+    if (step->blame.is_another_ranks) {
+        bf_message_append(message, "stopped, as the policy of rank %d asks", step->blame.rank);
+    } else {
+        bf_message_append(message, "stopped, as the policy asks");
+        append_reason(message, step);
+    }
+    if (!step->blame.is_another_ranks && !step->is_declined) {
+        bf_message_append(message, ", after ");
+        append_fault(message, &step->fault);
+    }
+    bf_message_append(message, "; state is that of the last committed step");
+}
+
+static void explain_declining(char *message, const bf_log *log, const bf_step_state *step) {
+    append_lost_batch(message, step);
+    bf_message_append(message, " without running it, as the policy declines it");
+    append_reason(message, step);
+    if (step->status == BF_GAVE_UP && !bf_step_may_skip(step, log->options))
+        bf_message_append(message, ", and max_skips=%" PRId64 " allows no more skips in a row",
+                          log->options->max_skips);
+}
+
+static void explain_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
+    append_lost_batch(message, step);
     bf_message_append(message,
                       " after %" PRId64 " attempts down to slice %" PRId64 " and %g s of waiting",
                       step->attempts, step->smallest_failed, step->waited_seconds);
@@ -305,8 +336,10 @@ static void explain_exhaustion(char *message, const bf_log *log, const bf_step_s
                           step->fault.first + step->fault.count - 1);
     if (step->reading.free_bytes != BF_UNKNOWN)
         bf_message_append(message, ", %s free", bf_text_from_bytes(step->reading.free_bytes).text);
-    if (step->advised && !step->ladder.at_bottom)
+    bool has_reason = step->reason && step->reason[0];
+    if (has_reason || (step->advised && !step->ladder.at_bottom))
         bf_message_append(message, "; the policy chose this");
+    append_reason(message, step);
 }
 
 static void diagnose_exhaustion(char *message, const bf_log *log, const bf_step_state *step) {
@@ -357,7 +390,11 @@ void bf_messages_explain(const bf_log *log, const bf_step_state *step, const cha
     char conclusion[BF_MESSAGE_BYTES] = "";
     bool is_exhausted = step->exhausted && !step->blame.is_another_ranks;
     begin(account, step);
-    if (is_exhausted) {
+    if (step->exhausted && step->status == BF_STOPPED) {
+        explain_stop(account, step);
+    } else if (is_exhausted && step->is_declined) {
+        explain_declining(account, log, step);
+    } else if (is_exhausted) {
         explain_exhaustion(account, log, step);
         diagnose_exhaustion(conclusion, log, step);
     } else {

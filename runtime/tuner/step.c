@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "actions.h"
+#include "host/reload.h"
 
 /* The first release's result ended before its remedies. */
 static bool is_initialised(const bf_result *result) {
@@ -154,6 +155,7 @@ static bf_status run_job(bf_tuner *tuner, const bf_job *job, bool evaluates, boo
     double total_weight = job->reduction == BF_MEAN && weight > 0 ? weight : 1;
     bf_run run = {.tuner = tuner, .step = &tuner->host->machine.step, .total_weight = total_weight};
     memcpy(&run.job, job, offsetof(bf_job, coupling));
+    if (bf_reload_is_on(tuner->host)) bf_reload_if_changed(tuner->host);
     tuner->in_step = true;
     if (bf_records_want_identity(&tuner->host->records))
         tuner->host->records.identity = identify(tuner);

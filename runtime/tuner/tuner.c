@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "host/reload.h"
 #include "memory/backend.h"
 #include "memory/pool.h"
 #include "system/system.h"
@@ -93,6 +94,11 @@ bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *val
                               bf_error *error) {
     if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
     return leave(tuner, bf_host_set_option(tuner->host, name, value, error));
+}
+
+bf_status bf_tuner_reload_policy(bf_tuner *tuner, bf_error *error) {
+    if (enter(tuner, error) != BF_OK) return BF_INVALID_ARGUMENT;
+    return leave(tuner, bf_reload_now(tuner->host, error));
 }
 
 static void note_change(bf_tuner *tuner, bf_role role) {

@@ -13,7 +13,8 @@ return {
       dropped_in[step.name] = step.index
     end
     local keeps_size = step.suggested == step.slice
-    if dropped_in[step.name] == step.index and not keeps_size and step.waited_seconds < PATIENCE_SECONDS then
+    local may_wait = step.wait_seconds > 0 and step.waited_seconds < PATIENCE_SECONDS
+    if dropped_in[step.name] == step.index and not keeps_size and may_wait then
       return "wait"
     end
   end,

@@ -5,7 +5,7 @@ if(NOT TARGET batchfit_command OR NOT Python3_FOUND)
   return()
 endif()
 
-foreach(name check exactness input pictures replay report report_remedies simulate simulate_remedies usage)
+foreach(name annotations check exactness input pictures replay report report_remedies simulate simulate_remedies usage)
   add_test(NAME command_${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
            WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
   set_tests_properties(command_${name} PROPERTIES

@@ -7,6 +7,14 @@ class Check(CommandTest):
         text = self.batchfit("check", *paths, *[path.stem for path in paths])
         self.assertEqual(text.count(": ok\n"), 2 * len(paths))
         self.assertIn("max_wait_seconds = 1800", text)
+        self.assertNotIn("overruled", text)
+
+    def test_answers_that_are_not_followed_are_listed_and_a_stop_is_understood(self):
+        self.file("return { on_commit = function(s) return s.index > 9 and 'stop' or 8 end }", "a")
+        self.assertRegex(self.batchfit("check", "a"), "overruled +on_commit returned a value")
+        (trace,) = self.as_json("simulate", "a", "--trace", "fixed")["traces"]
+        self.assert_has(trace["policy"], committed=10, stops=1, give_ups=0)
+        self.assertIn("stopped 1 job", self.batchfit("simulate", "a", "--trace", "fixed"))
 
     def test_a_file_that_is_wrong_is_refused_with_its_line(self):
         self.file("return {\n  min_slise = 4,\n}", "a.lua")
@@ -35,6 +43,7 @@ class Check(CommandTest):
             ("plan", "return { remedies = { 'recompoot' } }", 2, "did you mean 'recompute'"),
             ("plan", "assert(step.exact ~= false)", 3, "samples that meet"),
             ("plan", "assert(step.exact ~= nil)", 3, "nobody has checked"),
+            ("on_oom", "assert((step.seconds_left or 0) >= 0)", 3, "a deadline"),
             ("on_commit", "while true do end", 3, "quiet steps"),
         ):
             with self.subTest(body):

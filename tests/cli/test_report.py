@@ -2,6 +2,13 @@ from harness import EPOCH, CommandTest, Run, encode, eventful_night
 
 
 class Report(CommandTest):
+    def test_a_stop_is_told_and_is_no_trouble(self):
+        lines = Run().quiet(9).step(status="stopped", message="time is up").stop().lines
+        self.assert_has(self.report(lines), stops=1, give_ups=0, healthy=True)
+        text = self.batchfit("report", self.file(lines))
+        self.assertIn("Nothing went wrong. The policy stopped 1 step.", text)
+        self.assertIn("time is up", text)
+
     def test_an_eventful_night_adds_up(self):
         found = self.report(eventful_night())
         self.assert_has(found, version=1, healthy=False, runs=2, runs_without_stop=1, steps=162)

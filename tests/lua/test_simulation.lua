@@ -53,6 +53,30 @@ function tests.hooks_see_the_readings_and_the_pretended_time()
   contains(run.log, "policy: 700/1000/10")
 end
 
+function tests.a_deadline_stops_a_pretended_wait()
+  local run <close> = card("deadline", { other_bytes = 1000 })
+  run.tuner:set_option("deadline_seconds", 200)
+  same(run:step { samples = 4 }.status, "stopped")
+  assert(run.seconds > 50 and run.seconds <= 80)
+end
+
+function tests.a_changed_policy_is_reloaded_and_an_ignored_answer_is_no_failure()
+  local policy <close> = support.temporary_file "return {}"
+  local run <close> = card(policy.path)
+  local function rewrite(text)
+    local file <close> = assert(io.open(policy.path, "w"))
+    file:write(text)
+  end
+  rewrite "return { max_slice = 8, reload_seconds = 0, on_commit = function() return 1 end }"
+  run.tuner:reload_policy()
+  same(run:step { samples = 16 }.slice, 8)
+  contains(run.log, "on_commit returned a value that is ignored")
+  rewrite "return { max_slice = 4 }"
+  same(run:step { samples = 16 }.slice, 4)
+  rewrite "return 4"
+  contains(select(2, pcall(run.tuner.reload_policy, run.tuner)), "must return a table")
+end
+
 function tests.too_large_slices_and_faults_in_the_update_can_be_made()
   local run <close> = card(nil, { largest_slice = 16 })
   same(run:step { samples = 64 }.slice, 16)

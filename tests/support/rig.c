@@ -48,7 +48,7 @@ static void roll_back_step(void *user) {
 }
 
 static void give_up(void *user, const char *message) {
-    assert_contains(message, "gave up");
+    assert_true(strstr(message, "gave up") || strstr(message, "stopped"));
     ((rig *)user)->give_ups++;
 }
 

@@ -89,10 +89,9 @@ local function wait(self, seconds)
   if self.on_wait then self.on_wait(self.seconds) end
 end
 
--- The only warning that comes from a policy is that one of its hooks has failed.
 local function keep_message(self, level, message)
   table.insert(self.log, message)
-  if level == "warning" and message:find("^policy: ") then self._failure = message end
+  if level == "warning" and message:find("^policy: [%w_]+ failed in step ") then self._failure = message end
 end
 
 local function make_job(self, method, batch, tried, tried_remedies)

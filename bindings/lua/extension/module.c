@@ -1,4 +1,5 @@
 /* require "batchfit": the tuner's life, and its methods that have no file of their own. */
+#include "host/reload.h"
 #include "remedies.h"
 #include "settings.h"
 #include "step.h"
@@ -75,6 +76,15 @@ static int set_option(lua_State *lua) {
     return status == BF_OK ? 0 : luaL_error(lua, "%s", error.message);
 }
 
+static int reload_policy(lua_State *lua) {
+    bf_error error = BF_ERROR_INIT;
+    bf_call call;
+    bf_call_begin(&call, lua, bf_object_idle(lua));
+    bf_status status = bf_reload_now(call.object->host, &error);
+    bf_call_end(&call);
+    return status == BF_OK ? 0 : luaL_error(lua, "%s", error.message);
+}
+
 static int forget(lua_State *lua) {
     bf_host_forget_sizes(bf_object_idle(lua)->host);
     return 0;
@@ -84,16 +94,7 @@ static int get_stats(lua_State *lua) {
     const bf_host *host = bf_object_open(lua)->host;
     const char *name = lua_isnoneornil(lua, 2) ? NULL : bf_read_text(lua, 2, "name");
     bf_stats stats = bf_jobs_stats(&host->machine.jobs, name);
-    lua_createtable(lua, 0, 9);
-    bf_set_integer(lua, "steps", stats.steps);
-    bf_set_integer(lua, "samples", stats.samples);
-    bf_set_integer(lua, "attempts", stats.attempts);
-    bf_set_integer(lua, "faults", stats.faults);
-    bf_set_integer(lua, "faults_recovered", stats.faults_recovered);
-    bf_set_integer(lua, "skips", stats.skips);
-    bf_set_integer(lua, "samples_skipped", stats.samples_skipped);
-    bf_set_integer(lua, "give_ups", stats.give_ups);
-    bf_set_number(lua, "waited_seconds", stats.waited_seconds);
+    bf_push_stats(lua, &stats);
     return 1;
 }
 
@@ -105,6 +106,7 @@ static void define_tuner_type(lua_State *lua) {
         {"remedy_level", bf_method_remedy_level},
         {"fail_remedy", bf_method_fail_remedy},
         {"set_option", set_option},
+        {"reload_policy", reload_policy},
         {"forget", forget},
         {"close", close_tuner},
         {NULL, NULL},

@@ -89,9 +89,8 @@ bf_status bf_service_wait(bf_call *call, double seconds) {
     if (!call->object->has[BF_SERVICE_WAIT]) return sleep_until(call, ends_at);
     waiting wait = {seconds, BF_INTERRUPTED};
     bf_call_service(call, BF_SERVICE_WAIT, call_wait, &wait);
-    /* A policy's step.seconds counts the whole wait, also one that was only pretended. */
+    /* A policy's times count the whole wait, also one that was only pretended. */
     double seconds_left = ends_at - bf_system_seconds();
-    bf_policy *policy = call->object->host->policy;
-    if (policy && seconds_left > 0) policy->step_began_at -= seconds_left;
+    if (seconds_left > 0) call->object->host->clock.pretended_seconds += seconds_left;
     return wait.status;
 }

@@ -2,6 +2,7 @@
 
 #include "actions.h"
 #include "core/status.h"
+#include "host/reload.h"
 #include "values.h"
 
 static int64_t read_integer(lua_State *lua, const char *field) {
@@ -100,6 +101,7 @@ static int run_job(lua_State *lua, bool evaluates) {
     run.step = &run.host->machine.step;
     request.levels = run.host->machine.offers.levels;
     bf_call_begin(&run.call, lua, object);
+    if (bf_reload_is_on(run.host)) bf_reload_if_changed(run.host);
     bf_carry_out_step(&run, bf_host_begin(run.host, &request));
     if (run.step->status != BF_OK)
         bf_host_report_failure(run.host, run.message, sizeof run.message);

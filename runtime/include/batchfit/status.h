@@ -31,7 +31,8 @@ typedef enum bf_status {
     BF_TORN_UPDATE = 7,      /* the update may be half applied: reload a checkpoint */
     BF_INTERRUPTED = 8,      /* see bf_tuner_interrupt */
     BF_INVALID_ARGUMENT = 9, /* the call was refused and changed nothing */
-    BF_POLICY_ERROR = 10     /* the policy could not be loaded */
+    BF_POLICY_ERROR = 10,    /* the policy could not be loaded */
+    BF_STOPPED = 11          /* the policy ends the run; state is that of the last committed step */
 } bf_status;
 
 /* Owned by the caller and written only on failure. NULL may be passed wherever one is taken. */

@@ -47,8 +47,8 @@ typedef struct bf_job {
     /* Optional. Undoes what a failed attempt did to anything that is not registered. The pool
      * blocks that the attempt took are still valid here. */
     void (*roll_back)(void *user);
-    /* Optional. Runs before BF_GAVE_UP is returned, and before any error that ends a step's
-     * retries, on the state of the last committed step. */
+    /* Optional. Runs before BF_GAVE_UP or BF_STOPPED is returned, and before any error that ends
+     * a step's retries, on the state of the last committed step. */
     void (*give_up)(void *user, const char *message);
 
     /* Optional: one weight a sample, finite and not negative. A slice's mean is then
@@ -92,9 +92,9 @@ typedef struct bf_result {
     { sizeof(bf_result), 0, 0, 0, 0, 0.0, 0.0, BF_OK, BF_UNCHECKED, "", "" }
 
 /* Runs one training step: every slice, then the update. `result` may be NULL.
- * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_TORN_UPDATE, BF_INTERRUPTED, BF_INVALID_ARGUMENT, or a
- * callback's own failure. After any but BF_OK, BF_TORN_UPDATE and BF_DEVICE_LOST, state is that of
- * the last committed step. */
+ * Returns BF_OK, BF_SKIPPED, BF_GAVE_UP, BF_STOPPED, BF_TORN_UPDATE, BF_INTERRUPTED,
+ * BF_INVALID_ARGUMENT, or a callback's own failure. After any but BF_OK, BF_TORN_UPDATE and
+ * BF_DEVICE_LOST, state is that of the last committed step. */
 BF_API bf_status bf_step(bf_tuner *tuner, const bf_job *job, bf_result *result);
 
 /* Evaluates a batch. Finished slices are kept, and a retry goes on from the one that failed, so

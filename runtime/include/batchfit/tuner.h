@@ -75,6 +75,11 @@ BF_API void bf_tuner_destroy(bf_tuner *tuner);
 BF_API bf_status bf_tuner_set_option(bf_tuner *tuner, const char *name, const char *value,
                                      bf_error *error);
 
+/* Reads the policy's file again, and takes its options and hooks in place of the old ones. The
+ * option `reload_seconds` does so without a call. Returns BF_OK, BF_POLICY_ERROR,
+ * BF_INVALID_ARGUMENT or BF_OUT_OF_MEMORY; a failure changes nothing. */
+BF_API bf_status bf_tuner_reload_policy(bf_tuner *tuner, bf_error *error);
+
 /* The memory stays the caller's, and must last until it is unregistered or the tuner destroyed.
  * The snapshot is allocated here, in host memory, so that no step has to. A change of gradients
  * or parameters means another model: the tuner forgets which sizes fit.

@@ -14,24 +14,49 @@ static simulator *load(const char *policy, const savings *remedies) {
     return host;
 }
 
-static bool passes(const char *policy, const savings *remedies, const situation *played) {
+/* For each answer that was not followed, the first situation in which that happened, from 1. */
+typedef struct {
+    int situations[BF_HOOK_COUNT][BF_OBJECTION_COUNT];
+} overruled;
+
+static void note_objections(overruled *found, const bf_policy *policy, int index) {
+    for (int hook = 0; policy && hook < BF_HOOK_COUNT; hook++)
+        for (int i = 0; i < BF_OBJECTION_COUNT; i++)
+            if (policy->objections[hook] >> i & 1 && found->situations[hook][i] == 0)
+                found->situations[hook][i] = index + 1;
+}
+
+static void print_objections(const document *page, const overruled *found) {
+    const char *label = "overruled";
+    for (int hook = 0; hook < BF_HOOK_COUNT; hook++)
+        for (int i = 0; i < BF_OBJECTION_COUNT; i++) {
+            if (found->situations[hook][i] == 0) continue;
+            situation played = situation_at(found->situations[hook][i] - 1);
+            phrase text = phrase_of("%s %s (%s)", bf_hook_names[hook],
+                                    bf_objection_text((bf_objection)i), played.description.text);
+            document_fact(page, label, text.text);
+            label = "";
+        }
+}
+
+static bool passes(const char *policy, const savings *remedies, int index, overruled *found) {
+    situation played = situation_at(index);
     simulator *host = load(policy, remedies);
     if (!host) return false;
-    situation_play(played, host);
+    situation_play(&played, host);
+    note_objections(found, host->policy, index);
     bool failed = simulator_has_failed(host);
     if (failed) {
         complain("%s", explain_failure(host).text);
-        complain("the situation: %s", played->description.text);
+        complain("the situation: %s", played.description.text);
     }
     simulator_destroy(host);
     return !failed;
 }
 
-static bool passes_all(const char *policy, const savings *remedies) {
-    for (int i = 0; i < situation_count(); i++) {
-        situation played = situation_at(i);
-        if (!passes(policy, remedies, &played)) return false;
-    }
+static bool passes_all(const char *policy, const savings *remedies, overruled *found) {
+    for (int i = 0; i < situation_count(); i++)
+        if (!passes(policy, remedies, i, found)) return false;
     return true;
 }
 
@@ -59,12 +84,14 @@ static bool check_policy(const char *policy, const void *remedies) {
     const document page = {stdout, false};
     simulator *host = load(policy, remedies);
     if (!host) return false;
-    bool passed = !host->policy || passes_all(policy, remedies);
+    overruled found = {0};
+    bool passed = !host->policy || passes_all(policy, remedies, &found);
     printf("%s: %s\n", phrase_visible(policy).text, passed ? "ok" : "failed");
     print_options(&page, &host->options);
     document_fact(&page, "hooks", list_hooks(host->policy).text);
     if (passed && host->policy)
         document_fact(&page, "tried in", phrase_counted(situation_count(), "situation").text);
+    print_objections(&page, &found);
     fflush(stdout);
     simulator_destroy(host);
     return passed;

@@ -11,6 +11,7 @@ typedef struct {
     int64_t samples;    /* 0 for the usual batch */
     int64_t size_times; /* 0 for the usual size */
     bool samples_meet;
+    bool nears_deadline; /* a minute is left, beside the time for a checkpoint */
     scene extras;
     enum { NO_NEED, SOME_REMEDY, ALL_REMEDIES } sample_needs, update_needs;
 } act;
@@ -59,6 +60,11 @@ static const struct {
       {60, ROOMY, .samples_meet = true}}},
     {"slices that nobody has checked",
      {{3, ROOMY, .extras.is_unchecked = true}, {6, 40, .extras.is_unchecked = true}}},
+    {"a deadline that passes during a wait",
+     {{3, ROOMY, .nears_deadline = true},
+      {2, .fits = 0},
+      {3, 40, .extras.evaluates = true},
+      QUIET}},
 };
 
 int situation_count(void) {
@@ -104,6 +110,8 @@ void situation_play(const situation *played, simulator *host) {
     if (played->has_readings) host->card_room = (double)(ROOMY * bf_max(played->size, 1));
     const act *acts = scripts[played->script].acts;
     for (const act *each = acts; each < acts + MAX_ACTS; each++) {
+        if (each->nears_deadline)
+            host->options.deadline_seconds = host->options.checkpoint_seconds + 60;
         scene met = scene_of(each, played->size, &host->remedies);
         for (int i = 0; i < each->steps && !simulator_has_failed(host); i++)
             simulator_step(host, &met);

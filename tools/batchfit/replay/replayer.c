@@ -43,7 +43,7 @@ static run *find_run(replayer *self, const json_t *line) {
     run *added = *place = allocate(1, sizeof *added);
     added->id = id;
     added->machine.options = &added->options;
-    added->machine.adviser = (bf_adviser){added, advise, advise, NULL};
+    added->machine.adviser = (bf_adviser){added, advise, .on_oom = advise};
     return added;
 }
 
@@ -88,11 +88,14 @@ static bool restore_job(run *each, const json_t *line) {
     return job->journaled;
 }
 
-/* Gives the attempt that the line names, and makes it the policy's answer if it was. */
+/* Gives the attempt that the line names. The policy's answer, if there was one, is that attempt or
+ * the move that took its place. */
 static bf_move expect_attempt(run *each, const json_t *line) {
     bf_move recorded = {BF_MOVE_TRY, field_count(line, "slice"),
                         restore_remedies(line, "remedies", &each->machine.offers)};
-    each->advice = field_is_true(line, "advised") ? recorded : (bf_move){.kind = BF_MOVE_NONE};
+    each->advice = restore_move(line, &each->machine.offers);
+    if (each->advice.kind == BF_MOVE_NONE && field_is_true(line, "advised"))
+        each->advice = recorded;
     return recorded;
 }
 
@@ -100,7 +103,10 @@ static void compare_attempt(replayer *self, run *each, bf_move recorded) {
     bf_step_state *step = &each->machine.step;
     /* The policy's own figure is lost where it led to the suggested plan. */
     if (each->advice.kind == BF_MOVE_TRY && !step->advised) step->ladder.ceiling = step->plan.slice;
-    compare(self, each, bf_moves_match(bf_step_attempt(step), recorded));
+    bool ends_alike = each->advice.kind >= BF_MOVE_SKIP
+                          ? step->is_declined && step->move.kind == each->advice.kind
+                          : !step->is_declined;
+    compare(self, each, ends_alike && bf_moves_match(bf_step_attempt(step), recorded));
 }
 
 static void begin_step(replayer *self, run *each, const json_t *line) {
@@ -124,6 +130,8 @@ static void begin_step(replayer *self, run *each, const json_t *line) {
         return;
     }
     each->in_step = true;
+    /* The line itself says whether a stop reached this step. */
+    each->machine.stop = (bf_stop){0};
     bf_move recorded = expect_attempt(each, line);
     for (bf_action action = bf_machine_begin(&each->machine, &request); action != BF_PREPARE;)
         action = answer(each, (bf_outcome){.reading = restore_reading(line)});

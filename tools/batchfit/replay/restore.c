@@ -103,7 +103,7 @@ bf_status restore_fault_status(const json_t *line) {
 }
 
 bf_move restore_move(const json_t *line, const bf_offers *offers) {
-    bf_move move = {BF_MOVE_GIVE_UP, field_count(line, "next_slice"),
+    bf_move move = {BF_MOVE_STOP, field_count(line, "next_slice"),
                     restore_remedies(line, "next_remedies", offers)};
     while (move.kind != BF_MOVE_NONE && !field_equals(line, "move", bf_move_names[move.kind]))
         move.kind--;

@@ -20,6 +20,7 @@ static void set_counts(json_t *object, const tally *counts) {
     set_count(object, "skips", counts->endings[ENDING_SKIPPED]);
     set_count(object, "samples_skipped", counts->samples_skipped);
     set_count(object, "give_ups", counts->endings[ENDING_GAVE_UP]);
+    set_count(object, "stops", counts->endings[ENDING_STOPPED]);
     set_count(object, "kills", counts->kills);
     set_count(object, "leak_warnings", counts->leak_warnings);
     set_count(object, "steps_with_remedies", counts->steps_with_remedies);

@@ -28,8 +28,8 @@ static phrase list_troubles(const tally *total) {
     int64_t give_ups = total->endings[ENDING_GAVE_UP];
     list_counted(&list, give_ups, "give-up", "give-ups");
     list_counted(&list, skips, "batch skipped", "batches skipped");
-    list_counted(&list, tally_endings(total) - skips - give_ups, "step that failed or was stopped",
-                 "steps that failed or were stopped");
+    list_counted(&list, tally_endings(total) - skips - give_ups,
+                 "step that failed or was interrupted", "steps that failed or were interrupted");
     list_counted(&list, total->kills, "run killed by a slice", "runs killed by a slice");
     list_counted(&list, total->inexact_steps, "inexact step", "inexact steps");
     list_counted(&list, total->leak_warnings, "leak warning", "leak warnings");
@@ -53,7 +53,12 @@ static void write_verdict(const document *page, const summary *sum) {
     } else if (!summary_is_healthy(sum)) {
         verdict = phrase_of("Memory ran out. Every fault was recovered, and no sample was lost.");
     }
-    document_paragraph(page, style, phrase_of("%s%s", verdict.text, unfinished.text).text);
+    phrase stopped = {""};
+    if (sum->total.endings[ENDING_STOPPED] > 0)
+        stopped = phrase_of(" The policy stopped %s.",
+                            phrase_counted(sum->total.endings[ENDING_STOPPED], "step").text);
+    document_paragraph(page, style,
+                       phrase_of("%s%s%s", verdict.text, stopped.text, unfinished.text).text);
 }
 
 static phrase describe_runs(const summary *sum) {

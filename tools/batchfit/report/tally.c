@@ -7,6 +7,7 @@
 const ending_names endings[ENDING_COUNT] = {
     [ENDING_SKIPPED] = {"skipped", "Skipped"},
     [ENDING_GAVE_UP] = {"gave_up", "Gave up"},
+    [ENDING_STOPPED] = {"stopped", "Stopped by the policy"},
     [ENDING_TORN_UPDATE] = {"torn_update", "Torn update"},
     [ENDING_DEVICE_LOST] = {"device_lost", "Device lost"},
     [ENDING_FAILED] = {"failed", "The program's own error"},
@@ -41,7 +42,7 @@ int64_t tally_faults(const tally *counts) {
 int64_t tally_endings(const tally *counts) {
     int64_t sum = 0;
     for (int i = 0; i < ENDING_COUNT; i++) sum += counts->endings[i];
-    return sum;
+    return sum - counts->endings[ENDING_STOPPED];
 }
 
 double tally_wasted_seconds(const tally *counts) {

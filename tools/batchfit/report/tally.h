@@ -8,6 +8,7 @@
 typedef enum ending {
     ENDING_SKIPPED,
     ENDING_GAVE_UP,
+    ENDING_STOPPED,
     ENDING_TORN_UPDATE,
     ENDING_DEVICE_LOST,
     ENDING_FAILED,
@@ -47,6 +48,7 @@ fault_kind fault_kind_of(const json_t *fault_line);
 bool is_remedy_failure(const json_t *fault_line);
 
 int64_t tally_faults(const tally *counts);
+/* Without stops, which are no trouble. */
 int64_t tally_endings(const tally *counts);
 double tally_wasted_seconds(const tally *counts);
 

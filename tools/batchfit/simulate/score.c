@@ -25,11 +25,12 @@ static bool take_step(score *total, simulator *host, const track *job, const str
     total->inexact_steps += bf_step_kept_exactness(step) == BF_INEXACT && step->status == BF_OK;
     total->skips += step->status == BF_SKIPPED;
     total->give_ups += step->status == BF_GAVE_UP;
+    total->stops += step->status == BF_STOPPED;
     if (step->status == BF_OK)
         total->earned += at->price.cost;
     else
         total->cost += at->price.cost_of_loss;
-    return step->status != BF_GAVE_UP || at->outlives_give_up;
+    return step->status != BF_STOPPED && (step->status != BF_GAVE_UP || at->outlives_give_up);
 }
 
 static void run_track(score *total, simulator *host, const track *job) {

@@ -7,7 +7,7 @@
 
 /* All zero is the score of no steps. */
 typedef struct score {
-    int64_t steps, committed, faults, skips, give_ups, steps_with_remedies, inexact_steps;
+    int64_t steps, committed, faults, skips, give_ups, stops, steps_with_remedies, inexact_steps;
     double waited_seconds;
     double earned; /* what the oracle pays for the steps that committed */
     double cost;   /* of all slices, and of the batches that were lost although they fit */

@@ -112,12 +112,12 @@ static bool play_journal(simulation *run) {
 }
 
 static json_t *score_as_json(const score *total) {
-    return json_pack("{sf sf sI sI sI sI sf sI sI}", "goodput", score_goodput(total), "cost",
-                     total->cost, "committed", (json_int_t)total->committed, "faults",
-                     (json_int_t)total->faults, "skips", (json_int_t)total->skips, "give_ups",
-                     (json_int_t)total->give_ups, "waited_seconds", total->waited_seconds,
-                     "steps_with_remedies", (json_int_t)total->steps_with_remedies, "inexact_steps",
-                     (json_int_t)total->inexact_steps);
+    return json_pack(
+        "{sf sf sI sI sI sI sI sf sI sI}", "goodput", score_goodput(total), "cost", total->cost,
+        "committed", (json_int_t)total->committed, "faults", (json_int_t)total->faults, "skips",
+        (json_int_t)total->skips, "give_ups", (json_int_t)total->give_ups, "stops",
+        (json_int_t)total->stops, "waited_seconds", total->waited_seconds, "steps_with_remedies",
+        (json_int_t)total->steps_with_remedies, "inexact_steps", (json_int_t)total->inexact_steps);
 }
 
 static json_t *result_as_json(const result *each) {
@@ -194,6 +194,11 @@ static void print_as_text(const simulation *run) {
         "%s\n",
         run->with_readings ? "Memory readings are simulated."
                            : "There are no memory readings; --readings adds them.");
+    int64_t stops = 0;
+    for (int i = 0; i < run->count; i++) stops += run->results[i].scores[POLICY].stops;
+    if (stops > 0)
+        printf("The policy stopped %s, whose remaining batches count as lost.\n",
+               phrase_counted(stops, "job").text);
 }
 
 static int choose_traces(const arguments *given, simulation *run) {

@@ -24,8 +24,9 @@ static bf_status load_policy(simulator *host, const char *policy, bf_error *erro
     bf_status status =
         bf_options_set(&host->options, "policy", bf_text_value(policy), BF_FROM_CODE, error);
     if (status != BF_OK) return status;
-    return bf_policy_load(&host->options, (bf_policy_output){drop_message, NULL}, &host->policy,
-                          error);
+    bf_script_source source = {0};
+    return bf_policy_load(&host->options, &source, (bf_policy_output){drop_message, NULL},
+                          &host->policy, error);
 }
 
 simulator *simulator_create(const char *policy, const savings *remedies, phrase *error) {
@@ -41,7 +42,8 @@ simulator *simulator_create(const char *policy, const savings *remedies, phrase 
         return NULL;
     }
     host->machine.options = &host->options;
-    if (host->policy) host->machine.adviser = bf_policy_adviser(host->policy);
+    host->clock = bf_clock_make();
+    bf_policy_advise(host->policy, &host->machine, &host->clock);
     return host;
 }
 
@@ -113,7 +115,7 @@ static void update(const simulator *host, progress *step, bf_outcome *outcome) {
 static void pass_time(simulator *host, progress *step) {
     double seconds = host->machine.step.wait_seconds;
     step->left.blocked_seconds -= seconds;
-    if (host->policy) host->policy->step_began_at -= seconds;
+    host->clock.pretended_seconds += seconds;
 }
 
 static void carry_out(simulator *host, bf_action action, progress *step, bf_outcome *outcome) {
@@ -142,7 +144,7 @@ const bf_step_state *simulator_step(simulator *host, const scene *met) {
     request.surveys = bf_diagnosis_begin_step(&host->history, &request);
     double cost_before = host->cost;
     progress step = {.left = *met};
-    if (host->policy) bf_policy_begin_step(host->policy);
+    if (host->policy) bf_clock_begin_step(&host->clock);
     for (bf_action action = bf_machine_begin(&host->machine, &request); action != BF_FINISH;) {
         bf_outcome outcome = {.status = BF_OK, .reading = BF_NO_READING};
         carry_out(host, action, &step, &outcome);

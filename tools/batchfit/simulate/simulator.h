@@ -28,6 +28,7 @@ typedef struct simulator {
     bf_machine machine;
     bf_history history;
     bf_policy *policy; /* NULL if it has no hooks */
+    bf_clock clock;
     savings remedies;
     double card_room; /* set it for memory readings: the room on an idle card */
     double cost;      /* of all slices so far */

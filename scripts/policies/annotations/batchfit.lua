@@ -1,0 +1,100 @@
+---@meta
+-- Types for the Lua language server. Add this folder to workspace.library, and write
+-- `---@type batchfit.Policy` above the table of a policy. It is no policy itself.
+
+---A list of names, which also gives each one's level: `{ "recompute", recompute = 12 }`.
+---@class batchfit.Remedies
+---@field [integer] string
+---@field [string] integer?
+
+---Counts over the steps that have ended.
+---@class batchfit.Totals
+---@field steps integer That committed.
+---@field samples integer In those.
+---@field attempts integer
+---@field faults integer
+---@field faults_recovered integer
+---@field skips integer
+---@field samples_skipped integer
+---@field give_ups integer
+---@field waited_seconds number
+
+---What every hook sees.
+---@class batchfit.Step
+---@field name string The job's.
+---@field evaluates boolean Whether the step is an evaluation.
+---@field samples integer
+---@field size integer Grows with the memory that a sample needs; 0 if unknown.
+---@field index integer Among this name's steps, from 1.
+---@field attempt integer From 1.
+---@field slice integer The largest that is planned, has failed or has committed.
+---@field suggested integer The built-in choice.
+---@field remedies batchfit.Remedies Those of the attempt.
+---@field suggested_remedies batchfit.Remedies Those that go with the built-in choice.
+---@field offered batchfit.Remedies Those that this step may use, at their highest levels.
+---@field probe boolean Whether the attempt asks for more than has fit, so a fault is no surprise.
+---@field exact? boolean Whether slices are; nil if that is not known.
+---@field waited_seconds number In this step.
+---@field elapsed_seconds number Since the tuner was made.
+---@field time number Seconds since 1970.
+---@field seconds_left? number Until the deadline, if one is set. Negative after it.
+---@field checkpoint_seconds number The option.
+---@field totals batchfit.Totals Over all names.
+---@field job_totals batchfit.Totals For this name.
+---@field free_bytes? integer Nil without memory readings.
+---@field total_bytes? integer Nil without memory readings.
+
+---What `on_commit` sees.
+---@class batchfit.RunStep : batchfit.Step
+---@field seconds number Since the step began.
+---@field peak_bytes? integer The most that the attempt took.
+---@field cause? string The likely one, after a fault or a leak warning in this step.
+---@field cause_detail? string The same in words.
+---@field leak_bytes_per_step? integer If the cause is "leak".
+---@field steps_left? integer Until that leak has taken all memory.
+
+---What `on_oom` sees.
+---@class batchfit.FailedStep : batchfit.RunStep
+---@field suggested integer|"wait"|"skip"|"give_up" The built-in choice.
+---@field had_fit boolean Whether this size fit before.
+---@field in_update boolean Whether it was the update that failed.
+---@field failed_remedies batchfit.Remedies Those that failed themselves, as on a full disk.
+---@field reclaim "quick"|"usual"|"thorough" How hard batchfit has tried to free memory.
+---@field wait_seconds number How long "wait" would wait; 0 if it would not be honoured.
+
+---What is left out stays as suggested.
+---@class batchfit.Attempt
+---@field slice? number
+---@field remedies? batchfit.Remedies|string[]|table<string, integer|boolean>
+
+---A string may follow it as the reason.
+---@alias batchfit.Ending "skip"|"give_up"|"stop"
+
+---@alias batchfit.PlanAnswer number|batchfit.Attempt|batchfit.Ending|false|nil
+---@alias batchfit.FaultAnswer batchfit.PlanAnswer|"wait"
+---@alias batchfit.CommitAnswer "stop"|false|nil
+
+---@class batchfit.Policy
+---@field plan? fun(step: batchfit.Step): batchfit.PlanAnswer, string? Before a step.
+---@field on_oom? fun(step: batchfit.FailedStep): batchfit.FaultAnswer, string? After a rollback.
+---@field on_commit? fun(step: batchfit.RunStep): batchfit.CommitAnswer, string? After a commit.
+---@field min_slice? integer No slice is smaller, unless the batch is.
+---@field max_slice? number|"none" No slice is larger.
+---@field slice_multiple? integer Slices are multiples of this.
+---@field remedies? string|string[] Which may be used: "all", "none" or a list.
+---@field grow? boolean Whether to try larger slices again after a fault.
+---@field max_wait_seconds? number How long one step may wait for memory.
+---@field on_exhausted? "give_up"|"skip" What becomes of a batch when nothing fits.
+---@field max_skips? integer How many batches of one job may be skipped in a row.
+---@field update_guard? "auto"|"snapshot"|"none" When an update is saved, so that it can be undone.
+---@field journal? string A file to which faults and decisions are appended.
+---@field profile? string A file that keeps what was learned, for a restart.
+---@field drill? number The share of steps that get a made-up fault.
+---@field drill_seed? integer Picks those steps.
+---@field log? "quiet"|"info"|"debug"
+---@field exact? "prefer"|"require"|"off" When slices that change the result are used.
+---@field optimize? "memory"|"speed" Whether a padded batch is cut also when it fits.
+---@field reload_seconds? number|"none" How often to look whether this file has changed.
+---@field deadline_seconds? number|"none" How long the run may take.
+---@field deadline_time? number|"none" When the run must be over, in seconds since 1970.
+---@field checkpoint_seconds? number The time to leave for a checkpoint before the deadline.
