@@ -32,7 +32,7 @@ def run_rank(rank: int, count: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
-    sync_points, number = SyncPoints(channel_for(dist.group.WORLD), 0), torch.zeros(1)
+    sync_points, number = SyncPoints(channel_for(dist.group.WORLD), lambda: 0), torch.zeros(1)
     subject = "all_gather of 1048576 bytes for 'layers.12'"
     rounds = [
         (

@@ -137,6 +137,27 @@ TEST(an_answer_that_is_not_followed_is_reported_once_and_the_hook_stays) {
     }
 }
 
+TEST(sizes_past_the_limit_of_one_step_are_reported) {
+    rig *run = rig_open_policy("return { on_oom = function(s) return s.slice - 1 end }", NULL);
+    run->job.samples = 1024;
+    run->limit = 4;
+    assert_ok(rig_step(run));
+    assert_int_equal(run->warnings, 1);
+    assert_contains(run->log, "too many sizes");
+}
+
+static void suspect_each_slice(bf_action action, bf_outcome *outcome) {
+    if (action == BF_RUN_SLICE) *outcome = (bf_outcome){.status = BF_FAILED, .suspect = true};
+}
+
+TEST(a_stop_does_not_hide_an_error_that_only_suggests_a_fault) {
+    scripted_open(BF_SLICING_EXACT, 1 << 20, "return { on_oom = function() return 'stop' end }",
+                  NULL);
+    scripted.meddle = suspect_each_slice;
+    assert_int_equal(scripted_step(), BF_FAILED);
+    assert_contains(scripted.log, "ends with that error");
+}
+
 TEST(an_answer_that_is_followed_is_not_reported) {
     const char *answers[] = {"100", "math.huge", "0", "false", "nil, nil", "{ remedies = {} }"};
     for (size_t i = 0; i < BF_COUNT(answers); i++) {
@@ -195,6 +216,8 @@ int main(void) {
         RIG_TEST(each_hook_can_tell_a_probe_from_a_surprise),
         RIG_TEST(hooks_see_the_runs_time_and_totals),
         RIG_TEST(an_answer_that_is_not_followed_is_reported_once_and_the_hook_stays),
+        RIG_TEST(sizes_past_the_limit_of_one_step_are_reported),
+        SCRIPTED_TEST(a_stop_does_not_hide_an_error_that_only_suggests_a_fault),
         RIG_TEST(an_answer_that_is_followed_is_not_reported),
         RIG_TEST(deadline_leaves_room_for_the_longest_step_and_a_checkpoint),
         RIG_TEST(deadline_does_not_wait_past_it),

@@ -32,6 +32,8 @@ TEST(a_wrong_file_is_refused_with_its_cause) {
         {BYTES("\x1bLua\x54\0"), "compiled"},
         {BYTES("#!lua\r\nreturn {\r\n  min_slice = = 4 }"), "my policy.lua:3:"},
         {BYTES("\nerror('no')"), "my policy.lua:2: no"},
+        {BYTES("return {\n\xC2\xA0 grow = true }"), "no-break space"},
+        {BYTES("return { log = \xE2\x80\x9Cquiet\xE2\x80\x9D }"), "curly quote"},
         {BYTES("error({})"), "raised a table"},
         {BYTES("return { min_slise = 4 }"), "unknown option 'min_slise'; did you mean 'min_slice'"},
         {BYTES("-- grow = 1\r\nreturn {\r\n grow = 7 }"), "my policy.lua:3: grow must be"},

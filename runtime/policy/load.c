@@ -68,7 +68,14 @@ static int run_script(lua_State *lua) {
     loading *load = lua_touserdata(lua, 1);
     bf_library_open(lua);
     const char *chunk_name = lua_pushfstring(lua, "@%s", load->script->name);
-    if (lua_load(lua, read_piece, load, chunk_name, "t") != LUA_OK) lua_error(lua);
+    int status = lua_load(lua, read_piece, load, chunk_name, "t");
+    /* Lua shows such a character as the number of its first byte, and an editor may not at all. */
+    if (status == LUA_ERRSYNTAX && strstr(lua_tostring(lua, -1), "near '<\\"))
+        luaL_error(lua,
+                   "%s, which is no plain character: retype the line without its no-break space, "
+                   "curly quote or colour code",
+                   lua_tostring(lua, -1));
+    if (status != LUA_OK) lua_error(lua);
     lua_call(lua, 0, 1);
     if (!lua_istable(lua, -1))
         luaL_error(lua, "it must return a table, as in return { min_slice = 4 }, but returns %s",

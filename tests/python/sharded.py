@@ -13,6 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import batchfit
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -219,6 +220,30 @@ class Run:
         found, expected = whole_weights(self.model), whole_weights(self.plain)
         miss = float((found - expected).norm() / (expected - self.start).norm())
         assert miss < self.tolerance, miss
+
+
+def follow_one_ranks_policy(way, folder):
+    """Rank 1's file changes, and no other's. All must skip or stop at the same step."""
+    path, saves = folder / f"rank{dist.get_rank()}.lua", []
+
+    def answer(hook, value):
+        entry = f"{hook} = function() return {value} end" if dist.get_rank() == 1 else ""
+        path.write_text(f"return {{ {entry} }}")
+
+    answer("plan", "nil")
+    run = Run(way, policy=path, reload_seconds=0, on_give_up=lambda: saves.append(True))
+    run.step()
+    answer("plan", "'skip'")
+    assert run.tuner.step(run.loss, run.draw()[0]).skipped
+    for hook in ("plan", "on_commit"):
+        answer(hook, "'stop'")
+        if hook == "on_commit":
+            run.step()
+        with pytest.raises(batchfit.Stopped):
+            run.tuner.step(run.loss, run.draw()[0])
+        run.tuner.map(run.model, run.draw()[0][0])
+        run.assert_plain_weights()
+    assert len(saves) == 2
 
 
 def _step_with_fault(memory, way, earlier_steps, nth, **options):

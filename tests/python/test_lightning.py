@@ -252,6 +252,49 @@ def test_the_checkpoint_of_a_give_up_resumes_with_the_failed_batch(memory, tmp_p
     assert resumed == run(Starving(memory, None))
 
 
+@pytest.mark.parametrize(
+    ("saver", "window", "condition"),
+    [
+        (ModelCheckpoint, 1, "s.index == 3"),
+        (ModelCheckpoint, 1, "s.index == 6"),
+        (ModelCheckpoint, 2, "s.name == 'update' and s.index == 3"),
+        (OnExceptionCheckpoint, 2, "s.name == 'backward' and s.index == 4"),
+    ],
+)
+def test_a_stop_ends_the_fit_with_a_checkpoint_that_resumes_with_the_next_batch(
+    tmp_path, saver, window, condition
+):
+    def run(*callbacks, ckpt_path=None):
+        module, trainer = Plain().double(), make_trainer(*callbacks, accumulate_grad_batches=window)
+        trainer.fit(module, Resumable(make_batches(5, samples=2)), ckpt_path=ckpt_path)
+        progress = trainer.fit_loop.epoch_loop.batch_progress.total
+        return as_lists(module.state_dict()), trainer.global_step, progress
+
+    policy, folder = tmp_path / "stop.lua", tmp_path / "saved"
+    policy.write_text(f"return {{ plan = function(s) return {condition} and 'stop' end }}")
+    callback, unbroken = batch_fit(policy=policy), run()
+    assert run(saver(folder), callback)[1] < unbroken[1] and callback.has_stopped
+    path = "last" if saver is ModelCheckpoint else folder / "last-stopped.ckpt"
+    assert run(saver(folder), ckpt_path=path) == unbroken
+
+
+@pytest.mark.parametrize("interval", [1.0, 3, 2], ids=["epoch", "in a window", "after a window"])
+def test_a_stop_in_validation_ends_the_fit_and_a_last_validation_runs(tmp_path, interval):
+    def run(*callbacks, ckpt_path=None):
+        trainer = make_trainer(*callbacks, accumulate_grad_batches=2, val_check_interval=interval)
+        trainer.fit(
+            module := Logging().double(), Resumable(batches), validation, ckpt_path=ckpt_path
+        )
+        assert trainer.validate(module, validation, verbose=False)[0]
+        return as_lists(module.state_dict()), trainer.global_step
+
+    policy, batches = tmp_path / "stop.lua", make_batches(4, samples=2)
+    policy.write_text("return { plan = function(s) return s.evaluates and 'stop' end }")
+    validation = loader(batches[:2])
+    assert run(ModelCheckpoint(tmp_path), batch_fit(policy=policy))[1] == 1 + (interval == 1)
+    assert run(ckpt_path=tmp_path / "last-stopped.ckpt") == run()
+
+
 def test_on_give_up_can_save_it_too(memory, tmp_path):
     batches, path = make_batches(), tmp_path / "last.ckpt"
     trainer = make_trainer(batch_fit(on_give_up=lambda: trainer.save_checkpoint(path)))

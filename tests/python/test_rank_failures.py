@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from batchfit._parallel import buckets
+from sharded import follow_one_ranks_policy
 from support import as_bits, classifier, limited, make_batch, mlp, tuner_for
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -78,7 +79,8 @@ def test_an_error_on_one_rank_is_raised_there_and_named_on_the_others(run_ranks,
     assert others == [first] * (count - 1)
 
 
-def skips_and_tears(rank, memory):
+def skips_and_tears(rank, memory, folder):
+    follow_one_ranks_policy("ZeRO", folder)
     model, batch = DDP(mlp()), make_batch(8)
     tuner, before = tuner_for(model, on_exhausted="skip", update_guard="none"), as_bits(model)
     assert tuner.step(limited(classifier(model), 0 if rank else 8), batch).skipped
@@ -89,8 +91,8 @@ def skips_and_tears(rank, memory):
         tuner.step(classifier(model), batch)
 
 
-def test_a_skip_or_a_torn_update_holds_for_all(run_ranks):
-    run_ranks(2, skips_and_tears)
+def test_a_skip_a_stop_or_a_torn_update_holds_for_all(run_ranks, tmp_path):
+    run_ranks(2, skips_and_tears, tmp_path)
 
 
 def one_stops(rank, memory, victim, how):

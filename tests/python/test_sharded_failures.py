@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from batchfit._parallel import links
-from sharded import Run
+from sharded import Run, follow_one_ranks_policy
 
 
 def inside_block(run, action):
@@ -39,7 +39,8 @@ def catching(function):
     return run
 
 
-def failures(rank, memory):
+def failures(rank, memory, folder):
+    follow_one_ranks_policy("FSDP2", folder)
     run = Run("FSDP2")
 
     def expect(action, kinds, words, loss=run.loss):
@@ -63,8 +64,8 @@ def failures(rank, memory):
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_the_others_name_the_cause_and_all_can_go_on(run_ranks, count):
-    run_ranks(count, failures)
+def test_the_others_name_the_cause_and_all_can_go_on(run_ranks, count, tmp_path):
+    run_ranks(count, failures, tmp_path)
 
 
 def loses_rank(rank, memory, victim, action):

@@ -234,6 +234,30 @@ def test_giving_up_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, step):
     assert resumed.state.total_flos == stock.state.total_flos
 
 
+@pytest.mark.parametrize(
+    ("condition", "step"),
+    [("s.index == 2", 1), ("s.index == 4", 3), ("s.evaluates and s.index == 2", 3)],
+    ids=["within an epoch", "between epochs", "in an evaluation"],
+)
+def test_a_stop_ends_training_with_a_checkpoint_that_resumes_exactly(tmp_path, condition, step):
+    policy = tmp_path / "stop.lua"
+    policy.write_text(f"return {{ plan = function(s) return {condition} and 'stop' end }}")
+    # An evaluation draws a random number, so a run that stops in one goes without dropout.
+    model = partial(llama, attention_dropout=0.0 if "evaluates" in condition else 0.2)
+    settings = {"save_strategy": "epoch", "include_num_input_tokens_seen": "all"}
+    settings["eval_strategy"] = "epoch" if "evaluates" in condition else "no"
+    make = partial(build, make_model=model, **settings)
+    stock = trained(make(tmp_path / "stock"))
+    ours = make(tmp_path / "ours", batchfit={"policy": policy})
+    assert ours.train().global_step == ours.lr_scheduler.last_epoch == step
+    assert ours.tuner.has_stopped and "eval_loss" in ours.evaluate()
+    assert [path.name for path in (tmp_path / "ours").iterdir()] == [f"checkpoint-{step}"]
+    resumed = trained(make(tmp_path / "ours", batchfit={}), resume=True)
+    assert as_bits(resumed.model) == as_bits(stock.model) and not resumed.tuner.has_stopped
+    assert resumed.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
+    assert resumed.state.total_flos == stock.state.total_flos
+
+
 def test_a_last_checkpoint_that_fails_is_not_left_half_written(tmp_path):
     def fail():
         raise out_of_memory()

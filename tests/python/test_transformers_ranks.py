@@ -79,6 +79,18 @@ def one_rank_gives_up(rank, folder):
     return outcome(resumed)["weights"]
 
 
+def one_rank_stops(rank, folder):
+    policy, index = folder / f"{rank}.lua", 1 if rank == 1 else 99
+    policy.write_text(
+        f"return {{ on_commit = function(s) return s.index == {index} and 'stop' end }}"
+    )
+    make = partial(build, folder / "stopped", save_strategy="steps")
+    assert make(batchfit={"policy": policy}).train().global_step == 1
+    dist.barrier()
+    resumed = trained(make(batchfit={}), resume=True)
+    assert_same(outcome(resumed)["weights"], outcome(trained(build(folder)))["weights"])
+
+
 def one_rank_gives_up_on_an_evaluation(rank, folder):
     ours = build(folder, batchfit={})
     Starve(ours, [0] if rank == 1 else [])
@@ -140,6 +152,7 @@ def every_case(rank, memory, folder):
     for divides in (False, True):
         a_loss_gathers(rank, folder, divides)
     one_rank_gives_up_on_an_evaluation(rank, folder)
+    one_rank_stops(rank, folder)
     run_the_manual(folder)
     return weights
 

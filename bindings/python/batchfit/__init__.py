@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from ._classify import classify
 from ._core import VERSION as __version__
-from ._errors import BatchError, Error, GaveUp, Interrupted, OptionError, PolicyError, TornUpdate
+from ._errors import (
+    BatchError,
+    Error,
+    GaveUp,
+    Interrupted,
+    OptionError,
+    PolicyError,
+    Stopped,
+    TornUpdate,
+)
 from ._markers import MicroBatches, PerSample, Whole
 from ._results import DrillReport, Result, Verdict
 
@@ -26,6 +35,7 @@ __all__ = [
     "PerSample",
     "PolicyError",
     "Result",
+    "Stopped",
     "TornUpdate",
     "Tuner",
     "Verdict",

@@ -12,6 +12,7 @@ FAILED: int
 DEVICE_LOST: int
 SKIPPED: int
 GAVE_UP: int
+STOPPED: int
 TORN_UPDATE: int
 INTERRUPTED: int
 POLICY_ERROR: int
@@ -64,6 +65,7 @@ class _Settings(TypedDict):
     max_wait_seconds: float
     checks: bool
     wants_speed: bool
+    reloads: bool
 
 class Machine:
     def __init__(
@@ -166,6 +168,15 @@ class Machine:
     def wait_seconds(self) -> float: ...
     def explain(self, detail: str | None, /) -> str: ...
     def settings(self) -> _Settings: ...
+    def reload(self) -> None:
+        """The policy's file. It raises as the constructor does."""
+
+    def reload_if_changed(self) -> bool: ...
+    def is_declined(self) -> bool:
+        """Whether the policy has ended the step in place of a plan, and not for a fault."""
+
+    def has_stopped(self) -> bool: ...
+    def set_stopped(self, has_stopped: bool, /) -> None: ...
     def set_detail(self, text: bytes, /) -> None:
         """Why this step fails, for the journal."""
 

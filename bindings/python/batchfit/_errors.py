@@ -30,6 +30,10 @@ class GaveUp(Error):
     """Nothing fit. State is that of the last committed step, and the tuner can be used again."""
 
 
+class Stopped(Error):
+    """The policy ends the run. State is that of the last committed step, and `map` still works."""
+
+
 class TornUpdate(Error):
     """The update failed and may be half applied. Reload a checkpoint, and do not save one."""
 

@@ -34,6 +34,7 @@ from ._step.jobs import UpdateJob
 from ._step.machine import Summary, create_machine
 from ._step.offers import Levels
 from ._step.reclaim import Reclaimer
+from ._step.settings import Settings
 from ._step.slicing import Findings, Slicing
 from ._step.verify import VerifyJob
 from ._update.updater import Updater
@@ -68,7 +69,7 @@ class Tuner:
         before_update: Runs on the whole batch's unscaled gradients, before clipping.
         track: Tensors, generators and objects with `state_dict` to restore on a rollback.
         on_roll_back: Runs after each failed attempt, to undo what is not tracked.
-        on_give_up: Runs before GaveUp is raised, to save a checkpoint. It may take that error.
+        on_give_up: Runs before GaveUp or Stopped, to save a checkpoint. It may take that error.
         process_group: The ranks that share the model, if it is not a DistributedDataParallel.
         defer_sync: The ranks first meet in their first step, so one alone may make a tuner.
         options: Any of batchfit's options, such as `min_slice=4` or `policy="overnight"`.
@@ -101,31 +102,33 @@ class Tuner:
         # Also at exit, when Python may leave objects alive.
         self._summary = Summary(machine)
         weakref.finalize(self, self._summary.close)
-        settings, devices, remedies = machine.settings(), Devices([]), Remedies()
+        self._settings = settings = Settings(machine, messages)
+        devices, remedies = Devices([]), Remedies()
         levels = Levels(remedies)
         self._updater = updater = Updater(
-            settings["update_guard"], devices, remedies, scaler, max_grad_norm, before_update
+            settings.update_guard, devices, remedies, scaler, max_grad_norm, before_update
         )
         self._rollback = Rollback(
             devices, check_tracked(() if track is None else track), on_roll_back
         )
-        self._batches, self._findings = (
-            Batches(settings["checks"]),
-            Findings(machine, devices.synchronise),
-        )
+        self._batches = Batches(settings.checks)
+        self._findings = Findings(machine, settings, devices.synchronise)
+        by_program = self._findings.by_program
+        settings.on_new_checks += [self._batches.set_checked, lambda _: by_program.clear()]
         self._tools = Tools(self._rollback, Float32Accumulation(remedies), updater)
-        choice.make(settings["max_wait_seconds"], Inventory(models, optimizers), updater)
+        choice.make(lambda: settings.longest_wait_seconds, Inventory(models, optimizers), updater)
         self._changes = Changes(
             machine,
             devices,
             updater,
             choice,
             levels,
-            (self._rollback.forget, self._findings.by_program.clear),
+            (self._rollback.forget, by_program.clear),
         )
         self._driver = Driver(
             machine,
             messages,
+            settings,
             devices,
             updater,
             remedies,
@@ -151,6 +154,17 @@ class Tuner:
         return self._parallelism.is_sharded
 
     @property
+    def has_stopped(self) -> bool:
+        """Whether the policy has ended the run, and no training has committed since.
+
+        Evaluations are not stopped then. Set it on a new tuner that makes a stopped run's last."""
+        return self._machine.has_stopped()
+
+    @has_stopped.setter
+    def has_stopped(self, has_stopped: bool) -> None:
+        self._machine.set_stopped(has_stopped)
+
+    @property
     def model(self) -> Any:
         return self._model
 
@@ -173,6 +187,9 @@ class Tuner:
         self._parallelism.use_optimizers(self._optimizers)
 
     def _take_inventory(self) -> Inventory:
+        """Every call begins with it."""
+        if self._settings.reloads:
+            self._settings.reload_if_changed()
         inventory = self._parallelism.take_inventory(self._models, self._optimizers)
         self._changes.notice(inventory)
         return inventory
@@ -415,7 +432,7 @@ class Tuner:
         job.sharing = self._parallelism.keep_apart()
         self._driver.begin(job, name)
         if self._driver.run().skipped:
-            raise Error("no memory to verify even the smallest slices")
+            raise Error("the policy skipped the batch, so nothing was verified")
         return max(job.verdicts, key=lambda verdict: verdict.error)
 
     @_takes_turn
@@ -442,7 +459,7 @@ class Tuner:
         self._driver.begin(job, name)
         self._driver.run()
         if job.report is None:
-            raise Error("no memory to drill even the smallest slices")
+            raise Error("the policy skipped the batch, so there was no drill")
         return job.report
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -456,6 +473,11 @@ class Tuner:
         """Makes the running call roll back before its next slice, or end its wait, and raise
         Interrupted; or else the next call. Safe in a signal handler and from any thread."""
         self._driver.is_interrupted = True
+
+    @_takes_turn
+    def reload_policy(self) -> None:
+        """Reads the policy's file again. If it is wrong, this raises and the old policy stays."""
+        self._settings.reload()
 
     def log_summary(self) -> None:
         """One line on what faults have cost since the last, if there were any. The tuner logs it

@@ -6,7 +6,7 @@
 #include "core/status.h"
 #include "core/votes.h"
 #include "cuda/codes.h"
-#include "host/host.h"
+#include "host/reload.h"
 
 #include "record/messages.h"
 #include "system/system.h"
@@ -35,6 +35,17 @@ static void keep_message(void *messages, bf_log_level level, const char *text) {
     PyObject *message = Py_BuildValue("iN", level, decode(text));
     if (!message || PyList_Append(messages, message) != 0) PyErr_Clear();
     Py_XDECREF(message);
+}
+
+/* Sets Python's error for any status but BF_OK. */
+static bool succeeds(bf_status status, const bf_error *error) {
+    if (status == BF_OK) return true;
+    PyObject *arguments = Py_BuildValue("iN", status, decode(error->message));
+    if (arguments)
+        PyErr_SetObject(status == BF_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError,
+                        arguments);
+    Py_XDECREF(arguments);
+    return false;
 }
 
 /* The texts are borrowed from the list. Their levels come with each call. */
@@ -67,13 +78,7 @@ static bool create_host(machine_object *self, PyObject *options, PyObject *offer
     config.log_user = self->messages;
     bf_error error = BF_ERROR_INIT;
     bf_status status = bf_host_create("pytorch", &config, &self->host, &error);
-    if (status == BF_OK) return true;
-    PyObject *arguments = Py_BuildValue("iN", status, decode(error.message));
-    if (arguments)
-        PyErr_SetObject(status == BF_OUT_OF_MEMORY ? PyExc_MemoryError : PyExc_ValueError,
-                        arguments);
-    Py_XDECREF(arguments);
-    return false;
+    return succeeds(status, &error);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -370,12 +375,36 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("{si si sN sd sN sN}", "log", machine->options->log, "update_guard",
+    return Py_BuildValue("{si si sN sd sN sN sN}", "log", machine->options->log, "update_guard",
                          machine->options->update_guard, "watches_peak",
                          PyBool_FromLong(wants_peak), "max_wait_seconds",
                          machine->options->max_wait_seconds, "checks",
                          PyBool_FromLong(machine->options->exact != BF_EXACT_OFF), "wants_speed",
-                         PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED));
+                         PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED),
+                         "reloads", PyBool_FromLong(bf_reload_is_on(host_of(self))));
+}
+
+static PyObject *reload(PyObject *self, PyObject *unused) {
+    bf_error error = BF_ERROR_INIT;
+    if (!succeeds(bf_reload_now(host_of(self), &error), &error)) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *reload_if_changed(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(bf_reload_if_changed(host_of(self)));
+}
+
+static PyObject *is_declined(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(machine_of(self)->step.is_declined);
+}
+
+static PyObject *has_stopped(PyObject *self, PyObject *unused) {
+    return PyBool_FromLong(machine_of(self)->stop.has_stopped);
+}
+
+static PyObject *set_stopped(PyObject *self, PyObject *truth) {
+    machine_of(self)->stop.has_stopped = PyObject_IsTrue(truth) > 0;
+    Py_RETURN_NONE;
 }
 
 static PyObject *forget(PyObject *self, PyObject *unused) {
@@ -476,6 +505,11 @@ static PyMethodDef methods[] = {
     {"state_holdings", state_holdings, METH_VARARGS, NULL},
     {"explain", explain, METH_VARARGS, NULL},
     {"settings", settings, METH_NOARGS, NULL},
+    {"reload", reload, METH_NOARGS, NULL},
+    {"reload_if_changed", reload_if_changed, METH_NOARGS, NULL},
+    {"is_declined", is_declined, METH_NOARGS, NULL},
+    {"has_stopped", has_stopped, METH_NOARGS, NULL},
+    {"set_stopped", set_stopped, METH_O, NULL},
     {"forget", forget, METH_NOARGS, NULL},
     {"export_jobs", export_jobs, METH_NOARGS, NULL},
     {"import_jobs", import_jobs, METH_O, NULL},
@@ -509,6 +543,7 @@ static const struct {
     CONSTANT(DEVICE_LOST),
     CONSTANT(SKIPPED),
     CONSTANT(GAVE_UP),
+    CONSTANT(STOPPED),
     CONSTANT(TORN_UPDATE),
     CONSTANT(INTERRUPTED),
     CONSTANT(POLICY_ERROR),

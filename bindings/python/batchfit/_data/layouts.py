@@ -112,6 +112,9 @@ class Batches:
         self.copies_slices = False
         self._are_checked = are_checked
 
+    def set_checked(self, are_checked: bool) -> None:
+        self._are_checked = are_checked
+
     def open(self, cutting: Cutting, layout: Layout | None = None) -> Batch:
         """`layout` is one that has been found for an earlier batch."""
         copies = self.copies_slices

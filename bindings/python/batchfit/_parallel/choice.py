@@ -1,6 +1,6 @@
 """Which way of training a tuner's arguments ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -35,7 +35,9 @@ class Choice:
         sharding = find_shard_group(models, self._shards, given)
         self.group = replicating if sharding is None else sharding
 
-    def make(self, max_wait_seconds: float, inventory: Inventory, updater: Updater) -> None:
+    def make(
+        self, max_wait_seconds: Callable[[], float], inventory: Inventory, updater: Updater
+    ) -> None:
         self._make_sharded = partial(Sharded, self.group, max_wait_seconds, self._shards, updater)
         if self.group is None:
             self.current = OneProcess()

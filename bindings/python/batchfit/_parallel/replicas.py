@@ -1,6 +1,6 @@
 """Keeping the ranks' copies of a model equal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,11 @@ def _can_travel(buffer: torch.Tensor) -> bool:
 
 class Replicas:
     def __init__(
-        self, group: Any, is_given: bool, max_wait_seconds: float, inventory: Inventory
+        self,
+        group: Any,
+        is_given: bool,
+        max_wait_seconds: Callable[[], float],
+        inventory: Inventory,
     ) -> None:
         self._group, self._is_given, self._max_wait_seconds = group, is_given, max_wait_seconds
         self.buckets = Buckets(group, sum(p.nbytes for p in inventory.parameters if not is_lazy(p)))

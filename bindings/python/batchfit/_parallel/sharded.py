@@ -82,7 +82,7 @@ class Sharded(OneProcess):
     is_sharded = True
 
     def __init__(
-        self, group: Any, max_wait_seconds: float, shards: Shards, updater: Updater
+        self, group: Any, max_wait_seconds: Callable[[], float], shards: Shards, updater: Updater
     ) -> None:
         super().__init__()
         self.group = group

@@ -76,10 +76,9 @@ class SyncPoints:
         before_ballot: Completes collectives in which other ranks may be waiting for this one.
     """
 
-    def __init__(self, channel: Channel, max_wait_seconds: float) -> None:
+    def __init__(self, channel: Channel, max_wait_seconds: Callable[[], float]) -> None:
         self._channel = channel
-        # The attempts between waits take time too.
-        self._extra_seconds = 2 * max_wait_seconds
+        self._max_wait_seconds = max_wait_seconds
         self.rank, self.count = channel.rank, channel.count
         self.program = 0
         self.before_ballot: Callable[[], None] = lambda: None
@@ -135,9 +134,11 @@ class SyncPoints:
         channel.lasting_verdict = self._blame(
             (self.rank + 1) % self.count, b"an exchange with it was cut short"
         )
-        tally = channel.exchange(own, self._extra_seconds)
+        # The attempts between waits take time too.
+        extra_seconds = 2 * self._max_wait_seconds()
+        tally = channel.exchange(own, extra_seconds)
         while own.sync_point != SyncPoint.OVERLAP and _is_passing(tally):
-            tally = channel.exchange(own, self._extra_seconds)
+            tally = channel.exchange(own, extra_seconds)
         for other, ranks in tally.items():
             if other.sync_point == LOST:
                 lost, reason = first_rank_in(ranks), other.payload

@@ -41,6 +41,7 @@ from .jobs import Job
 from .modes import SavedModes
 from .offers import Levels
 from .reclaim import Reclaimer
+from .settings import Settings
 from .turns import Turn, Turns
 
 Returned = TypeVar("Returned")
@@ -73,6 +74,7 @@ class Driver:
         self,
         machine: _core.Machine,
         messages: list[tuple[int, str]],
+        settings: Settings,
         devices: Devices,
         updater: Updater,
         remedies: Remedies,
@@ -94,8 +96,7 @@ class Driver:
         self._reclaimer = reclaimer
         self._bypassing = bypassing
         self._bypass: AbstractContextManager[None] = _NOTHING
-        self._watches_peak = machine.settings()["watches_peak"]
-        self._is_debugging = machine.settings()["log"] > 1
+        self._settings = settings
         self._began_at = self._retried_at = 0.0
         self._turns = Turns()
         self._modes: SavedModes | None = None
@@ -210,7 +211,7 @@ class Driver:
             if messages:
                 # A wait must be seen even where only warnings are.
                 show_messages(
-                    messages, self._is_debugging, logging.WARNING * (action == _core.WAIT)
+                    messages, self._settings.is_debugging, logging.WARNING * (action == _core.WAIT)
                 )
             if action == _IN_PASS or action == _core.FINISH:
                 return action == _IN_PASS
@@ -367,7 +368,7 @@ class Driver:
             for batch in self._job.batches:
                 batch.refuse_edited()
         self._remedies.begin_attempt(self._in_force, self._job.updates)
-        if self._watches_peak:
+        if self._settings.watches_peak:
             self._devices.watch_peak()
 
     def _end_check(self) -> int:

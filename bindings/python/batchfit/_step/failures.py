@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from .. import _core
 from .._classify import causes, classify
-from .._errors import Error, GaveUp, Interrupted, Overruled, TornUpdate, logger, summarise
+from .._errors import Error, GaveUp, Interrupted, Overruled, Stopped, TornUpdate, logger, summarise
 from .._remedies.failure import RemedyFailed
 from .jobs import Job
 
@@ -87,17 +87,23 @@ class Failures:
         return None if rank is None else self._machine.explain(job.sharing.reasons.get(rank))
 
     def explain(self, job: Job) -> str:
-        """Why nothing fit."""
+        """Why the batch was skipped, or given up."""
         if (blamed := self._explain_blame(job)) is not None:
             return blamed
+        account = f"{self._machine.explain(None)}. Inputs: {job.batch.describe()}"
+        if self._machine.is_declined():
+            return account
         first_line = str(self._first_fault or "made up by the drill").partition("\n")[0][:300]
-        inputs = job.batch.describe()
-        return f"{self._machine.explain(None)}. Inputs: {inputs}. First fault: {first_line}"
+        return f"{account}. First fault: {first_line}"
+
+    def _make_error(self, job: Job) -> Error:
+        is_stop = self._machine.ending()[0] == _core.STOPPED
+        return Stopped(self._machine.explain(None)) if is_stop else GaveUp(self.explain(job))
 
     def call_on_give_up(self, job: Job) -> None:
         if self._on_give_up is None:
             return
-        error = GaveUp(self.explain(job))
+        error = self._make_error(job)
         try:
             inspect.signature(self._on_give_up).bind()
             arguments = []
@@ -112,8 +118,8 @@ class Failures:
 
     def raise_for(self, status: int, job: Job) -> NoReturn:
         """For a call that has neither committed nor been skipped."""
-        if status == _core.GAVE_UP:
-            raise GaveUp(self.explain(job)) from self._first_fault
+        if status in (_core.GAVE_UP, _core.STOPPED):
+            raise self._make_error(job) from self._first_fault
         if (blamed := self._explain_blame(job)) is not None:
             raise _FOREIGN_ERRORS.get(status, Error)(blamed)
         assert self.latest is not None

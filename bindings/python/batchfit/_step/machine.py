@@ -1,4 +1,4 @@
-"""Creating the C state machine, and passing its messages on."""
+"""Creating the C state machine, and summing up what it has counted."""
 
 import logging
 import os
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
-from .._errors import OptionError, PolicyError
-from .._log import show, show_messages
+from .._log import show
 from .offers import describe_offers
+from .settings import translate
 
 _TOTALS = ("steps", "faults", "faults_recovered", "skips")
 
@@ -49,14 +49,11 @@ def create_machine(
             text = value if isinstance(value, (bytes, os.PathLike)) else str(value)
             texts.append(name.encode() + b"=" + os.fsencode(text).replace(b"\0", b"\\0"))
     try:
-        machine = _core.Machine(
+        return _core.Machine(
             texts,
             describe_offers(),
             messages,
             *((0, 1) if group is None else (group.rank(), group.size())),
         )
-    except ValueError as error:
-        status, message = error.args
-        raise (PolicyError if status == _core.POLICY_ERROR else OptionError)(message) from None
-    show_messages(messages, machine.settings()["log"] > 1)
-    return machine
+    except ValueError as refusal:
+        raise translate(refusal) from None

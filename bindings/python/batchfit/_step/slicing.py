@@ -21,6 +21,7 @@ from .._parallel.one_process import ALONE, Alone
 from .._rollback.attributes import name_cell
 from .._rollback.rollback import Rollback
 from .findings_of_ranks import agree
+from .settings import Settings
 from .trimming import Trimming, allows_trimming
 
 _MAX_FINDINGS = 64
@@ -56,10 +57,10 @@ def _place_of(function: Any) -> object:
 class Findings:
     """One for each tuner. Programs are told apart by name, function, hints and modules' modes."""
 
-    def __init__(self, machine: _core.Machine, synchronise: Callable[[], None]) -> None:
-        self.machine, self.synchronise = machine, synchronise
-        self.checks = machine.settings()["checks"]
-        self.wants_speed = self.checks and machine.settings()["wants_speed"]
+    def __init__(
+        self, machine: _core.Machine, settings: Settings, synchronise: Callable[[], None]
+    ) -> None:
+        self.machine, self.settings, self.synchronise = machine, settings, synchronise
         self.by_program: dict[Hashable, Finding] = {}
         self._warnings: set[tuple[str, str]] = set()
 
@@ -97,7 +98,7 @@ class Slicing:
         self._inventory = inventory
         self._program = name, function, hints
         self.machine = findings.machine
-        self.wants_check, self.wants_speed = findings.checks, findings.wants_speed
+        self.wants_check, self.wants_speed = findings.settings.checks, findings.settings.wants_speed
         self.check: Check | None = None
         self._doubt: Doubt | None = None
         self.may_try_whole = False

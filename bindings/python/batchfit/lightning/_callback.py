@@ -1,18 +1,22 @@
 """The callback, which puts the tuner in place for each run of a trainer."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .. import OptionError, TornUpdate, Tuner
+from .. import OptionError, Stopped, TornUpdate, Tuner
 from ..integration import replacing
 from . import _refusals
 from ._base import Callback
 from ._evaluation import evaluate
 from ._progress import Progress
 from ._steps import Settings, Split, Steps
+from ._stopping import save_checkpoint
 from ._training import Training
+
+logger = logging.getLogger("batchfit")
 
 # Not among the callbacks' states, where a trainer without this callback would warn of it.
 _CHECKPOINT_KEY = "batchfit"
@@ -67,12 +71,19 @@ class BatchFit(Callback):
         self._swaps: ExitStack | None = None
         self.tuner: Tuner | None = None
         """The tuner of the run in progress."""
+        self.has_stopped = False
+        """Whether the policy has ended the latest fit."""
+        self._has_saved_stop = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, BatchFit) for callback in trainer.callbacks) > 1:
             raise OptionError("a trainer takes one BatchFit, not several")
         _refusals.check_trainer(trainer, pl_module, stage)
-        self._failure = None
+        if stage == "fit":
+            self.has_stopped = self._has_saved_stop = False
+        # The loop's counters stay ahead after a stop, also for a checkpoint that follows a test.
+        if not self.has_stopped:
+            self._failure = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         _refusals.check_classes(*trainer.optimizers)
@@ -104,6 +115,7 @@ class BatchFit(Callback):
             on_roll_back=roll_back,
             **options,
         )
+        self.tuner.has_stopped = self.has_stopped
         if self._state is not None:
             self.tuner.load_state_dict(self._state)
         names = ("validation_step", "test_step", "predict_step")
@@ -112,6 +124,22 @@ class BatchFit(Callback):
         self._swaps = ExitStack()
         self._swaps.enter_context(replacing(trainer.strategy, **evaluations))
         self._swaps.enter_context(replacing(loop, run=partial(self._train, training)))
+        epoch = partial(self._run_epoch, trainer, trainer.fit_loop.advance)
+        self._swaps.enter_context(replacing(trainer.fit_loop, advance=epoch))
+
+    def _run_epoch(self, trainer: Any, advance: Callable[[], None]) -> None:
+        """StopIteration ends the fit without counting this epoch as done."""
+        try:
+            advance()
+        except Stopped as stop:
+            logger.warning("%s", stop)
+            self.has_stopped = trainer.should_stop = trainer.training = True
+            # Validation may have come in the middle of a window of accumulation.
+            if trainer.fit_loop._should_accumulate():
+                self._failure = Stopped
+            if not self._has_saved_stop:
+                save_checkpoint(trainer)
+            raise StopIteration from None
 
     def _train(self, training: Training, *arguments: Any) -> dict[str, Any]:
         # on_give_up may save a checkpoint before there is an error to see.
@@ -150,6 +178,7 @@ class BatchFit(Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._failure is TornUpdate:
             raise TornUpdate("the last update may be half applied, so no checkpoint is saved")
+        self._has_saved_stop = self.tuner is not None and self.tuner.has_stopped
         if self._failure is not None:
             self._progress.rewind(checkpoint)
         state = self._state if self.tuner is None else self.tuner.state_dict()

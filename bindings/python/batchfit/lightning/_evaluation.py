@@ -35,8 +35,8 @@ def evaluate(steps: Steps, step: str, batch: Any, *arguments: Any) -> Any:
         steps.take_values(result.losses if result.exact else {})
     if result.skipped and steps.trainer.world_size > 1:
         raise GaveUp(
-            f"{step} fits in no slice, and one rank cannot skip it: the others would wait for "
-            "what it logs"
+            f"the policy skipped a batch of {step}, and one rank cannot skip it: the others would "
+            "wait for what it logs"
         )
     returned = None if result.skipped else result.outputs[step]
     if steps.loss is None or len(steps.slices) == 1:

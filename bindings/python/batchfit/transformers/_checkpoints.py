@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ def load_tuner(tuner: Tuner, folder: str, args: Any) -> None:
         pass
     except (OSError, ValueError) as error:
         logger.warning("cannot use %s (%s); slice sizes are learned again", path, error)
+
+
+def hold_counters(trainer: Any) -> Callable[[], None]:
+    """Gives a call that puts them back to where they are now."""
+    state, flos = trainer.state, trainer.current_flos
+    counts = state.global_step, state.epoch, state.num_input_tokens_seen
+
+    def put_back() -> None:
+        state.global_step, state.epoch, state.num_input_tokens_seen = counts
+        trainer.current_flos = flos
+
+    return put_back
 
 
 class LastStep:

@@ -13,10 +13,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import BatchError, Interrupted, Result, Tuner
+from .. import BatchError, Interrupted, Result, Stopped, Tuner
 from ..integration import Tally, replacing
 from . import _refusals
-from ._checkpoints import LastStep, load_tuner, save_tuner
+from ._checkpoints import LastStep, hold_counters, load_tuner, save_tuner
 from ._events import Events
 from ._gathers import Gathers
 from ._ledger import Ledger
@@ -112,9 +112,11 @@ class TrainerMixin(_Base):
         if folder:
             load_tuner(self.tuner, folder, self.args)
         self.__last_step, self.__waiting, self.__knows_model = LastStep(), [], False
+        self.tuner.has_stopped = False
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
+            self.callback_handler.rewind = None
             self.callback_handler.allow_clipping()
             self.tuner.log_summary()
 
@@ -137,6 +139,31 @@ class TrainerMixin(_Base):
         """Holds micro-batches back until the last of an update, then makes all of that update."""
         if self.__is_inside:
             return super().training_step(model, inputs, num_items_in_batch)
+        try:
+            return self.__take_micro_batch(model, inputs, num_items_in_batch)
+        except Stopped as stop:
+            self.__end_training(stop)
+        self.callback_handler.skip_clipping(None)
+        self.optimizer._is_overflow = True  # type: ignore[union-attr]
+        return torch.zeros((), device=self.args.device)
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
+        try:
+            super()._maybe_log_save_evaluate(*arguments, **keywords)
+        except Stopped as stop:
+            self.__end_training(stop)
+
+    def __end_training(self, stop: Stopped) -> None:
+        """The checkpoint has been saved by now."""
+        if not self.is_in_train:
+            raise stop
+        logger.warning("%s", stop)
+        self.control.should_training_stop = True
+        self.callback_handler.rewind = hold_counters(self)
+
+    def __take_micro_batch(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any
+    ) -> torch.Tensor:
         self.__attach()
         step = self.__own_step
         if makes_its_inputs(self, inputs):
@@ -278,10 +305,10 @@ class TrainerMixin(_Base):
         self.__is_stepping, self.__grad_norm = True, None
         try:
             result = window.step(self.tuner, self.__begin_parts(self.tuner.exchange), **hints)
-        except (BatchError, Interrupted):
+        except (BatchError, Interrupted) as error:
             # Other ranks get another error, and would not take part in the checkpoint.
             if self.args.world_size == 1:
-                self.__save_last_step()
+                self.__save_last_step(error)
             raise
         finally:
             gradients, self.__gradients, self.__is_stepping = self.__gradients, [], False
@@ -331,9 +358,10 @@ class TrainerMixin(_Base):
         last: torch.Tensor = losses[-1]
         return last
 
-    def __save_last_step(self) -> None:
+    def __save_last_step(self, error: Exception) -> None:
         if self.__is_stepping:
             self.__last_step.rewind(self)
         # The others learn only later that a rank has given up on an evaluation.
-        if self.__is_stepping or (self.is_in_train and self.args.world_size == 1):
+        is_known_to_all = self.args.world_size == 1 or isinstance(error, Stopped)
+        if self.__is_stepping or (self.is_in_train and is_known_to_all):
             self.__last_step.save(self)
