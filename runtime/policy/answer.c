@@ -14,8 +14,8 @@ const char *bf_objection_text(bf_objection objection) {
             "returned more values than its answer takes, and the rest is ignored",
         [BF_OBJECTION_NOT_OFFERED] =
             "asked for a remedy or a level that is not in step.offered, and gets only what is",
-        [BF_OBJECTION_KEPT_WHOLE] = "asked for slices, but the batch stays whole: exact=require "
-                                    "forbids them, or the program fails on them",
+        [BF_OBJECTION_KEPT_WHOLE] =
+            "asked for slices, but the batch stays whole, as exact=require or the program demands",
         [BF_OBJECTION_BELOW_RULES] =
             "asked for a smaller slice than min_slice, slice_multiple or the model allows",
         [BF_OBJECTION_ABOVE_RULES] = "asked for a larger slice than max_slice allows",
@@ -32,10 +32,10 @@ const char *bf_objection_text(bf_objection objection) {
             "answered \"wait\" to an error that no wait cures, so the built-in choice applies",
         [BF_OBJECTION_SKIPS_ARE_SPENT] =
             "answered \"skip\" after max_skips skips in a row, so the step gives up",
-        [BF_OBJECTION_ONLY_SUSPECTED] = "answered \"skip\" or \"stop\" to an error that may be no "
-                                        "lack of memory, so the step ends with that error",
-        [BF_OBJECTION_RANK_IS_APART] = "answered \"stop\" in a step that this rank runs alone, so "
-                                       "the run stops at the next that all ranks share"};
+        [BF_OBJECTION_ONLY_SUSPECTED] =
+            "would skip or stop for what may be no memory fault, so the step ends with that error",
+        [BF_OBJECTION_RANK_IS_APART] =
+            "would stop a step that this rank runs alone, so the next that all ranks share stops"};
     return texts[objection];
 }
 
@@ -81,7 +81,7 @@ static bool read_word(lua_State *lua, bf_hook hook, bf_move *move) {
                                                             [BF_HOOK_ON_OOM] = BF_MOVE_WAIT,
                                                             [BF_HOOK_ON_COMMIT] = BF_MOVE_STOP};
     if (lua_type(lua, -1) != LUA_TSTRING) return false;
-    for (int kind = first_words[hook]; kind <= BF_MOVE_STOP; kind++) {
+    for (int kind = (int)first_words[hook]; kind <= BF_MOVE_STOP; kind++) {
         if (!bf_text_matches(lua_tostring(lua, -1), bf_move_names[kind])) continue;
         *move = (bf_move){.kind = (bf_move_kind)kind};
         return true;
