@@ -43,6 +43,8 @@ foreach(name arguments coupling diagnosis drill exactness fill journal kernels l
         search shipped_policies soak spans verdicts)
   add_c_test(${name} test_support)
 endforeach()
+add_c_test(policy_endings test_support)
+add_c_test(policy_reloading test_support)
 
 if(TARGET batchfit_cli)
   add_c_test(replay test_support batchfit_cli)

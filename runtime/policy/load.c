@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "library.h"
 #include "policy.h"
-#include "script.h"
 #include "values.h"
 
 typedef struct {
@@ -69,7 +68,14 @@ static int run_script(lua_State *lua) {
     loading *load = lua_touserdata(lua, 1);
     bf_library_open(lua);
     const char *chunk_name = lua_pushfstring(lua, "@%s", load->script->name);
-    if (lua_load(lua, read_piece, load, chunk_name, "t") != LUA_OK) lua_error(lua);
+    int status = lua_load(lua, read_piece, load, chunk_name, "t");
+    /* Lua shows such a character as the number of its first byte, and an editor may not at all. */
+    if (status == LUA_ERRSYNTAX && strstr(lua_tostring(lua, -1), "near '<\\"))
+        luaL_error(lua,
+                   "%s, which is no plain character: retype the line without its no-break space, "
+                   "curly quote or colour code",
+                   lua_tostring(lua, -1));
+    if (status != LUA_OK) lua_error(lua);
     lua_call(lua, 0, 1);
     if (!lua_istable(lua, -1))
         luaL_error(lua, "it must return a table, as in return { min_slice = 4 }, but returns %s",
@@ -85,6 +91,7 @@ static bf_status run(const bf_script *script, bf_options *options, bf_policy_out
     *policy = calloc(1, sizeof **policy);
     if (!*policy || !bf_sandbox_open(&(*policy)->sandbox, output))
         return BF_FAIL(error, BF_OUT_OF_MEMORY, "no host memory to run it");
+    (*policy)->names_deadline = strstr(script->text, "seconds_left") != NULL;
     loading load = {.policy = *policy, .script = script, .options = options};
     const char *failure = bf_sandbox_run(&(*policy)->sandbox, run_script, &load);
     if (!failure) return BF_OK;
@@ -99,13 +106,13 @@ static bool has_hooks(const bf_policy *policy) {
     return false;
 }
 
-bf_status bf_policy_load(bf_options *options, bf_policy_output output, bf_policy **policy,
-                         bf_error *error) {
+bf_status bf_policy_load(bf_options *options, bf_script_source *source, bf_policy_output output,
+                         bf_policy **policy, bf_error *error) {
     enum { SHOWN_PATH_BYTES = 200 };
     *policy = NULL;
     bf_script script;
     bf_error cause = BF_ERROR_INIT;
-    bf_status status = bf_script_find(options->policy, &script, &cause);
+    bf_status status = bf_script_find(options->policy, source, &script, &cause);
     if (status == BF_OK) status = run(&script, options, output, policy, &cause);
     free(script.buffer);
     if (status != BF_OK || !has_hooks(*policy)) {

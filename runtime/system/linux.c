@@ -157,6 +157,13 @@ int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]) {
     return realpath(path, resolved) ? 0 : errno;
 }
 
+int bf_file_anchor(const char *path, char anchored[BF_RESOLVED_BYTES]) {
+    char folder[BF_RESOLVED_BYTES] = "";
+    if (path[0] != '/' && !getcwd(folder, sizeof folder)) return errno;
+    int length = snprintf(anchored, BF_RESOLVED_BYTES, "%s%s%s", folder, *folder ? "/" : "", path);
+    return length < BF_RESOLVED_BYTES ? 0 : ENAMETOOLONG;
+}
+
 /* A pipe neither blocks nor, being open for reading too, raises SIGPIPE. */
 int bf_file_open_to_append(const char *path, int *file) {
     return open_apart(path, O_RDWR | O_APPEND | O_CREAT | O_NONBLOCK | O_NOCTTY, file);

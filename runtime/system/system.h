@@ -73,6 +73,9 @@ int bf_file_read(const char *path, char *bytes, size_t capacity, size_t *length)
 /* The absolute path, past any links, of a regular file or of where one would be made. */
 int bf_file_resolve(const char *path, char resolved[BF_RESOLVED_BYTES]);
 
+/* An absolute path that still goes through any links, so that it follows one that is changed. */
+int bf_file_anchor(const char *path, char anchored[BF_RESOLVED_BYTES]);
+
 /* Makes the file if need be. */
 int bf_file_open_to_append(const char *path, int *file);
 

@@ -280,14 +280,18 @@ int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length) {
     return cause == EPIPE ? 0 : cause;
 }
 
+int bf_file_anchor(const char *path, char anchored[BF_RESOLVED_BYTES]) {
+    wide_path wide;
+    int cause = widen(path, &wide);
+    return cause == 0 ? narrow(wide.text, anchored) : cause;
+}
+
 /* Some drives, such as RAM disks, cannot tell where links lead. */
 static int resolve_open(int file, const char *path, char resolved[BF_RESOLVED_BYTES]) {
     wide_path wide;
     DWORD length = GetFinalPathNameByHandleW(handle_of(file), wide.storage, BF_RESOLVED_BYTES, 0);
-    if (length >= BF_RESOLVED_BYTES) return ENAMETOOLONG;
-    wide.text = wide.storage;
-    int cause = length > 0 ? 0 : widen(path, &wide);
-    return cause == 0 ? narrow(wide.text, resolved) : cause;
+    if (length == 0) return bf_file_anchor(path, resolved);
+    return length < BF_RESOLVED_BYTES ? narrow(wide.storage, resolved) : ENAMETOOLONG;
 }
 
 static int resolve_missing(const char *path, char resolved[BF_RESOLVED_BYTES]) {

@@ -10,7 +10,7 @@ list(JOIN command "|" command)
 set(names check input pictures replay report usage)
 # These only calculate, and each start under Wine is slow.
 if(NOT CMAKE_CROSSCOMPILING)
-  list(APPEND names exactness report_remedies simulate simulate_remedies)
+  list(APPEND names annotations exactness report_remedies simulate simulate_remedies)
 endif()
 foreach(name IN LISTS names)
   add_test(NAME command_${name} COMMAND Python3::Interpreter -B -m unittest test_${name}
