@@ -1,16 +1,12 @@
 #!/usr/bin/env bash
 # Installs the working tree in each way that docs/install.md offers for Python and Lua, and uses
 # the result outside the checkout. tests/installed.sh does the same for CMake.
-set -euo pipefail
-source_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck source=tests/wheels/common.sh
+. "$(dirname "${BASH_SOURCE[0]}")/wheels/common.sh"
 "$source_dir/scripts/setup" command lua python
-unset "${!BATCHFIT_@}" "${!LUA_@}" PYTHONPATH
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cd "$work"
+python=$source_dir/build/python/bin/python
+[[ -x $python ]] || "$source_dir/scripts/setup-python"
 
-fail() { echo "$*" >&2 && exit 1; }
-quietly() { "$@" >"$work/log" 2>&1 || fail "$(cat "$work/log")"; }
 # Runs a command that has to fail, and to say this.
 refuses() {
   if "${@:2}" >"$work/log" 2>&1; then fail "${*:2} should have failed"; fi
@@ -20,8 +16,18 @@ policies=$(basename -s .lua "$source_dir"/scripts/policies/*.lua)
 
 # One pip serves all, since a copy for each environment would take longer than the builds.
 install() {
-  python3 -m venv --clear --without-pip env
-  "$source_dir/build/release/bin/python" -m pip --python env/bin/python install --no-cache-dir "$@"
+  "$python" -m venv --clear --without-pip env
+  pip --python env/bin/python install --no-cache-dir "$@"
+}
+
+# PyTorch is borrowed. No compiler or other program is on the path.
+check_training() {
+  local packages='import site; print(site.getsitepackages()[0])'
+  "$python" -c "$packages" >"$(env/bin/python -c "$packages")/pytorch.pth"
+  [[ $(env/bin/python -c 'import batchfit; print(batchfit.__file__)') == "$work"/* ]] ||
+    fail "another batchfit is in the way"
+  rm -rf records
+  train first env PATH= env/bin/python
 }
 
 check_library() {
@@ -41,14 +47,12 @@ check_command() {
   refuses "did you mean 'report'" env/bin/batchfit repord
 }
 
-# The loader itself tells which files it runs. Each process loads Lua, and the command jansson too.
+# The loader itself tells which files it runs.
 check_carried_libraries() {
-  LD_DEBUG=libs env/bin/batchfit --version 2>&1 | grep -E 'calling init: .*lib(lua|jansson)' >loaded
-  if grep -v /batchfit.libs/ loaded; then fail "the wheel loads libraries of the system"; fi
-  [[ $(wc -l <loaded) == 3 ]] || fail "the wheel loads: $(cat loaded)"
-  local notices=(env/lib/*/site-packages/batchfit-*.dist-info/licenses)
-  grep -rq PUC-Rio "${notices[0]}" || fail "the wheel lacks Lua's notice"
-  grep -rq 'Petri Lehtinen' "${notices[0]}" || fail "the wheel lacks jansson's notice"
+  LD_DEBUG=libs env/bin/batchfit --version 2>&1 | grep 'calling init: ' >loaded
+  grep -q _core.abi3.so loaded || fail "the loader has told nothing"
+  if grep -E 'lib(lua|jansson)' loaded; then fail "the wheel loads libraries of the system"; fi
+  check_notices env/lib/python3.[0-9][0-9]/site-packages
 }
 
 check_rock() {
@@ -76,11 +80,12 @@ echo "without any tools"
 check_advice
 
 echo "release wheel"
-"$source_dir/scripts/release" dist >/dev/null
-quietly install dist/*.whl
+"$source_dir/scripts/release" dist x86_64 >/dev/null
+quietly install dist/*manylinux_2_28_x86_64*.whl
 check_library
 check_command
 check_carried_libraries
+check_training
 
 # The other builds differ in how the sources get there, which needs no optimiser to show.
 export SKBUILD_CMAKE_BUILD_TYPE=None
@@ -94,14 +99,15 @@ git -C clone -c user.name=test -c user.email=test -c commit.gpgsign=false commit
 quietly install "git+file://$work/clone"
 check_library
 check_command
+check_training
 
 echo "sdist, without jansson"
-PKG_CONFIG_LIBDIR=$work/nothing PKG_CONFIG_PATH='' quietly install dist/*.tar.gz
+CMAKE_ARGS=-DCMAKE_DISABLE_FIND_PACKAGE_jansson=ON quietly install dist/*.tar.gz
 check_library
 refuses libjansson-dev env/bin/batchfit --help
 
 echo "without Lua"
-refuses liblua5.4-dev cmake -S clone -B no_lua -DCMAKE_DISABLE_FIND_PACKAGE_Lua=ON
+CMAKE_ARGS=-DCMAKE_DISABLE_FIND_PACKAGE_Lua=ON refuses 'apt-get install liblua5.4-dev' install dist/*.tar.gz
 
 echo "rock"
 check_rock

@@ -22,7 +22,8 @@ static void learn_a_limit_with(const char *const *options) {
 
 TEST(paths_may_be_in_any_script_and_have_either_slash) {
     write_text(TOKYO "/" SMILE ".lua", "return { max_slice = 64 }");
-    learn_a_limit_with(OPTIONS("policy=" TOKYO "\\" SMILE ".lua", "journal=" TOKYO "\\" SMILE ".jsonl",
+    learn_a_limit_with(OPTIONS("policy=" TOKYO "\\" SMILE ".lua",
+                               "journal=" TOKYO "\\" SMILE ".jsonl",
                                "profile=.\\" TOKYO "/..\\" TOKYO "/" SMILE));
     assert_contains(read_text(TOKYO "/" SMILE ".jsonl"), "\"max_slice\":\"64\"");
     assert_contains(read_text(TOKYO "/" SMILE), "proven 0,64");

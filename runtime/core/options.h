@@ -7,7 +7,7 @@
 #include "plan.h"
 #include "text.h"
 
-enum { BF_OPTION_COUNT = 21, BF_PATH_BYTES = 4096 };
+enum { BF_OPTION_COUNT = 22, BF_PATH_BYTES = 4096 };
 
 /* A later source wins, in whichever order they are read. */
 typedef enum bf_source {
@@ -20,6 +20,7 @@ typedef enum bf_source {
 enum { BF_EXHAUSTED_GIVE_UP, BF_EXHAUSTED_SKIP };
 enum { BF_GUARD_AUTO, BF_GUARD_SNAPSHOT, BF_GUARD_NONE };
 enum { BF_EXACT_PREFER, BF_EXACT_REQUIRE, BF_EXACT_OFF };
+enum { BF_SPILL_OPTION_AUTO, BF_SPILL_OPTION_FAULT, BF_SPILL_OPTION_ALLOW };
 enum { BF_OPTIMIZE_MEMORY, BF_OPTIMIZE_SPEED };
 
 typedef struct bf_options {
@@ -35,6 +36,7 @@ typedef struct bf_options {
     int update_guard;
     int exact;
     int optimize;
+    int spill;
     int log; /* the highest bf_log_level that is shown */
     bf_source sources[BF_OPTION_COUNT];
     char remedies[BF_PATH_BYTES]; /* only a host knows the names: see bf_offers_allow */

@@ -17,7 +17,8 @@ typedef struct bf_reading {
     bool of_host;
 } bf_reading;
 
-/* Left free on a card whose driver would spill, for what it and the libraries take by themselves. */
+/* Left free on a card whose driver would spill, for what it and the libraries take by themselves.
+ */
 enum { BF_SPILL_MARGIN_BYTES = 128 << 20 };
 
 #define BF_NO_READING                                                                              \

@@ -23,7 +23,7 @@ typedef struct block {
     bf_link bucket, order;
 } block;
 
-#define BLOCK_OF(link, field) ((block *)(void *)((char *)(link) - offsetof(block, field)))
+#define BLOCK_OF(link, field) ((block *)(void *)((char *)(link)-offsetof(block, field)))
 
 struct bf_pool {
     bf_backend backend;
@@ -35,10 +35,10 @@ struct bf_pool {
     bool attempt_stands;
     int64_t injected_at; /* the take that fails, or 0 */
     bool injected_for_good;
-    int64_t refused_bytes;     /* in this attempt's latest refusal, or 0 */
-    int64_t stranded_bytes;    /* free at that moment */
-    bf_link used;   /* kept ones first, then in the order taken */
-    bf_link cached; /* in the order released */
+    int64_t refused_bytes;  /* in this attempt's latest refusal, or 0 */
+    int64_t stranded_bytes; /* free at that moment */
+    bf_link used;           /* kept ones first, then in the order taken */
+    bf_link cached;         /* in the order released */
     bf_link used_by_address[BUCKETS];
     bf_link cached_by_size[BUCKETS];
 };

@@ -389,6 +389,10 @@ static void read_own_limit(unsigned resource, int64_t used, bf_reading *reading)
         bf_room_tighten(reading, (int64_t)limit.rlim_cur, used, used);
 }
 
+bool bf_system_drivers_spill(void) {
+    return false;
+}
+
 void bf_system_read_room(const char *root, bf_reading *reading) {
     bf_room_begin(reading);
     char text[TEXT_BYTES];

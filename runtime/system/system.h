@@ -115,6 +115,9 @@ typedef struct bf_heap {
 
 bf_heap bf_system_read_heap(void);
 
+/* Whether GPU drivers here go on in the machine's memory when a card is full. */
+bool bf_system_drivers_spill(void);
+
 /* Sets free, total and other bytes by the tightest of the machine, each enclosing cgroup or job
  * object, and the process's own limits. `root` is "", or on Linux a folder that stands in for the
  * file system. */

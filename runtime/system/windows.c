@@ -192,7 +192,8 @@ static int widen(const char *path, wide_path *wide) {
 
 static int narrow(const wchar_t *text, char path[BF_RESOLVED_BYTES]) {
     bool is_share = wcsncmp(text, VERBATIM, VERBATIM_SHARE_UNITS) == 0;
-    bool is_drive = wcsncmp(text, VERBATIM, VERBATIM_UNITS) == 0 && text[VERBATIM_UNITS + 1] == L':';
+    bool is_drive =
+        wcsncmp(text, VERBATIM, VERBATIM_UNITS) == 0 && text[VERBATIM_UNITS + 1] == L':';
     text += is_share ? VERBATIM_SHARE_UNITS - 1 : is_drive ? VERBATIM_UNITS : 0;
     if (!WideCharToMultiByte(CP_UTF8, 0, text, -1, path, BF_RESOLVED_BYTES, NULL, NULL))
         return last_error();
@@ -253,7 +254,8 @@ int bf_file_examine(const char *path, bf_file_facts *facts) {
     int file;
     bool is_directory;
     *facts = (bf_file_facts){0};
-    int cause = path ? open_shared(path, 0, OPEN_EXISTING, &file) : bf_file_open_to_read(NULL, &file);
+    int cause =
+        path ? open_shared(path, 0, OPEN_EXISTING, &file) : bf_file_open_to_read(NULL, &file);
     if (cause == 0) cause = examine_open(file, facts, &is_directory);
     bf_file_close(&file);
     return cause;
@@ -452,6 +454,10 @@ static void read_job(int64_t own_bytes, bf_reading *reading) {
                                   NULL))
         used = bf_max(used, (int64_t)usage.JobMemory);
     bf_room_tighten(reading, (int64_t)limits.JobMemoryLimit, used, own_bytes);
+}
+
+bool bf_system_drivers_spill(void) {
+    return true;
 }
 
 void bf_system_read_room(const char *root, bf_reading *reading) {

@@ -33,7 +33,14 @@ needs_card = pytest.mark.skipif(
 class Budget(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_size_t)
-        for name in ("total_bytes", "neighbour_bytes", "used_bytes", "allocations", "may_spill", "spills")
+        for name in (
+            "total_bytes",
+            "neighbour_bytes",
+            "used_bytes",
+            "allocations",
+            "may_spill",
+            "spills",
+        )
     ]
 
 

@@ -366,3 +366,31 @@ def take_turns(card):
 
 def test_idle_parameters_are_not_reserved_for():
     assert run_on_card(take_turns) == 0
+
+
+def train_where_the_driver_spills(card, spill):
+    card.budget.may_spill = True
+    model = nn.Linear(1, 1)
+    tuner, work = tuner_for(model, spill=spill), hungry(model, 8)
+    torch.cuda.set_per_process_memory_fraction(0.75)
+    largest = []
+    for neighbour_mib in (0, 600, 600, 0):
+        card.budget.neighbour_bytes = neighbour_mib * MIB
+        if spill == "allow":
+            torch.cuda.empty_cache()
+        largest.append(max(tuner.step(*work).slices))
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.75)
+    return largest, card.budget.spills
+
+
+@pytest.mark.parametrize("settings", ALLOCATORS)
+def test_memory_that_would_spill_is_a_fault(settings):
+    (roomy, *squeezed, roomy_again), spills = run_on_card(
+        train_where_the_driver_spills, "fault", settings=settings
+    )
+    assert (roomy, roomy_again, spills) == (64, 64, 0) and max(squeezed) <= 37
+
+
+def test_spilling_can_be_allowed():
+    largest, spills = run_on_card(train_where_the_driver_spills, "allow")
+    assert largest == [64] * 4 and spills > 0

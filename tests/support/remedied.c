@@ -1,6 +1,5 @@
 #include "remedied.h"
 
-
 enum { CARD_BYTES = 1 << 20 };
 
 remedied_program program;

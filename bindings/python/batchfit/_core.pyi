@@ -3,6 +3,7 @@
 from typing import Any, TypedDict
 
 VERSION: str
+SPILL_MARGIN_BYTES: int
 UNKNOWN: int
 
 OK: int
@@ -65,6 +66,7 @@ class _Settings(TypedDict):
     max_wait_seconds: float
     checks: bool
     wants_speed: bool
+    refuses_spill: bool
     reloads: bool
 
 class Machine:

@@ -375,13 +375,16 @@ static PyObject *explain(PyObject *self, PyObject *arguments) {
 static PyObject *settings(PyObject *self, PyObject *unused) {
     const bf_machine *machine = machine_of(self);
     bool wants_peak = machine->adviser.on_commit != NULL;
-    return Py_BuildValue("{si si sN sd sN sN sN}", "log", machine->options->log, "update_guard",
-                         machine->options->update_guard, "watches_peak",
-                         PyBool_FromLong(wants_peak), "max_wait_seconds",
-                         machine->options->max_wait_seconds, "checks",
-                         PyBool_FromLong(machine->options->exact != BF_EXACT_OFF), "wants_speed",
-                         PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED),
-                         "reloads", PyBool_FromLong(bf_reload_is_on(host_of(self))));
+    int spill = machine->options->spill;
+    bool refuses_spill =
+        spill == BF_SPILL_OPTION_AUTO ? bf_system_drivers_spill() : spill == BF_SPILL_OPTION_FAULT;
+    return Py_BuildValue(
+        "{si si sN sd sN sN sN sN}", "log", machine->options->log, "update_guard",
+        machine->options->update_guard, "watches_peak", PyBool_FromLong(wants_peak),
+        "max_wait_seconds", machine->options->max_wait_seconds, "checks",
+        PyBool_FromLong(machine->options->exact != BF_EXACT_OFF), "wants_speed",
+        PyBool_FromLong(machine->options->optimize == BF_OPTIMIZE_SPEED), "refuses_spill",
+        PyBool_FromLong(refuses_spill), "reloads", PyBool_FromLong(bf_reload_is_on(host_of(self))));
 }
 
 static PyObject *reload(PyObject *self, PyObject *unused) {
@@ -536,6 +539,7 @@ static const struct {
     const char *name;
     long value;
 } constants[] = {
+    CONSTANT(SPILL_MARGIN_BYTES),
     CONSTANT(OK),
     CONSTANT(OUT_OF_MEMORY),
     CONSTANT(TOO_LARGE),

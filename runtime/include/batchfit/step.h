@@ -81,8 +81,8 @@ typedef struct bf_result {
     int64_t samples_done; /* in them; only bf_map can keep part of a batch */
     int64_t attempts;     /* 1 when nothing failed */
     double waited_seconds;
-    double grad_norm;   /* before clipping; 0 without max_grad_norm */
-    bf_status cause;    /* the last failure of a callback, or BF_OK */
+    double grad_norm; /* before clipping; 0 without max_grad_norm */
+    bf_status cause;  /* the last failure of a callback, or BF_OK */
     BF_EXTENSION union {
         int reserved;       /* its earlier name */
         bf_exactness exact; /* of the work that was kept, on all ranks; BF_UNCHECKED if none was */

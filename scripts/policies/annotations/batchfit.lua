@@ -94,6 +94,7 @@
 ---@field log? "quiet"|"info"|"debug"
 ---@field exact? "prefer"|"require"|"off" When slices that change the result are used.
 ---@field optimize? "memory"|"speed" Whether a padded batch is cut also when it fits.
+---@field spill? "auto"|"fault"|"allow" Whether going past the card's own memory is a fault.
 ---@field reload_seconds? number|"none" How often to look whether this file has changed.
 ---@field deadline_seconds? number|"none" How long the run may take.
 ---@field deadline_time? number|"none" When the run must be over, in seconds since 1970.

@@ -167,8 +167,7 @@ static void fill_row(const void *source, int row, phrase cells[MAX_COLUMNS]) {
     const result *each = &run->results[rows[row] / PLAYERS];
     const score *total = &each->scores[player];
     phrase fixed = phrase_of("fixed at %s", phrase_count(each->fixed_slice).text);
-    const char *names[PLAYERS] = {bf_file_name(run->policy), "built-in", fixed.text,
-                                  "oracle"};
+    const char *names[PLAYERS] = {bf_file_name(run->policy), "built-in", fixed.text, "oracle"};
     if (player == first_player(run)) cells[0] = each->trace;
     cells[1] = phrase_visible(names[player]);
     cells[2] = phrase_of("%.3f", score_goodput(total));

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core import UNKNOWN
+from .._core import SPILL_MARGIN_BYTES, UNKNOWN
 
 Reading = tuple[int, int, int, int]
 """Free, total, peak and held bytes."""
@@ -62,6 +62,30 @@ class Gauge:
         self._has_fraction = _answers(self._read_fraction)
         self.capacity_bytes = self._read_device()[1] if _answers(self._read_device) else UNKNOWN
         self._baseline: int | None = None
+        self._programs_fraction: float | None = None
+        """While the allocator has a lower one from `cap`."""
+
+    @property
+    def can_cap(self) -> bool:
+        return self._has_statistics and self._has_fraction and self.capacity_bytes != UNKNOWN
+
+    def cap(self) -> None:
+        """Makes the allocator refuse what the card has no room for, before the driver is asked."""
+        if self._programs_fraction is None:
+            self._programs_fraction = self._read_fraction()
+        free, total = self._read_device()
+        if free == 0:
+            # The cache may hold blocks that have spilled, and no cap keeps those from being used.
+            torch.cuda.empty_cache()
+            free, total = self._read_device()
+        room = self.read_statistics().reserved_bytes + max(free - SPILL_MARGIN_BYTES, 0)
+        fraction = min(room / total, self._programs_fraction)
+        torch.cuda.set_per_process_memory_fraction(fraction, self._device)
+
+    def uncap(self) -> None:
+        if self._programs_fraction is not None:
+            torch.cuda.set_per_process_memory_fraction(self._programs_fraction, self._device)
+            self._programs_fraction = None
 
     def _read_device(self) -> tuple[int, int]:
         """Its free and total bytes."""
@@ -85,7 +109,9 @@ class Gauge:
         free, total = self._read_device()
         if not self._has_statistics:
             return free, total, UNKNOWN, UNKNOWN
-        if self._has_fraction:
+        if self._programs_fraction is not None:
+            free, total = max(free - SPILL_MARGIN_BYTES, 0), int(total * self._programs_fraction)
+        elif self._has_fraction:
             total = int(total * self._read_fraction())
         _, allocated, peak, reserved = self.read_statistics()
         peak = UNKNOWN if self._baseline is None else peak - self._baseline

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._core import UNKNOWN
+from .._log import logger
 from .gauges import Gauge, Reading
 
 NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)
@@ -16,6 +17,11 @@ _AMOUNT = r"\b(\d{1,9}(?:\.\d+)?) (bytes|KiB|MiB|GiB)"
 _REFUSAL_PATTERNS = (
     f"Tried to allocate {_AMOUNT}",
     f"{_AMOUNT} is reserved by PyTorch but unallocated",
+)
+_CANNOT_CAP = (
+    "this allocator cannot be capped, so the driver may spill into system memory and training may"
+    " crawl; use PyTorch 2.6 or later with its own allocator, or set the driver's CUDA Sysmem"
+    " Fallback Policy to no fallback, and the option spill to allow"
 )
 
 
@@ -38,6 +44,7 @@ class Devices:
     """The accelerators that hold the model. With none, every method is cheap."""
 
     def __init__(self, accelerators: Sequence[torch.device]) -> None:
+        self._capped: list[Gauge] = []
         self.use(accelerators)
 
     def use(self, accelerators: Sequence[torch.device]) -> None:
@@ -45,6 +52,25 @@ class Devices:
         self._cuda = [device for device in accelerators if device.type == "cuda"]
         self._gauges = list(map(Gauge, accelerators))
         self._flushes = self._count_flushes()
+        self._has_warned_of_spill = False
+
+    def cap(self, refuses_spill: bool) -> None:
+        """Until `uncap`, an allocation that would spill is a fault. Free memory is read anew."""
+        if not refuses_spill:
+            return
+        if not self._capped:
+            pairs = zip(self.accelerators, self._gauges, strict=True)
+            cards = [gauge for device, gauge in pairs if device.type == "cuda"]
+            self._capped = [gauge for gauge in cards if gauge.can_cap]
+            if len(self._capped) < len(cards) and not self._has_warned_of_spill:
+                self._has_warned_of_spill = True
+                logger.warning(_CANNOT_CAP)
+        for gauge in self._capped:
+            gauge.cap()
+
+    def uncap(self) -> None:
+        while self._capped:
+            self._capped.pop().uncap()
 
     def _count_flushes(self) -> int:
         return sum([gauge.read_statistics().flushes for gauge in self._gauges])

@@ -138,6 +138,7 @@ class Driver:
         self._bypass, self._modes, turn.frame = _NOTHING, None, None
         if not self._has_job:
             self._turns.release()
+            self._devices.uncap()
             self._updater.held_interruptions.deliver()
 
     def end(self, turn: Turn, error: BaseException | None = None) -> None:
@@ -163,6 +164,7 @@ class Driver:
     def begin(self, job: Job, name: str) -> None:
         if self._devices.check_for_capture():
             raise Error("a CUDA graph is being captured, where a fault cannot be rolled back")
+        self._devices.cap(self._settings.refuses_spill)
         batch, across_ranks = job.batch, job.sharing.across_ranks
         self._is_dirty = self._is_retry = self._has_begun = False
         self._job, self._has_job = job, True
@@ -365,6 +367,7 @@ class Driver:
         self._updater.begin_attempt(self._in_force, guard)
         if is_retry:
             self._retried_at = time.perf_counter()
+            self._devices.cap(self._settings.refuses_spill)
             for batch in self._job.batches:
                 batch.refuse_edited()
         self._remedies.begin_attempt(self._in_force, self._job.updates)

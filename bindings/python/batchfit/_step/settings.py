@@ -32,6 +32,7 @@ class Settings:
         self.reloads, self.watches_peak = found["reloads"], found["watches_peak"]
         self.is_debugging, self.update_guard = found["log"] > 1, found["update_guard"]
         self.wants_speed = found["checks"] and found["wants_speed"]
+        self.refuses_spill = found["refuses_spill"]
         self.longest_wait_seconds = max(self.longest_wait_seconds, found["max_wait_seconds"])
         if self.checks != found["checks"]:
             self.checks = found["checks"]
