@@ -81,7 +81,8 @@ check_advice
 
 echo "release wheel"
 "$source_dir/scripts/release" dist x86_64 >/dev/null
-quietly install dist/*manylinux_2_28_x86_64*.whl
+[[ $(echo dist/*.whl) =~ manylinux_2_(1.|2[0-8])_x86_64 ]] || fail "it needs too new a glibc: $(ls dist)"
+quietly install dist/*.whl
 check_library
 check_command
 check_carried_libraries

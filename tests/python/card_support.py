@@ -31,17 +31,8 @@ needs_card = pytest.mark.skipif(
 
 
 class Budget(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in (
-            "total_bytes",
-            "neighbour_bytes",
-            "used_bytes",
-            "allocations",
-            "may_spill",
-            "spills",
-        )
-    ]
+    _names = ("total_bytes", "neighbour_bytes", "used_bytes", "allocations", "may_spill", "spills")
+    _fields_ = [(name, ctypes.c_size_t) for name in _names]
 
 
 class Statistics(ctypes.Structure):
