@@ -5,7 +5,7 @@
 . "$(dirname "${BASH_SOURCE[0]}")/wheels/common.sh"
 "$source_dir/scripts/setup" command lua python
 python=$source_dir/build/python/bin/python
-[[ -x $python ]] || "$source_dir/scripts/setup-python"
+"$source_dir/scripts/setup-python"
 
 # Runs a command that has to fail, and to say this.
 refuses() {

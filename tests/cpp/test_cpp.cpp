@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 #include <random>
 #include <stdexcept>
 
@@ -159,6 +160,22 @@ TEST(a_suspect_gets_smaller_slices_but_no_skip_and_no_endless_wait) {
         assert_int_equal(model.step().slices, 4);
         model.assert_steps(1);
     }
+}
+
+TEST(a_policys_stop_is_an_error_unless_it_would_hide_a_suspect) {
+    const char *path = "cpp_policy.lua";
+    std::ofstream(path) << "return {}";
+    Config config = with_classifier(Failure::suspect);
+    config.policy = path;
+    Model model(config);
+    std::ofstream(path) << "return { on_oom = function() return 'stop' end }";
+    model.tuner.reload_policy();
+    std::remove(path);
+    model.fit_only(4);
+    assert_int_equal(thrown_by<Error>([&] { model.step(); }).status(), BF_STOPPED);
+    model.after_slice = [](const Slice &) { throw std::domain_error("no engine"); };
+    thrown_by<std::domain_error>([&] { model.step(); });
+    model.assert_untouched_and_usable();
 }
 
 TEST(a_classifier_that_throws_leaves_the_exception_alone) {
@@ -424,6 +441,7 @@ int main() {
         cmocka_unit_test(a_torn_update_is_not_hidden_behind_its_exception),
         cmocka_unit_test(a_lost_device_is_not_retried),
         cmocka_unit_test(a_suspect_gets_smaller_slices_but_no_skip_and_no_endless_wait),
+        cmocka_unit_test(a_policys_stop_is_an_error_unless_it_would_hide_a_suspect),
         cmocka_unit_test(a_classifier_that_throws_leaves_the_exception_alone),
         cmocka_unit_test(giving_up_is_an_error_and_a_skip_is_a_result),
         cmocka_unit_test(a_failed_checkpoint_is_thrown_or_else_logged),

@@ -314,8 +314,12 @@ TEST(gradients_outside_the_model_count_each_sample_once) {
         const Tensor source = run.inputs.clone().requires_grad_();
         (critic * 3).backward();
         run.inputs = source.tanh();
+        run.inputs.retain_grad();
+        const Tensor inner = critic * 2;
+        inner.retain_grad();
+        run.tuner->track(inner);
         run.loss = [&](const Tensor &x, const Tensor &y) {
-            return run.errors(x * critic, y).mean();
+            return run.errors(x * critic * inner, y).mean();
         };
         if (is_plain) {
             run.plain_step();
@@ -324,9 +328,20 @@ TEST(gradients_outside_the_model_count_each_sample_once) {
             run.job.before_update = [&] { return ++attempts < 3 ? BF_OUT_OF_MEMORY : BF_OK; };
             assert_int_equal(run.step().slices, 4);
         }
-        return Tensors{critic.grad(), source.grad(), run.scale};
+        return Tensors{critic.grad(), source.grad(), run.inputs.grad(), inner.grad(), run.scale};
     };
     assert_close(gradients(false), gradients(true));
+}
+
+TEST(a_step_may_follow_an_evaluation_in_inference_mode) {
+    Training run;
+    run.model->register_buffer("count", torch::zeros({1}));
+    {
+        const c10::InferenceMode inference;
+        run.tuner->map(Loss([](const Tensor &x, const Tensor &) { return x; }), run.inputs,
+                       run.inputs);
+    }
+    assert_int_equal(run.step().status, BF_OK);
 }
 
 TEST(tracked_state_and_odd_buffers_are_restored) {
@@ -463,6 +478,7 @@ int test_all() {
         cmocka_unit_test(batch_norm_without_a_momentum_weighs_each_step_alike),
         cmocka_unit_test(zero_grad_in_the_loss_function_cannot_drop_a_slice),
         cmocka_unit_test(gradients_outside_the_model_count_each_sample_once),
+        cmocka_unit_test(a_step_may_follow_an_evaluation_in_inference_mode),
         cmocka_unit_test(tracked_state_and_odd_buffers_are_restored),
         cmocka_unit_test(an_update_that_cannot_be_undone_is_reported_as_torn),
         cmocka_unit_test(errors_are_passed_on_with_the_state_as_it_was),

@@ -10,7 +10,7 @@ packages=$home/Lib/site-packages
 fetch_torch "$packages" win_amd64 2.13
 
 # Under Wine, Python takes pipes for its standard streams, and no files.
-wine() { : | "$source_dir/scripts/wine" "$@" 2>&1 | cat; }
+wine() { : | timeout 300 "$source_dir/scripts/wine" "$@" 2>&1 | cat; }
 export WINEPATH=$home/Library/bin
 quietly wine "$home/python.exe" -m pip install --no-index --force-reinstall dist/*.whl
 check_notices "$packages"

@@ -89,7 +89,8 @@ class Call {
                         damage_cause_);
         }
         if (error_) std::rethrow_exception(error_);
-        const bool is_exhausted = result.status == BF_GAVE_UP || result.skipped();
+        const bool is_exhausted =
+            result.status == BF_GAVE_UP || result.status == BF_STOPPED || result.skipped();
         if (is_exhausted && is_fault_suspected_) std::rethrow_exception(fault_);
         if (result.status != BF_OK && !result.skipped())
             throw Error(result.status, result.message, is_exhausted ? fault_ : nullptr);

@@ -85,6 +85,10 @@ class Tuner {
         throw Error(BF_OUT_OF_MEMORY, "a remedy cannot work");
     }
 
+    void reload_policy() {
+        detail::check(bf_tuner_reload_policy, get());
+    }
+
     void forget() {
         detail::check(bf_tuner_forget, get());
     }

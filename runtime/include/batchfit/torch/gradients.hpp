@@ -56,10 +56,20 @@ class Gradients {
             if (!node || !seen.insert(node).second) continue;
             reaches_older_graph |= node->sequence_nr() < first_node;
             if (const auto *leaf = dynamic_cast<const torch::autograd::AccumulateGrad *>(node))
-                note_leaf(leaf->variable);
+                note(leaf->variable);
             for (const auto &edge : node->next_edges()) pending.push_back(edge.function.get());
         }
         loss.backward({}, /*retain_graph=*/reaches_older_graph);
+    }
+
+    // Before backward can reach it. The graph shows only the leaves that it leads to.
+    void note(const torch::Tensor &tensor) {
+        if (!tensor.requires_grad() || !(tensor.is_leaf() || tensor.retains_grad())) return;
+        const void *address = tensor.unsafeGetTensorImpl();
+        if (known_.count(address) || others_.count(address)) return;
+        const torch::Tensor &gradient = tensor.grad();
+        others_.emplace(address, Other{decltype(Other::tensor)(tensor.getIntrusivePtr()),
+                                       gradient.defined() ? gradient.clone() : gradient});
     }
 
     void roll_back() {
@@ -106,14 +116,6 @@ class Gradients {
         } catch (...) {
             // The retry then has less room, but its result is the same.
         }
-    }
-
-    void note_leaf(const torch::Tensor &leaf) {
-        const void *address = leaf.unsafeGetTensorImpl();
-        if (known_.count(address) || others_.count(address)) return;
-        const torch::Tensor &gradient = leaf.grad();
-        others_.emplace(address, Other{decltype(Other::tensor)(leaf.getIntrusivePtr()),
-                                       gradient.defined() ? gradient.clone() : gradient});
     }
 
     Tensors parameters_;

@@ -23,9 +23,11 @@ class Shelf {
         if (index >= copies_.size()) copies_.resize(index + 1);
         torch::Tensor &copy = copies_[index];
         const torch::Device device = place_ == Place::host ? torch::kCPU : original.device();
-        if (copy.defined() && copy.layout() == torch::kStrided &&
-            original.layout() == torch::kStrided && copy.sizes() == original.sizes() &&
-            copy.dtype() == original.dtype() && copy.device() == device)
+        const bool may_write =
+            copy.defined() && (!copy.is_inference() || c10::InferenceMode::is_enabled());
+        if (may_write && copy.layout() == torch::kStrided && original.layout() == torch::kStrided &&
+            copy.sizes() == original.sizes() && copy.dtype() == original.dtype() &&
+            copy.device() == device)
             return copy.copy_(original);
         copy.reset();
         torch::Tensor fresh = original.to(device, /*non_blocking=*/false, /*copy=*/true);

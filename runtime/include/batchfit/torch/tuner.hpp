@@ -95,7 +95,7 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
         return map(Job(), function, batch...);
     }
 
-    // From now on, a rollback also restores this tensor, which slices change in place.
+    // From now on, a rollback also restores this tensor and its gradient.
     void track(const torch::Tensor &tensor) {
         detail::require(tensor.defined(), "an undefined tensor cannot be tracked");
         tracked_.push_back(tensor);
@@ -107,7 +107,8 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
     }
 
     using Core::add_cache, Core::remove_cache, Core::set_option, Core::remedy_level,
-        Core::fail_remedy, Core::forget, Core::interrupt, Core::stats, Core::last_result;
+        Core::fail_remedy, Core::forget, Core::reload_policy, Core::interrupt, Core::stats,
+        Core::last_result;
 
   private:
     // One call of `step` or `map`.
@@ -165,7 +166,11 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
         }
 
         template <class Loss> bf_status train_on(const Slice &slice, Loss &loss_of) {
-            if (slice.index == 0) gradients_.clear();
+            if (slice.index == 0) {
+                gradients_.clear();
+                for (const auto *tensors : {&batch_, &tuner_.tracked_})
+                    for (const torch::Tensor &tensor : *tensors) gradients_.note(tensor);
+            }
             run_slice(slice, [&] {
                 const uint64_t first_node = at::sequence_number::peek();
                 const std::vector<int64_t> versions = gradients_.versions();
