@@ -102,6 +102,7 @@ def test_the_manuals_excerpts_are_from_programs_that_run():
     sources.append(ROOT / "tests/libtorch/test_torch.cpp")
     known = {line.strip() for path in sources for line in path.read_text().splitlines()}
     _, manual = (ROOT / "docs/cpp.md").read_text().split("\n## LibTorch\n")
+    manual += (ROOT / "README.md").read_text()
     blocks = re.findall(r"^```(?:cpp|cmake|diff)\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
     quoted = {line.lstrip("+- ") for block in blocks for line in block.splitlines()}
     assert quoted and quoted - known == set()
