@@ -391,6 +391,25 @@ def test_memory_that_would_spill_is_a_fault(settings):
     assert (roomy, roomy_again, spills) == (64, 64, 0) and max(squeezed) <= 37
 
 
+def overlap_two_steps(card):
+    models = [nn.Linear(1, 1), nn.Linear(1, 1)]
+    tuners = [tuner_for(model, spill="fault") for model in models]
+    loops = [iter(tuner.attempts(torch.ones(4, 1))) for tuner in tuners]
+    parts = [next(loop) for loop in loops]
+    fractions = []
+    for model, loop, part in zip(models, loops, parts, strict=True):
+        with part:
+            part.backward(model(part.batch).mean())
+        assert next(loop, None) is None
+        fractions.append(torch.cuda.get_per_process_memory_fraction())
+    return fractions
+
+
+def test_the_cap_ends_with_the_last_of_two_steps_that_overlap():
+    between, after = run_on_card(overlap_two_steps)
+    assert between < after == 1
+
+
 def test_spilling_can_be_allowed():
     largest, spills = run_on_card(train_where_the_driver_spills, "allow")
     assert largest == [64] * 4 and spills > 0

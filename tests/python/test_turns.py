@@ -1,6 +1,7 @@
 """Nothing wedges a tuner: not Ctrl-C, a second thread, a call from inside a step, or a fork."""
 
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import batchfit
@@ -72,3 +73,18 @@ def test_a_forked_child_is_refused_and_leaves_the_journal_alone(tmp_path):
     assert os.waitpid(child, 0)[1] == 0
     assert journal.read_bytes() == before
     assert tuner.step(classifier(model), batch).updated
+
+
+def test_a_tuner_on_another_thread_may_update_during_a_check():
+    models, batch = [mlp(), mlp()], make_batch(8)
+    expected = [plain_twin(model, classifier, batch) for model in models]
+    checking, other = (tuner_for(model, max_slice=4) for model in models)
+    filters, results = list(warnings.filters), []
+    for part in checking.attempts(batch):
+        with part:
+            if part.is_trial and not results:
+                results.append(in_another_thread(lambda: other.step(classifier(models[1]), batch)))
+            part.backward(classifier(models[0])(part.batch))
+    assert results[0].exact and warnings.filters == filters
+    for model, plain in zip(models, expected, strict=True):
+        assert_same_weights(model, plain)

@@ -22,6 +22,15 @@ class Statistics(NamedTuple):
     reserved_bytes: int = UNKNOWN
 
 
+class _Cap(NamedTuple):
+    programs_fraction: float
+    holders: set["Gauge"]
+
+
+_CAPS: dict[torch.device, _Cap] = {}
+"""A device has one allocator, and the steps of several tuners may overlap in any order."""
+
+
 def _read_cuda(device: torch.device) -> Statistics:
     """torch.accelerator would flatten over a hundred figures first, in every step."""
     found = torch.cuda.memory_stats_as_nested_dict(device)
@@ -62,8 +71,6 @@ class Gauge:
         self._has_fraction = _answers(self._read_fraction)
         self.capacity_bytes = self._read_device()[1] if _answers(self._read_device) else UNKNOWN
         self._baseline: int | None = None
-        self._programs_fraction: float | None = None
-        """While the allocator has a lower one from `cap`."""
 
     @property
     def can_cap(self) -> bool:
@@ -71,21 +78,25 @@ class Gauge:
 
     def cap(self) -> None:
         """Makes the allocator refuse what the card has no room for, before the driver is asked."""
-        if self._programs_fraction is None:
-            self._programs_fraction = self._read_fraction()
+        if self._device not in _CAPS:
+            _CAPS[self._device] = _Cap(self._read_fraction(), set())
+        cap = _CAPS[self._device]
+        cap.holders.add(self)
         free, total = self._read_device()
         if free == 0:
             # The cache may hold blocks that have spilled, and no cap keeps those from being used.
             torch.cuda.empty_cache()
             free, total = self._read_device()
         room = self.read_statistics().reserved_bytes + max(free - SPILL_MARGIN_BYTES, 0)
-        fraction = min(room / total, self._programs_fraction)
+        fraction = min(room / total, cap.programs_fraction)
         torch.cuda.set_per_process_memory_fraction(fraction, self._device)
 
     def uncap(self) -> None:
-        if self._programs_fraction is not None:
-            torch.cuda.set_per_process_memory_fraction(self._programs_fraction, self._device)
-            self._programs_fraction = None
+        if (cap := _CAPS.get(self._device)) is not None:
+            cap.holders.discard(self)
+            if not cap.holders:
+                del _CAPS[self._device]
+                torch.cuda.set_per_process_memory_fraction(cap.programs_fraction, self._device)
 
     def _read_device(self) -> tuple[int, int]:
         """Its free and total bytes."""
@@ -109,8 +120,8 @@ class Gauge:
         free, total = self._read_device()
         if not self._has_statistics:
             return free, total, UNKNOWN, UNKNOWN
-        if self._programs_fraction is not None:
-            free, total = max(free - SPILL_MARGIN_BYTES, 0), int(total * self._programs_fraction)
+        if (cap := _CAPS.get(self._device)) is not None:
+            free, total = max(free - SPILL_MARGIN_BYTES, 0), int(total * cap.programs_fraction)
         elif self._has_fraction:
             total = int(total * self._read_fraction())
         _, allocated, peak, reserved = self.read_statistics()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from .._core import UNKNOWN
-from .._log import logger
+from .._errors import logger
 from .gauges import Gauge, Reading
 
 NO_READING: Reading = (UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN)

@@ -1,10 +1,11 @@
 """Running a few samples so that nothing lasts, with randomness held still."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.optim.optimizer import _global_optimizer_pre_hooks
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from .._data.batch import Batch
 from .._data.loss import BatchLoss, Terms
 from .._data.outputs import Outputs
-from .._replace import replacing, undoing
+from .._replace import undoing
 from .distance import Sketch, add, norm, sketch
 from .draws import Draws, ForeignGenerators
 from .finding import Finding, Program
@@ -27,8 +28,19 @@ class StepsOptimizer(RuntimeError):
     """The function updates weights by itself."""
 
 
-def _refuse_step(*_: object) -> NoReturn:
-    raise StepsOptimizer("an optimizer steps within the function or in a hook, once for each slice")
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)
+
+
+def _stop_ignoring(filters: Any) -> None:
+    """Putting the old list back would keep what a trial on another thread has added meanwhile."""
+    filters[:] = [each for each in filters if each is not _IGNORE_ALL]
+
+
+def _refuse_step(thread: int, *_: object) -> None:
+    if threading.get_ident() == thread:
+        raise StepsOptimizer(
+            "an optimizer steps within the function or in a hook, once for each slice"
+        )
 
 
 class Bench:
@@ -86,10 +98,10 @@ class Bench:
         # What PyTorch warns of with so few samples would only confuse.
         with (
             undoing(partial(_global_optimizer_pre_hooks.pop, id(self), None)),
-            replacing(warnings, filters=list(warnings.filters)),
+            undoing(partial(_stop_ignoring, warnings.filters)),
         ):
-            _global_optimizer_pre_hooks[id(self)] = _refuse_step
-            warnings.simplefilter("ignore")
+            _global_optimizer_pre_hooks[id(self)] = partial(_refuse_step, threading.get_ident())
+            warnings.filters.insert(0, _IGNORE_ALL)  # type: ignore[attr-defined]
             yield Pass(
                 self.batch.cut(first, count),
                 first,
