@@ -4,7 +4,7 @@
 
 #define PLAN(answer) "plan = function(step) return " #answer " end"
 
-static rig *open_file(const char *text, const char *option) {
+static rig *open_with_file(const char *text, const char *option) {
     write_text("mine.lua", text);
     return rig_open(OPTIONS("policy=mine.lua", "reload_seconds=0", option));
 }
@@ -20,7 +20,7 @@ static int64_t slice_after(rig *run, const char *text) {
 }
 
 TEST(hooks_and_options_come_and_go_with_the_file) {
-    rig *run = open_file("return {}", NULL);
+    rig *run = open_with_file("return {}", NULL);
     assert_int_equal(slice_after(run, "return { max_slice = 64 }"), 64);
     assert_int_equal(slice_after(run, "return { max_slice = 32 }"), 32);
     assert_int_equal(slice_after(run, "return { " PLAN(128) " }"), 128);
@@ -31,7 +31,7 @@ TEST(hooks_and_options_come_and_go_with_the_file) {
 }
 
 TEST(the_program_still_wins) {
-    rig *run = open_file("return { max_slice = 8 }", "max_slice=64");
+    rig *run = open_with_file("return { max_slice = 8 }", "max_slice=64");
     assert_int_equal(slice_after(run, "return { max_slice = 16 }"), 64);
     assert_int_equal(slice_after(run, "return {}"), 64);
 }
@@ -48,7 +48,7 @@ TEST(a_wrong_file_is_reported_once_and_the_old_policy_stays_whole) {
         step.totals.steps % 2 == 1 and 32) " }";
     for (size_t i = 0; i < BF_COUNT(wrong); i++) {
         remove("run.jsonl");
-        rig *run = open_file(good, NULL);
+        rig *run = open_with_file(good, NULL);
         for (int step = 0; step < 6; step++)
             assert_int_equal(slice_after(run, wrong[i]), step % 2 ? 32 : 64);
         assert_int_equal(run->warnings, 1);
@@ -59,7 +59,7 @@ TEST(a_wrong_file_is_reported_once_and_the_old_policy_stays_whole) {
 }
 
 TEST(a_file_may_be_missing_for_a_moment) {
-    rig *run = open_file("return { max_slice = 64 }", NULL);
+    rig *run = open_with_file("return { max_slice = 64 }", NULL);
     remove("mine.lua");
     assert_int_equal(next_slice(run), 64);
     assert_int_equal(slice_after(run, "return { max_slice = 64 }"), 64);
@@ -70,7 +70,7 @@ TEST(a_file_may_be_missing_for_a_moment) {
 }
 
 TEST(a_hook_that_failed_comes_back_and_the_runs_clock_goes_on) {
-    rig *run = open_file("return { " PLAN(step.no.such) " }", NULL);
+    rig *run = open_with_file("return { " PLAN(step.no.such) " }", NULL);
     assert_int_equal(next_slice(run), 256);
     wrapped_clock.slept_seconds += 1000;
     assert_int_equal(slice_after(run, "return { " PLAN(step.elapsed_seconds > 999 and 8) " }"), 8);
@@ -99,7 +99,7 @@ TEST(a_shipped_policy_has_no_file) {
 }
 
 TEST(the_journal_records_new_options_and_may_move) {
-    rig *run = open_file("return { journal = 'a' }", NULL);
+    rig *run = open_with_file("return { journal = 'a' }", NULL);
     slice_after(run, "return { journal = 'a', max_slice = 64 }");
     assert_contains(strstr(read_text("a"), "\"event\":\"options\""), "\"max_slice\":\"64\"");
     slice_after(run, "return { journal = 'b' }");
@@ -108,12 +108,12 @@ TEST(the_journal_records_new_options_and_may_move) {
 }
 
 TEST(looking_allocates_nothing_and_a_reload_without_memory_changes_nothing) {
-    rig *run = open_file("return { " PLAN(64) " }", NULL);
+    rig *run = open_with_file("return { " PLAN(64) " }", NULL);
     next_slice(run);
     int64_t allocations = wrapped_heap.allocations;
     rig_run(run, 10);
     assert_int_equal(wrapped_heap.allocations, allocations);
-    run = open_file("return { " PLAN(64) " }", "reload_seconds=none");
+    run = open_with_file("return { " PLAN(64) " }", "reload_seconds=none");
     write_text("mine.lua", "return { journal = 'j', profile = 'p', " PLAN(32) " }");
     int failures = 0;
     for (;; failures++) {

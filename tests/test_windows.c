@@ -44,6 +44,24 @@ TEST(a_path_that_is_not_utf8_is_refused) {
     assert_contains(run->error.message, strerror(EILSEQ));
 }
 
+TEST(a_colon_in_a_name_is_refused) {
+    rig *run;
+    assert_refused(rig_try_option("journal=run-12:30.jsonl", &run));
+    assert_refused(rig_try_option("profile=run-12:30", &run));
+}
+
+TEST(the_journal_and_the_profile_cannot_be_one_file_by_two_spellings) {
+    const char *const profiles[] = {"profile=RUN.LOG", "profile=run.log.", "profile=run.log "};
+    for (size_t i = 0; i < BF_COUNT(profiles); i++) {
+        bf_config config = BF_CONFIG_INIT;
+        config.options = OPTIONS("journal=run.log", profiles[i]);
+        rig *run;
+        assert_refused(rig_try_open(config, &run));
+        assert_contains(run->error.message, "a file of its own");
+        remove("run.log");
+    }
+}
+
 TEST(a_path_may_be_longer_than_260_characters) {
     char path[BF_RESOLVED_BYTES];
     assert_int_equal(bf_file_resolve("x", path), 0);
@@ -52,7 +70,7 @@ TEST(a_path_may_be_longer_than_260_characters) {
         sprintf(path + strlen(path), "%0100d", i);
         snprintf(verbatim, sizeof verbatim, "\\\\?\\%s", path);
         make_folder(verbatim);
-        strcat(path, "\\");
+        sprintf(path + strlen(path), "\\");
     }
     char option[2 * BF_RESOLVED_BYTES];
     snprintf(option, sizeof option, "profile=%ssizes", path);
@@ -107,6 +125,25 @@ TEST(a_profile_that_stays_open_warns_once_and_stays_whole) {
     assert_contains(read_text("sizes"), "fits 0,86,1");
     CloseHandle(file);
     assert_int_equal(first_slice(0), 43);
+}
+
+static HANDLE reader;
+
+static bf_status open_the_profile(rig *self, const bf_slice *slice) {
+    self->before_slice = NULL;
+    reader = open_as_a_scanner_does(FILE_SHARE_READ | FILE_SHARE_WRITE);
+    return BF_OK;
+}
+
+TEST(a_profile_that_is_opened_during_a_first_try_loses_only_its_note) {
+    learn_a_limit_with(OPTIONS(PROFILE));
+    rig *run = rig_open(OPTIONS(PROFILE));
+    run->job.name = "other";
+    run->before_slice = open_the_profile;
+    rig_run(run, 1);
+    CloseHandle(reader);
+    assert_contains(read_text("sizes"), "fits 0,86,1");
+    assert_null(strstr(read_text("sizes"), "\nnote "));
 }
 
 TEST(a_journal_that_is_deleted_warns_once_and_the_run_goes_on) {
@@ -196,10 +233,13 @@ int main(void) {
         FOLDER_TEST(paths_may_be_in_any_script_and_have_either_slash),
         FOLDER_TEST(a_message_names_a_policy_without_its_folder),
         FOLDER_TEST(a_path_that_is_not_utf8_is_refused),
+        FOLDER_TEST(a_colon_in_a_name_is_refused),
+        FOLDER_TEST(the_journal_and_the_profile_cannot_be_one_file_by_two_spellings),
         FOLDER_TEST(a_path_may_be_longer_than_260_characters),
         FOLDER_TEST(variables_have_no_letter_case_and_may_be_in_any_script),
         FOLDER_TEST(a_profile_that_is_open_for_a_moment_is_read_and_replaced),
         FOLDER_TEST(a_profile_that_stays_open_warns_once_and_stays_whole),
+        FOLDER_TEST(a_profile_that_is_opened_during_a_first_try_loses_only_its_note),
         FOLDER_TEST(a_journal_that_is_deleted_warns_once_and_the_run_goes_on),
         FOLDER_TEST(ctrl_c_ends_a_wait),
         FOLDER_TEST(the_host_has_the_room_of_its_job_object),

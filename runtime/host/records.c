@@ -12,6 +12,13 @@ static bool is_one_file(const char *left, const char *right) {
            bf_file_resolve(right, resolved[1]) == 0 && strcmp(resolved[0], resolved[1]) == 0;
 }
 
+static bf_status keep_apart(const bf_options *options, bf_error *error) {
+    if (!is_one_file(options->journal, options->profile)) return BF_OK;
+    return BF_FAIL(error, BF_INVALID_ARGUMENT,
+                   "journal and profile are both '%.300s'; give each a file of its own",
+                   options->journal);
+}
+
 typedef struct {
     char text[BF_PATH_BYTES + 16];
 } file_name;
@@ -49,17 +56,17 @@ static bf_status open_journal(const bf_records *records, bf_journal **opened, bf
 
 bf_status bf_records_open(bf_records *records, const bf_options *previous, bf_error *error) {
     const bf_options *options = records->machine->options;
-    if (is_one_file(options->journal, options->profile))
-        return BF_FAIL(error, BF_INVALID_ARGUMENT,
-                       "journal and profile are both '%.300s'; give each a file of its own",
-                       options->journal);
+    if (keep_apart(options, error) != BF_OK) return BF_INVALID_ARGUMENT;
     bool is_profile_new = !previous || strcmp(options->profile, previous->profile) != 0;
     bool is_journal_new = !previous || strcmp(options->journal, previous->journal) != 0;
     bf_profile *profile = NULL;
     bf_journal *journal = NULL;
     bf_status status = is_profile_new ? open_profile(records, &profile, error) : BF_OK;
     if (status == BF_OK && is_journal_new) status = open_journal(records, &journal, error);
+    /* Where names have no letter case, two spellings show as one file only once it exists. */
+    if (status == BF_OK && journal) status = keep_apart(options, error);
     if (status != BF_OK) {
+        bf_journal_close(journal);
         bf_profile_close(profile);
         return status;
     }

@@ -131,9 +131,12 @@ bool bf_store_commit(bf_store *store, bool has_own_note) {
     if (has_own_note && store->life_file == BF_NO_FILE && open_locks(store, &store->life_file) == 0)
         bf_file_try_lock(store->life_file, store->own_lock);
     int cause = store->read_error != 0 ? store->read_error : replace(store);
-    /* A note that cannot be taken back would pass for a kill. Emptying the file needs no room. */
+    /* A note that cannot be taken back would pass for a kill. A file that cannot be replaced may
+     * still be overwritten, and emptying it needs no room. */
     if (cause != 0 && store->holds_own_note && !has_own_note)
-        store->holds_own_note = bf_file_write(store->path, "", 0) != 0;
+        store->holds_own_note =
+            bf_file_write(store->path, store->new_text.bytes, store->new_text.length) != 0 &&
+            bf_file_write(store->path, "", 0) != 0;
     if (cause == 0) store->holds_own_note = has_own_note;
     if (!store->holds_own_note) bf_file_close(&store->life_file);
     end_turn(store);

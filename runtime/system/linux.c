@@ -309,6 +309,7 @@ struct mallinfo2 {
 #endif
 
 #ifdef __GLIBC__
+/* NOLINTNEXTLINE(readability-redundant-declaration): it makes the reference weak. */
 __attribute__((weak)) struct mallinfo2 mallinfo2(void);
 
 /* If another allocator has replaced glibc's, the first call sets that one up, without a lock. */

@@ -183,6 +183,9 @@ static int widen(const char *path, wide_path *wide) {
         return last_error();
     DWORD length = GetFullPathNameW(given, BF_RESOLVED_BYTES, full, NULL);
     if (length == 0 || length >= BF_RESOLVED_BYTES) return length ? ENAMETOOLONG : ENOENT;
+    const wchar_t *name = wcsrchr(full, L'\\');
+    /* A colon in a name, as in a time of day, would make a hidden stream of another file. */
+    if (name && wcschr(name, L':')) return EINVAL;
     if (full[1] == L':')
         wide->text = wmemcpy(full - VERBATIM_UNITS, VERBATIM, VERBATIM_UNITS);
     else if (full[2] != L'?' && full[2] != L'.')
@@ -283,7 +286,7 @@ int bf_file_read_some(int file, char *bytes, size_t capacity, size_t *length) {
 }
 
 int bf_file_anchor(const char *path, char anchored[BF_RESOLVED_BYTES]) {
-    wide_path wide;
+    wide_path wide = {L"", NULL};
     int cause = widen(path, &wide);
     return cause == 0 ? narrow(wide.text, anchored) : cause;
 }
@@ -296,12 +299,16 @@ static int resolve_open(int file, const char *path, char resolved[BF_RESOLVED_BY
     return length < BF_RESOLVED_BYTES ? narrow(wide.storage, resolved) : ENAMETOOLONG;
 }
 
-static int resolve_missing(const char *path, char resolved[BF_RESOLVED_BYTES]) {
+static int resolve_missing(const char *given, char resolved[BF_RESOLVED_BYTES]) {
+    /* This drops a dot or a space at the end of the name, as opening it would. */
+    char path[BF_RESOLVED_BYTES];
+    int cause = bf_file_anchor(given, path);
+    if (cause != 0) return cause;
     const char *name = bf_file_name(path);
     char folder[BF_RESOLVED_BYTES];
-    snprintf(folder, sizeof folder, "%.*s.", (int)(name - path), path);
+    snprintf(folder, sizeof folder, "%.*s", (int)(name - path), path);
     int file;
-    int cause = open_shared(folder, 0, OPEN_EXISTING, &file);
+    cause = open_shared(folder, 0, OPEN_EXISTING, &file);
     if (cause == 0) cause = resolve_open(file, folder, resolved);
     bf_file_close(&file);
     if (cause != 0) return cause;

@@ -111,6 +111,7 @@ child_process start_child(void (*program)(void), void *settings, size_t bytes) {
     return (child_process)child.hProcess;
 }
 
+/* NOLINTBEGIN(performance-no-int-to-ptr) */
 __attribute__((constructor)) static void be_the_child(void) {
     char *order = getenv(ORDER);
     if (!order) return;
@@ -134,6 +135,8 @@ bool finishes(child_process child) {
 void kill_child(child_process child) {
     TerminateProcess((HANDLE)child, KILLED);
 }
+
+/* NOLINTEND(performance-no-int-to-ptr) */
 
 void be_killed(void) {
     TerminateProcess(GetCurrentProcess(), KILLED);
