@@ -1,6 +1,7 @@
 /* Hooks that skip a batch or end the run, and answers that are not followed. */
 #include "support/scripted.h"
 #include "support/wrapped.h"
+#include "tuner/tuner.h"
 
 TEST(a_stop_from_plan_runs_nothing_and_a_last_evaluation_still_runs) {
     rig *run = rig_open_policy(
@@ -187,6 +188,24 @@ TEST(deadline_leaves_room_for_the_longest_step_and_a_checkpoint) {
     assert_int_equal(run->warnings, 1);
 }
 
+static bf_status take_20_seconds(rig *run, const bf_slice *slice) {
+    wrapped_clock.slept_seconds += 20;
+    return BF_OK;
+}
+
+TEST(deadline_leaves_room_for_a_whole_evaluation_that_must_finish) {
+    rig *run =
+        rig_open(OPTIONS("policy=deadline", "deadline_seconds=1000", "checkpoint_seconds=50"));
+    run->tuner->host->machine.stop.finishes_evaluations = true;
+    run->before_slice = take_20_seconds;
+    double began_at = wrapped_clock.slept_seconds;
+    for (int i = 0; i < 100 && rig_step(run) == BF_OK; i++)
+        for (int batch = 0; batch < 10; batch++) assert_ok(rig_map(run));
+    assert_contains(run->result.message, "until the deadline");
+    assert_in_range(wrapped_clock.slept_seconds - began_at, 879, 890);
+    assert_int_equal(run->warnings, 1);
+}
+
 TEST(deadline_does_not_wait_past_it) {
     rig *run =
         rig_open(OPTIONS("policy=deadline", "deadline_seconds=100", "checkpoint_seconds=10"));
@@ -220,6 +239,7 @@ int main(void) {
         SCRIPTED_TEST(a_stop_does_not_hide_an_error_that_only_suggests_a_fault),
         RIG_TEST(an_answer_that_is_followed_is_not_reported),
         RIG_TEST(deadline_leaves_room_for_the_longest_step_and_a_checkpoint),
+        RIG_TEST(deadline_leaves_room_for_a_whole_evaluation_that_must_finish),
         RIG_TEST(deadline_does_not_wait_past_it),
         RIG_TEST(a_deadline_may_be_a_time_and_one_that_nothing_reads_is_reported),
     };

@@ -21,13 +21,21 @@ void bf_advice_check_size(const bf_adviser *adviser, const bf_step_state *step, 
         bf_advice_object(adviser, step, BF_OBJECTION_ABOVE_RULES);
 }
 
+static bool must_finish(const bf_stop *stop, const bf_step_state *step) {
+    return stop->finishes_evaluations && step->request.evaluates;
+}
+
+bool bf_stop_must_wait(const bf_stop *stop, const bf_step_state *step) {
+    return must_finish(stop, step) || (stop->has_other_ranks && !step->request.across_ranks);
+}
+
 void bf_stop_make_due(bf_stop *stop, const bf_adviser *adviser) {
     stop->is_due = true;
     snprintf(stop->reason, sizeof stop->reason, "%s", adviser->reason ? adviser->reason : "");
 }
 
 bool bf_stop_take(const bf_stop *stop, bf_step_state *step) {
-    if (!stop->is_due || (stop->has_other_ranks && !step->request.across_ranks)) return false;
+    if (!stop->is_due || bf_stop_must_wait(stop, step)) return false;
     step->move = (bf_move){.kind = BF_MOVE_STOP};
     step->reason = stop->reason;
     return true;
@@ -38,7 +46,9 @@ bf_move bf_advice_end(const bf_adviser *adviser, bf_stop *stop, bf_step_state *s
     if (answer == BF_MOVE_STOP) {
         bf_stop_make_due(stop, adviser);
         if (bf_stop_take(stop, step)) return step->move;
-        bf_advice_object(adviser, step, BF_OBJECTION_RANK_IS_APART);
+        bf_advice_object(adviser, step,
+                         must_finish(stop, step) ? BF_OBJECTION_MUST_FINISH
+                                                 : BF_OBJECTION_RANK_IS_APART);
         return (bf_move){.kind = BF_MOVE_NONE};
     }
     step->reason = adviser->reason;

@@ -3,8 +3,9 @@
  * The life of a stop. Any hook's answer makes it due. It stays due until a step ends as BF_STOPPED,
  * which is the running step if that has not committed, and else the next. Ranks must all stop at
  * the same place, so a step that one of several ranks runs alone leaves the stop to the next that
- * they vote on. From then until training commits again, the run has stopped, and evaluations are
- * let through: nothing is at stake any more, and a last one is usual. */
+ * they vote on. A host that could not resume within an evaluation has those leave it too. From then
+ * until training commits again, the run has stopped, and evaluations are let through: nothing is at
+ * stake any more, and a last one is usual. */
 #ifndef BF_CORE_ADVICE_H
 #define BF_CORE_ADVICE_H
 
@@ -30,6 +31,8 @@ typedef enum bf_objection {
     BF_OBJECTION_SKIPS_ARE_SPENT,
     BF_OBJECTION_ONLY_SUSPECTED,
     BF_OBJECTION_RANK_IS_APART,
+    BF_OBJECTION_MUST_FINISH,
+    BF_OBJECTION_BATCHES_HAVE_RUN,
     BF_OBJECTION_COUNT
 } bf_objection;
 
@@ -46,7 +49,7 @@ typedef struct bf_adviser {
 
 /* All zero at first. It outlasts any one adviser. */
 typedef struct bf_stop {
-    bool has_other_ranks;
+    bool has_other_ranks, finishes_evaluations; /* the host's to set */
     bool is_due, has_stopped;
     char reason[BF_REASON_BYTES];
 } bf_stop;
@@ -70,6 +73,9 @@ bf_move bf_advice_end(const bf_adviser *adviser, bf_stop *stop, bf_step_state *s
 static inline bool bf_stop_spares(const bf_stop *stop, const bf_step_state *step) {
     return stop->has_stopped && step->request.evaluates;
 }
+
+/* Whether the step leaves a stop to a later one. */
+bool bf_stop_must_wait(const bf_stop *stop, const bf_step_state *step);
 
 void bf_stop_make_due(bf_stop *stop, const bf_adviser *adviser);
 

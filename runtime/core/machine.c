@@ -68,6 +68,10 @@ static bf_action retry(bf_machine *machine) {
 static void decline_plan(bf_machine *machine, bf_move_kind answer) {
     bf_step_state *step = &machine->step;
     if (answer == BF_MOVE_STOP && bf_stop_spares(&machine->stop, step)) return;
+    if (answer == BF_MOVE_SKIP && step->request.only_updates) {
+        bf_advice_object(&machine->adviser, step, BF_OBJECTION_BATCHES_HAVE_RUN);
+        return;
+    }
     bf_move move = bf_advice_end(&machine->adviser, &machine->stop, step, machine->options, answer);
     if (move.kind == BF_MOVE_NONE) return;
     step->move = move;

@@ -84,6 +84,7 @@ typedef struct bf_request {
     int64_t size;
     int64_t min_slice;    /* what the model needs, on top of the option; may be 0 */
     bool evaluates;       /* finished slices are kept, and there is no update */
+    bool only_updates;    /* it applies the gradients of earlier steps, and has no batch */
     bool across_ranks;    /* the ranks agree after their slices, and again after the update */
     bool in_lockstep;     /* and on each attempt, since their slices wait for each other */
     bool surveys;         /* the diagnosis wants a reading first */

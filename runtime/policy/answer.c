@@ -35,7 +35,11 @@ const char *bf_objection_text(bf_objection objection) {
         [BF_OBJECTION_ONLY_SUSPECTED] =
             "would skip or stop for what may be no memory fault, so the step ends with that error",
         [BF_OBJECTION_RANK_IS_APART] =
-            "would stop a step that this rank runs alone, so the next that all ranks share stops"};
+            "would stop a step that this rank runs alone, so the next that all ranks share stops",
+        [BF_OBJECTION_MUST_FINISH] =
+            "would stop an evaluation that must run to its end, so the next training step stops",
+        [BF_OBJECTION_BATCHES_HAVE_RUN] =
+            "would skip an update whose batches have run, so it is made; see step.only_updates"};
     return texts[objection];
 }
 

@@ -54,6 +54,7 @@ static void set_totals(lua_State *lua, const char *field, bf_stats totals) {
 
 void bf_question_push(lua_State *lua, const bf_question *asked) {
     const bf_step_state *step = asked->step;
+    const bf_stop *stop = &asked->machine->stop;
     lua_createtable(lua, 0, 32);
     bf_set_text(lua, "name", step->job->name);
     bf_set_integer(lua, "index", step->index);
@@ -66,6 +67,8 @@ void bf_question_push(lua_State *lua, const bf_question *asked) {
     else
         bf_set_text(lua, "suggested", bf_move_names[asked->suggested.kind]);
     bf_set_boolean(lua, "evaluates", step->request.evaluates);
+    bf_set_boolean(lua, "only_updates", step->request.only_updates);
+    bf_set_boolean(lua, "can_stop", !bf_stop_must_wait(stop, step) && !bf_stop_spares(stop, step));
     set_times(lua, asked);
     set_totals(lua, "totals", bf_jobs_stats(&asked->machine->jobs, NULL));
     set_totals(lua, "job_totals", step->job->stats);

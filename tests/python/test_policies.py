@@ -65,6 +65,34 @@ def test_a_skip_from_plan_runs_nothing_and_keeps_pending_gradients(policy, caplo
     assert not logged(caplog, "memory") and not logged(caplog, "fault")
 
 
+def test_plan_cannot_skip_an_update_and_can_tell_one(policy, caplog):
+    model, batch = mlp(), make_batch(8)
+    twin = plain_twin(model, classifier, batch)
+    path = policy("plan = function(s) return (s.samples < 2 or s.only_updates) and 'skip' end")
+    tuner = tuner_for(model, policy=path)
+    tuner.backward(classifier(model), batch)
+    assert tuner.update().updated
+    assert_same_weights(model, twin)
+    assert len(logged(caplog, "whose batches have run")) == 1
+    policy("plan = function(s) return s.only_updates and 'stop' end")
+    tuner.reload_policy()
+    tuner.backward(classifier(model), batch)
+    with pytest.raises(batchfit.Stopped):
+        tuner.update()
+
+
+def test_an_evaluation_that_must_finish_recovers_but_does_not_wait(policy):
+    model, batch = mlp(), make_batch(8)
+    path = policy("on_oom = function() return 'stop' end")
+    tuner = tuner_for(model, policy=path, max_wait_seconds=600)
+    tuner.finish_evaluations()
+    assert len(tuner.map(limited(lambda part: model(part[0]), 4), batch)) == 8
+    with pytest.raises(batchfit.Stopped):
+        tuner.step(pytest.fail, batch)
+    with pytest.raises(batchfit.GaveUp):
+        tuner.map(limited(lambda part: model(part[0]), 0), batch)
+
+
 def test_a_stop_after_a_check_leaves_no_trace_of_it(policy):
     model, batch = mlp(nn.BatchNorm1d(16), nn.Dropout()), make_batch(8)
     path = policy("plan = function(s) return s.exact == false and 'stop' or 4 end")

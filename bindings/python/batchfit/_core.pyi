@@ -89,6 +89,7 @@ class Machine:
         size: int,
         min_slice: int,
         evaluates: bool,
+        only_updates: bool,
         across_ranks: bool,
         in_lockstep: bool,
         levels: bytes,
@@ -177,6 +178,7 @@ class Machine:
     def is_declined(self) -> bool:
         """Whether the policy has ended the step in place of a plan, and not for a fault."""
 
+    def finish_evaluations(self) -> None: ...
     def has_stopped(self) -> bool: ...
     def set_stopped(self, has_stopped: bool, /) -> None: ...
     def set_detail(self, text: bytes, /) -> None:

@@ -474,6 +474,11 @@ class Tuner:
         Interrupted; or else the next call. Safe in a signal handler and from any thread."""
         self._driver.is_interrupted = True
 
+    def finish_evaluations(self) -> None:
+        """From now on, an evaluation leaves a policy's stop to the next training step. It is for a
+        loop that could not resume in the middle of one."""
+        self._machine.finish_evaluations()
+
     @_takes_turn
     def reload_policy(self) -> None:
         """Reads the policy's file again. If it is wrong, this raises and the old policy stays."""

@@ -111,6 +111,7 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     long long size;
     long long min_slice;
     int evaluates;
+    int only_updates;
     int across_ranks;
     int in_lockstep;
     const char *levels;
@@ -118,15 +119,16 @@ static PyObject *begin(PyObject *self, PyObject *arguments) {
     int slicing;
     long long multiple;
     int checks;
-    if (!PyArg_ParseTuple(arguments, "sLLLpppy#(iL)p", &name, &samples, &size, &min_slice,
-                          &evaluates, &across_ranks, &in_lockstep, &levels, &level_count, &slicing,
-                          &multiple, &checks))
+    if (!PyArg_ParseTuple(arguments, "sLLLppppy#(iL)p", &name, &samples, &size, &min_slice,
+                          &evaluates, &only_updates, &across_ranks, &in_lockstep, &levels,
+                          &level_count, &slicing, &multiple, &checks))
         return NULL;
     bf_request request = {name,
                           samples,
                           size,
                           min_slice,
                           evaluates,
+                          .only_updates = only_updates,
                           .across_ranks = across_ranks,
                           .in_lockstep = in_lockstep,
                           .verdict = {(bf_slicing)slicing, multiple},
@@ -401,6 +403,11 @@ static PyObject *is_declined(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(machine_of(self)->step.is_declined);
 }
 
+static PyObject *finish_evaluations(PyObject *self, PyObject *unused) {
+    machine_of(self)->stop.finishes_evaluations = true;
+    Py_RETURN_NONE;
+}
+
 static PyObject *has_stopped(PyObject *self, PyObject *unused) {
     return PyBool_FromLong(machine_of(self)->stop.has_stopped);
 }
@@ -511,6 +518,7 @@ static PyMethodDef methods[] = {
     {"reload", reload, METH_NOARGS, NULL},
     {"reload_if_changed", reload_if_changed, METH_NOARGS, NULL},
     {"is_declined", is_declined, METH_NOARGS, NULL},
+    {"finish_evaluations", finish_evaluations, METH_NOARGS, NULL},
     {"has_stopped", has_stopped, METH_NOARGS, NULL},
     {"set_stopped", set_stopped, METH_O, NULL},
     {"forget", forget, METH_NOARGS, NULL},

@@ -23,6 +23,8 @@
 ---@class batchfit.Step
 ---@field name string The job's.
 ---@field evaluates boolean Whether the step is an evaluation.
+---@field only_updates boolean Whether it applies earlier steps' gradients. `samples` is then 1.
+---@field can_stop boolean Whether a stop from `plan` ends this very step.
 ---@field samples integer
 ---@field size integer Grows with the memory that a sample needs; 0 if unknown.
 ---@field index integer Among this name's steps, from 1.

@@ -176,6 +176,7 @@ class Driver:
                 batch.size if len(job.batches) == 1 else max(b.size for b in job.batches),
                 job.min_slice,
                 job.evaluates,
+                job.only_updates,
                 across_ranks,
                 job.sharing.in_lockstep,
                 self._levels.of(job),

@@ -31,6 +31,7 @@ class Job:
 
     evaluates = False
     updates = False
+    only_updates = False
     runs_backward = True
     has_samples = True
     sharing: Alone = ALONE
@@ -102,6 +103,7 @@ class UpdateJob(Job):
     """Applies pending gradients. They cannot be computed again, so a rollback restores them."""
 
     updates = True
+    only_updates = True
     has_samples = False
 
     def __init__(
