@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import batchfit
 import lightning.pytorch as pl
@@ -278,21 +279,36 @@ def test_a_stop_ends_the_fit_with_a_checkpoint_that_resumes_with_the_next_batch(
     assert run(saver(folder), ckpt_path=path) == unbroken
 
 
+@pytest.mark.parametrize("ending", ["stop", "give_up"])
+@pytest.mark.parametrize("by_callback", [False, True], ids=["usual checkpoint", "on_give_up"])
 @pytest.mark.parametrize("interval", [1.0, 3, 2], ids=["epoch", "in a window", "after a window"])
-def test_a_stop_in_validation_ends_the_fit_and_a_last_validation_runs(tmp_path, interval):
-    def run(*callbacks, ckpt_path=None):
-        trainer = make_trainer(*callbacks, accumulate_grad_batches=2, val_check_interval=interval)
-        trainer.fit(
-            module := Logging().double(), Resumable(batches), validation, ckpt_path=ckpt_path
-        )
-        assert trainer.validate(module, validation, verbose=False)[0]
+def test_a_fit_that_is_ended_in_validation_resumes_exactly(tmp_path, interval, by_callback, ending):
+    def make(*callbacks):
+        if hasattr(pl.callbacks, "WeightAveraging"):
+            callbacks += (pl.callbacks.WeightAveraging(),)
+        return make_trainer(*callbacks, accumulate_grad_batches=2, **settings)
+
+    def run(trainer, module, ckpt_path=None):
+        trainer.fit(module, Resumable(batches), validation, ckpt_path=ckpt_path)
         return as_lists(module.state_dict()), trainer.global_step
 
-    policy, batches = tmp_path / "stop.lua", make_batches(4, samples=2)
-    policy.write_text("return { plan = function(s) return s.evaluates and 'stop' end }")
-    validation = loader(batches[:2])
-    assert run(ModelCheckpoint(tmp_path), batch_fit(policy=policy))[1] == 1 + (interval == 1)
-    assert run(ckpt_path=tmp_path / "last-stopped.ckpt") == run()
+    policy, batches = tmp_path / "end.lua", make_batches(4, samples=2)
+    policy.write_text(
+        f"return {{ plan = function(s) return s.evaluates and s.index > 2 and '{ending}' end }}"
+    )
+    settings = {"val_check_interval": interval, "max_epochs": 3}
+    validation, module = loader(batches[:2]), Logging().double()
+    path = tmp_path / ("last-stopped.ckpt" if ending == "stop" else "on_exception.ckpt")
+    if by_callback:
+        trainer = make(batch_fit(policy=policy, on_give_up=lambda _: trainer.save_checkpoint(path)))
+    else:
+        trainer = make(OnExceptionCheckpoint(tmp_path), batch_fit(policy=policy))
+    with nullcontext() if ending == "stop" else pytest.raises(batchfit.GaveUp):
+        run(trainer, module)
+    assert module.training
+    assert run(make(), Logging().double(), path) == run(make(), Logging().double())
+    if ending == "stop":
+        assert trainer.validate(module, validation, verbose=False)[0]
 
 
 def test_on_give_up_can_save_it_too(memory, tmp_path):

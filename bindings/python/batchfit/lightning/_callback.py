@@ -15,6 +15,7 @@ from ._progress import Progress
 from ._steps import Settings, Split, Steps
 from ._stopping import save_checkpoint
 from ._training import Training
+from ._validation import Validation
 
 logger = logging.getLogger("batchfit")
 
@@ -100,6 +101,9 @@ class BatchFit(Callback):
         training = Training(steps)
         options = self._options.copy()
         users_roll_back = options.pop("on_roll_back", None)
+        validation = Validation(steps, self._abandon_window)
+        if callable(on_give_up := options.get("on_give_up")):
+            options["on_give_up"] = validation.postponing(on_give_up)
 
         def roll_back() -> None:
             steps.roll_back()
@@ -115,14 +119,16 @@ class BatchFit(Callback):
             on_roll_back=roll_back,
             **options,
         )
-        self.tuner.has_stopped = self.has_stopped
+        self.tuner.finish_evaluations()
         if self._state is not None:
             self.tuner.load_state_dict(self._state)
-        names = ("validation_step", "test_step", "predict_step")
+        names = ("test_step", "predict_step")
         evaluations = {name: partial(evaluate, steps, name) for name in names}
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self._swaps = ExitStack()
-        self._swaps.enter_context(replacing(trainer.strategy, **evaluations))
+        self._swaps.enter_context(
+            replacing(trainer.strategy, validation_step=validation.run, **evaluations)
+        )
         self._swaps.enter_context(replacing(loop, run=partial(self._train, training)))
         epoch = partial(self._run_epoch, trainer, trainer.fit_loop.advance)
         self._swaps.enter_context(replacing(trainer.fit_loop, advance=epoch))
@@ -133,13 +139,13 @@ class BatchFit(Callback):
             advance()
         except Stopped as stop:
             logger.warning("%s", stop)
-            self.has_stopped = trainer.should_stop = trainer.training = True
-            # Validation may have come in the middle of a window of accumulation.
-            if trainer.fit_loop._should_accumulate():
-                self._failure = Stopped
+            self.has_stopped = trainer.should_stop = True
             if not self._has_saved_stop:
                 save_checkpoint(trainer)
             raise StopIteration from None
+
+    def _abandon_window(self, error: Exception) -> None:
+        self._failure = type(error)
 
     def _train(self, training: Training, *arguments: Any) -> dict[str, Any]:
         # on_give_up may save a checkpoint before there is an error to see.
