@@ -242,8 +242,7 @@ def test_giving_up_leaves_a_checkpoint_that_resumes_bit_for_bit(tmp_path, step):
 def test_a_stop_ends_training_with_a_checkpoint_that_resumes_exactly(tmp_path, condition, step):
     policy = tmp_path / "stop.lua"
     policy.write_text(f"return {{ plan = function(s) return {condition} and 'stop' end }}")
-    # An evaluation draws a random number, so a run that stops in one goes without dropout.
-    model = partial(llama, attention_dropout=0.0 if "evaluates" in condition else 0.2)
+    model = partial(llama, attention_dropout=0.2)
     settings = {"save_strategy": "epoch", "include_num_input_tokens_seen": "all"}
     settings["eval_strategy"] = "epoch" if "evaluates" in condition else "no"
     make = partial(build, make_model=model, **settings)
@@ -256,6 +255,41 @@ def test_a_stop_ends_training_with_a_checkpoint_that_resumes_exactly(tmp_path, c
     assert as_bits(resumed.model) == as_bits(stock.model) and not resumed.tuner.has_stopped
     assert resumed.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
     assert resumed.state.total_flos == stock.state.total_flos
+
+
+@pytest.mark.parametrize(
+    ("step", "settings"),
+    [
+        (2, {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 9}),
+        (3, {"eval_strategy": "epoch", "save_steps": 3}),
+        (3, {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 1}),
+    ],
+    ids=["an evaluation is due", "one follows the step's checkpoint", "only the best is kept"],
+)
+def test_a_stop_loses_no_evaluation_and_its_checkpoint_stays(tmp_path, step, settings):
+    def course(trainer):
+        evaluated = [line["step"] for line in trainer.state.log_history if "eval_loss" in line]
+        return evaluated, trainer.lr_scheduler.state_dict(), as_bits(trainer.model)
+
+    policy = tmp_path / "stop.lua"
+    condition = f"s.name == 'train' and s.index == {step}"
+    policy.write_text(f"return {{ on_commit = function(s) return {condition} and 'stop' end }}")
+    make = partial(
+        build,
+        save_strategy="steps",
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=1,
+        lr_scheduler_type="reduce_lr_on_plateau",
+        lr_scheduler_kwargs={"patience": 0, "threshold": 0.9},
+        metric_for_best_model="loss",
+        load_best_model_at_end="save_total_limit" in settings,
+        **settings,
+    )
+    ours = trained(make(tmp_path / "ours", batchfit={"policy": policy}))
+    assert (tmp_path / "ours" / f"checkpoint-{step}").exists()
+    assert ours.args.save_total_limit == settings.get("save_total_limit")
+    resumed = trained(make(tmp_path / "ours", batchfit={}), resume=True)
+    assert course(resumed) == course(trained(make(tmp_path / "stock")))
 
 
 def test_a_last_checkpoint_that_fails_is_not_left_half_written(tmp_path):

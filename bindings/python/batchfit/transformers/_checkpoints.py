@@ -51,23 +51,34 @@ class LastStep:
     """What the Trainer's loop changes between the end of one update and the next update."""
 
     def __init__(self) -> None:
-        self.saved_step: int | None = None
+        self._saved_step: int | None = None
+        self._has_evaluated_since = False
         self._randomness = SavedRandomness()
         self._counts = 0, 0.0
 
     def mark(self, trainer: Any) -> None:
         self._randomness.save([trainer.args.device])
         self._counts = trainer.state.num_input_tokens_seen, trainer.current_flos
-        if self.saved_step is None:
-            self.saved_step = trainer.state.global_step
+        if self._saved_step is None:
+            self.note_checkpoint(trainer.state.global_step)
+
+    def note_checkpoint(self, step: int) -> None:
+        self._saved_step, self._has_evaluated_since = step, False
+
+    def note_evaluation(self) -> None:
+        """One at an epoch's end follows its last step's checkpoint, and may move the schedule."""
+        self._has_evaluated_since = True
 
     def rewind(self, trainer: Any) -> None:
         self._randomness.restore()
         trainer.state.num_input_tokens_seen, trainer.current_flos = self._counts
 
-    def save(self, trainer: Any) -> None:
+    def save(self, trainer: Any, may_overwrite: bool) -> None:
+        """Where memory is short, overwriting could ruin a checkpoint that is good enough."""
         step = trainer.state.global_step
-        if trainer.args.save_strategy == "no" or self.saved_step in (None, step):
+        if trainer.args.save_strategy == "no" or self._saved_step is None:
+            return
+        if self._saved_step == step and not (may_overwrite and self._has_evaluated_since):
             return
         folder = Path(trainer._get_output_dir(trainer._trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
         is_new = not folder.exists()

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,7 @@ class TrainerMixin(_Base):
         self.__grad_norm: Any = None
         self.__is_stepping = False
         self.__last_step = LastStep()
+        self.__until_train_returns = ExitStack()
         self.__has_met_obstacle = False
         self.__on_roll_back = options.pop("on_roll_back", None)
         options.setdefault("on_give_up", self.__save_last_step)
@@ -93,6 +94,7 @@ class TrainerMixin(_Base):
             defer_sync=True,
             **options,
         )
+        self.tuner.finish_evaluations()
         _refusals.check_model(self)
 
     def slice_share(self, inputs: Any, whole: Any) -> float | None:
@@ -116,6 +118,7 @@ class TrainerMixin(_Base):
         try:
             return super().train(resume_from_checkpoint, *arguments, **keywords)
         finally:
+            self.__until_train_returns.close()
             self.callback_handler.rewind = None
             self.callback_handler.allow_clipping()
             self.tuner.log_summary()
@@ -147,12 +150,6 @@ class TrainerMixin(_Base):
         self.optimizer._is_overflow = True  # type: ignore[union-attr]
         return torch.zeros((), device=self.args.device)
 
-    def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
-        try:
-            super()._maybe_log_save_evaluate(*arguments, **keywords)
-        except Stopped as stop:
-            self.__end_training(stop)
-
     def __end_training(self, stop: Stopped) -> None:
         """The checkpoint has been saved by now."""
         if not self.is_in_train:
@@ -160,6 +157,8 @@ class TrainerMixin(_Base):
         logger.warning("%s", stop)
         self.control.should_training_stop = True
         self.callback_handler.rewind = hold_counters(self)
+        # With a limit of 1, the end of training would delete all checkpoints but the best.
+        self.__until_train_returns.enter_context(replacing(self.args, save_total_limit=None))
 
     def __take_micro_batch(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any
@@ -219,6 +218,7 @@ class TrainerMixin(_Base):
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Logits are reduced before their slices are joined, and gathered on the host."""
+        self.__last_step.note_evaluation()
         self.__preprocess = self.preprocess_logits_for_metrics
         self.__is_looping, self.__knows_model = self.args.world_size > 1, False
         steps = self.args.eval_accumulation_steps
@@ -243,7 +243,7 @@ class TrainerMixin(_Base):
         """The one part of a checkpoint that every rank writes."""
         super()._save_rng_state(output_dir)
         save_tuner(self.tuner, output_dir, self.args)
-        self.__last_step.saved_step = self.state.global_step
+        self.__last_step.note_checkpoint(self.state.global_step)
 
     def __attach(self) -> None:
         """The Trainer makes and wraps its model and optimizer when training starts."""
@@ -362,6 +362,5 @@ class TrainerMixin(_Base):
         if self.__is_stepping:
             self.__last_step.rewind(self)
         # The others learn only later that a rank has given up on an evaluation.
-        is_known_to_all = self.args.world_size == 1 or isinstance(error, Stopped)
-        if self.__is_stepping or (self.is_in_train and is_known_to_all):
-            self.__last_step.save(self)
+        if self.__is_stepping or (self.is_in_train and self.args.world_size == 1):
+            self.__last_step.save(self, may_overwrite=isinstance(error, Stopped))
