@@ -94,22 +94,27 @@ static HANDLE open_as_a_scanner_does(DWORD sharing) {
     return file;
 }
 
-static DWORD WINAPI close_soon(void *file) {
-    Sleep(20);
-    return (DWORD)CloseHandle(file);
+static HANDLE glance;
+
+static void WINAPI end_the_glance(DWORD milliseconds) {
+    if (glance) CloseHandle(glance);
+    glance = NULL;
+    SleepEx(milliseconds, FALSE);
 }
+
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): the linker chooses the name. */
+__typeof__(Sleep) *__wrap___imp_Sleep = end_the_glance;
 
 TEST(a_profile_that_is_open_for_a_moment_is_read_and_replaced) {
     learn_a_limit_with(OPTIONS(PROFILE));
-    const DWORD sharings[] = {0, FILE_SHARE_READ};
+    const DWORD sharings[] = {0, FILE_SHARE_READ, FILE_SHARE_READ | FILE_SHARE_WRITE};
+    const char *const names[] = {"first", "second", "third"};
     for (size_t i = 0; i < BF_COUNT(sharings); i++) {
         rig *run = rig_open(OPTIONS(PROFILE));
-        run->job.name = i ? "second" : "first";
-        HANDLE closer =
-            CreateThread(NULL, 0, close_soon, open_as_a_scanner_does(sharings[i]), 0, NULL);
+        run->job.name = names[i];
+        glance = open_as_a_scanner_does(sharings[i]);
         rig_run(run, 1);
-        WaitForSingleObject(closer, INFINITE);
-        CloseHandle(closer);
+        assert_null(glance);
         assert_int_equal(run->warnings, 0);
         assert_contains(read_text("sizes"), run->job.name);
     }
