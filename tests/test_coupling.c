@@ -53,6 +53,27 @@ TEST(require_cuts_an_undeclared_job_only_to_evaluate) {
     assert_int_equal(run->result.exact, BF_UNCHECKED);
 }
 
+TEST(the_larger_of_the_jobs_and_the_options_min_slice_holds) {
+    const struct {
+        int64_t own;
+        bf_status status;
+    } cases[] = {{0, BF_OK},
+                 {4, BF_OK},
+                 {5, BF_GAVE_UP},
+                 {BF_MAX_SAMPLES, BF_GAVE_UP},
+                 {-1, BF_INVALID_ARGUMENT},
+                 {BF_MAX_SAMPLES + 1, BF_INVALID_ARGUMENT}};
+    for (size_t i = 0; i < BF_COUNT(cases); i++) {
+        rig *run = open_coupled(BF_SAMPLES_INDEPENDENT, 400, "return { remedies = 'none' }");
+        run->job.min_slice = cases[i].own;
+        assert_int_equal(rig_step(run), cases[i].status);
+    }
+    rig *run =
+        open_coupled(BF_SAMPLES_INDEPENDENT, 400, "return { remedies = 'none', min_slice = 8 }");
+    run->job.min_slice = 2;
+    assert_int_equal(rig_step(run), BF_GAVE_UP);
+}
+
 TEST(a_job_of_the_first_releases_size_is_unchecked) {
     rig *run = open_coupled((bf_coupling)7, 1600, NULL);
     assert_refused(rig_step(run));
@@ -64,6 +85,15 @@ TEST(a_job_of_the_first_releases_size_is_unchecked) {
     free(released);
     assert_int_equal(run->result.slice, 16);
     assert_int_equal(run->result.exact, BF_UNCHECKED);
+}
+
+TEST(a_job_from_before_min_slice_keeps_its_coupling) {
+    rig *run = open_coupled(BF_SAMPLES_INDEPENDENT, 1600, NULL);
+    run->job.struct_size = offsetof(bf_job, min_slice);
+    run->job.min_slice = -1;
+    rig_run(run, 1);
+    assert_int_equal(run->result.slice, 16);
+    assert_int_equal(run->result.exact, BF_EXACT);
 }
 
 TEST(a_policy_sees_whether_slices_are_exact) {
@@ -105,7 +135,9 @@ int main(void) {
         REMEDY_TEST(the_result_says_what_the_slices_were),
         REMEDY_TEST(a_job_warns_once_that_it_is_inexact),
         REMEDY_TEST(require_cuts_an_undeclared_job_only_to_evaluate),
+        REMEDY_TEST(the_larger_of_the_jobs_and_the_options_min_slice_holds),
         REMEDY_TEST(a_job_of_the_first_releases_size_is_unchecked),
+        REMEDY_TEST(a_job_from_before_min_slice_keeps_its_coupling),
         REMEDY_TEST(a_policy_sees_whether_slices_are_exact),
         REMEDY_TEST(shared_card_keeps_no_margin_at_the_price_of_exactness),
         REMEDY_TEST(patient_tries_remedies_and_then_waits_before_it_cuts),

@@ -12,9 +12,13 @@ static bool is_initialised(const bf_result *result) {
     return result->struct_size >= offsetof(bf_result, remedies);
 }
 
+static bool has_coupling_and_sizes(const bf_job *job) {
+    return job->struct_size >= offsetof(bf_job, min_slice);
+}
+
 /* The first release's job ended before its coupling and its sizes. */
 static bf_coupling coupling_of(const bf_job *job) {
-    return BF_IS_WHOLE(bf_job, job, sizes) ? job->coupling : BF_SAMPLES_UNCHECKED;
+    return has_coupling_and_sizes(job) ? job->coupling : BF_SAMPLES_UNCHECKED;
 }
 
 static void list_remedies(const bf_tuner *tuner, bf_remedy_set remedies, bf_result *result) {
@@ -39,9 +43,12 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     request->samples = job->samples;
     request->size = job->size;
     if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
-    if (BF_IS_WHOLE(bf_job, job, sizes) && job->sizes &&
+    if (has_coupling_and_sizes(job) && job->sizes &&
         bf_request_take_sizes(request, job->sizes, "job.", error) != BF_OK)
         return BF_INVALID_ARGUMENT;
+    if (BF_IS_WHOLE(bf_job, job, min_slice)) request->min_slice = job->min_slice;
+    if (request->min_slice < 0 || request->min_slice > BF_MAX_SAMPLES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.min_slice must be from 0 to 2^40");
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
     if ((size_t)coupling_of(job) >= BF_COUNT(slicings))

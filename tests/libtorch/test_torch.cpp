@@ -6,6 +6,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <batchfit/torch.hpp>
+#include <c10/util/tempfile.h>
 #include <torch/torch.h>
 
 #include "../python/capped_allocator.cpp" // NOLINT(bugprone-suspicious-include)
@@ -282,6 +283,17 @@ TEST(batch_norm_in_training_is_never_called_exact_in_slices) {
     assert_int_equal(run.step().exact, BF_EXACT);
 }
 
+TEST(batch_norm_does_not_overrule_a_policys_min_slice) {
+    Training run(true);
+    const c10::TempFile policy = c10::make_tempfile();
+    std::ofstream(policy.name) << "return { min_slice = 6 }";
+    batchfit::Config config = quiet_config();
+    config.policy = policy.name;
+    run.tuner.emplace(run.model, *run.optimizer, config);
+    run.loss = fitting_only(4, run.loss);
+    assert_error(BF_GAVE_UP, "down to slice 6", [&] { run.step(); });
+}
+
 TEST(batch_norm_without_a_momentum_weighs_each_step_alike) {
     Training run(true, Method::sgd, {"max_slice=6", "exact=off"});
     run.norm->options.momentum(std::nullopt);
@@ -475,6 +487,7 @@ int test_all() {
         cmocka_unit_test(sums_and_weighted_means_give_the_whole_batchs_step),
         cmocka_unit_test(a_batch_without_weight_does_not_reuse_the_last_gradient),
         cmocka_unit_test(batch_norm_in_training_is_never_called_exact_in_slices),
+        cmocka_unit_test(batch_norm_does_not_overrule_a_policys_min_slice),
         cmocka_unit_test(batch_norm_without_a_momentum_weighs_each_step_alike),
         cmocka_unit_test(zero_grad_in_the_loss_function_cannot_drop_a_slice),
         cmocka_unit_test(gradients_outside_the_model_count_each_sample_once),

@@ -66,12 +66,15 @@ typedef struct bf_job {
     /* Optional: one size a sample, in place of `size`. Slices of short samples then hold more of
      * them. For a job that pads each slice to its own longest sample. */
     const int64_t *sizes;
+    /* Optional: the fewest samples that the model can run. The option min_slice may ask for more.
+     */
+    int64_t min_slice;
 } bf_job;
 
 #define BF_JOB_INIT                                                                                \
     {                                                                                              \
         sizeof(bf_job), 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, BF_MEAN, false, 0.0,       \
-            BF_SAMPLES_UNCHECKED, 0, NULL                                                          \
+            BF_SAMPLES_UNCHECKED, 0, NULL, 0                                                       \
     }
 
 typedef struct bf_result {

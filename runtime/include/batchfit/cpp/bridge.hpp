@@ -115,6 +115,7 @@ class Bridge {
             bf_job plain = BF_JOB_INIT;
             plain.samples = job.samples;
             plain.size = job.size;
+            plain.min_slice = job.min_slice;
             plain.sizes = job.sizes.empty() ? nullptr : job.sizes.data();
             plain.weights = job.weights.empty() ? nullptr : job.weights.data();
             plain.name = text_or_null(job.name);

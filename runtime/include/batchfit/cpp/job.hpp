@@ -18,6 +18,7 @@ struct Job {
 
     int64_t samples;
     int64_t size = 0;
+    int64_t min_slice = 0;
     std::vector<int64_t> sizes;  // empty, or one a sample
     std::vector<double> weights; // the same
     std::string name;

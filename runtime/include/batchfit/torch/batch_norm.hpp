@@ -23,10 +23,6 @@ class BatchNorms {
         });
     }
 
-    bool exist() const {
-        return exist_;
-    }
-
     bool mix_samples() const {
         return mix_samples_;
     }
@@ -66,7 +62,6 @@ class BatchNorms {
     template <class Impl> void add(Impl *layer) {
         if (!layer) return;
         const bool has_statistics = layer->options.track_running_stats();
-        exist_ = true;
         mix_samples_ |= layer->is_training() || !has_statistics;
         if (layer->is_training() && has_statistics && layer->num_batches_tracked.defined())
             learning_.push_back(
@@ -74,7 +69,7 @@ class BatchNorms {
     }
 
     std::vector<Layer> learning_;
-    bool exist_ = false, mix_samples_ = false;
+    bool mix_samples_ = false;
 };
 
 } // namespace batchfit::libtorch::detail

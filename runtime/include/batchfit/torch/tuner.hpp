@@ -46,7 +46,7 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
 
   public:
     Tuner(torch::nn::Module &model, torch::optim::Optimizer &optimizer, const Config &config = {})
-        : Core(complete(config, model, backend)), model_(model), optimizer_(optimizer) {
+        : Core(complete(config, backend)), model_(model), optimizer_(optimizer) {
         detail::require(!dynamic_cast<torch::optim::LBFGS *>(&optimizer),
                         "LBFGS runs the loss itself, so batchfit cannot slice its steps");
         const bool can_undo = detail::can_undo(optimizer);
@@ -122,7 +122,11 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
             detail::require(job.max_grad_norm >= 0, "job.max_grad_norm must be 0 or more");
             job_.max_grad_norm = 0;
             job_.check_finite = false;
-            if (batch_norms_.mix_samples()) job_.coupling = BF_SAMPLES_MEET;
+            if (batch_norms_.mix_samples()) {
+                job_.coupling = BF_SAMPLES_MEET;
+                // A slice of one has no variance, and LibTorch refuses it.
+                job_.min_slice = std::max<int64_t>(job.min_slice, 2);
+            }
             job_.roll_back = [this] { return roll_back(); };
             buffers_.insert(buffers_.end(), tuner.tracked_.begin(), tuner.tracked_.end());
             for (const torch::Tensor &parameter : gradients_.parameters())
@@ -256,7 +260,7 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
         return *model;
     }
 
-    static Config complete(Config config, torch::nn::Module &model, const bf_backend &own_backend) {
+    static Config complete(Config config, const bf_backend &own_backend) {
         detail::require(!config.ranks, "libtorch::Tuner does not sum gradients over ranks");
         detail::require(!config.backend, "libtorch::Tuner takes no back end");
         config.backend = &own_backend;
@@ -264,9 +268,6 @@ class Tuner : private detail::StandIns, private batchfit::Tuner {
             const Failure failure = given ? given(exception) : Failure::other;
             return failure == Failure::other ? classify(exception) : failure;
         };
-        // A slice of one has no variance, and LibTorch refuses it. A later option wins.
-        if (detail::BatchNorms(model).exist())
-            config.options.insert(config.options.begin(), "min_slice=2");
         return config;
     }
 
