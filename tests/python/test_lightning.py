@@ -279,6 +279,26 @@ def test_a_stop_ends_the_fit_with_a_checkpoint_that_resumes_with_the_next_batch(
     assert run(saver(folder), ckpt_path=path) == unbroken
 
 
+@pytest.mark.parametrize("step", [2, 4, 5], ids=["first epoch", "at a start", "second epoch"])
+def test_a_stop_resumes_with_the_trained_weights_and_the_scheduled_window(tmp_path, step):
+    def run(folder, *callbacks, ckpt_path=None):
+        callbacks += (
+            pl.callbacks.GradientAccumulationScheduler({0: 2, 1: 3}),
+            pl.callbacks.WeightAveraging(),
+            ModelCheckpoint(tmp_path / folder, save_last=True),
+        )
+        module, trainer = Plain().double(), make_trainer(*callbacks)
+        trainer.fit(module, Resumable(make_batches(6, samples=2)), ckpt_path=ckpt_path)
+        return as_lists(module.state_dict()), trainer.global_step
+
+    policy, unbroken = tmp_path / "stop.lua", run("stock")
+    condition = f"s.only_updates and s.index == {step}"
+    policy.write_text(f"return {{ plan = function(s) return {condition} and 'stop' end }}")
+    assert run("ours", batch_fit(policy=policy))[1] == step - 1
+    assert run("by name", BatchFit(), ckpt_path=tmp_path / "ours" / "last.ckpt") == unbroken
+    assert run("ours", BatchFit(), ckpt_path="last") == unbroken
+
+
 @pytest.mark.parametrize("ending", ["stop", "give_up"])
 @pytest.mark.parametrize("by_callback", [False, True], ids=["usual checkpoint", "on_give_up"])
 @pytest.mark.parametrize("interval", [1.0, 3, 2], ids=["epoch", "in a window", "after a window"])

@@ -3,7 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Callback"]
+__all__ = ["Callback", "is_kind"]
+
+
+def is_kind(callback: object, name: str) -> bool:
+    """By name, since either package may have the class, and older versions may have none."""
+    return any(kind.__name__ == name for kind in type(callback).__mro__)
 
 
 def _import_callbacks() -> tuple[type, ...]:

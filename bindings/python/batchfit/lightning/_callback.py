@@ -13,7 +13,7 @@ from ._base import Callback
 from ._evaluation import evaluate
 from ._progress import Progress
 from ._steps import Settings, Split, Steps
-from ._stopping import save_checkpoint
+from ._stopping import end_savers_first, resume_accumulation, save_checkpoint
 from ._training import Training
 from ._validation import Validation
 
@@ -130,17 +130,20 @@ class BatchFit(Callback):
             replacing(trainer.strategy, validation_step=validation.run, **evaluations)
         )
         self._swaps.enter_context(replacing(loop, run=partial(self._train, training)))
-        epoch = partial(self._run_epoch, trainer, trainer.fit_loop.advance)
+        epoch = partial(self._run_epoch, trainer, trainer.fit_loop.advance, self._swaps)
         self._swaps.enter_context(replacing(trainer.fit_loop, advance=epoch))
 
-    def _run_epoch(self, trainer: Any, advance: Callable[[], None]) -> None:
+    def _run_epoch(self, trainer: Any, advance: Callable[[], None], swaps: ExitStack) -> None:
         """StopIteration ends the fit without counting this epoch as done."""
+        resume_accumulation(trainer)
         try:
             advance()
         except Stopped as stop:
             logger.warning("%s", stop)
             self.has_stopped = trainer.should_stop = True
-            if not self._has_saved_stop:
+            was_saved = self._has_saved_stop
+            end_savers_first(trainer, swaps)
+            if not was_saved:
                 save_checkpoint(trainer)
             raise StopIteration from None
 

@@ -6,15 +6,11 @@ from functools import partial, wraps
 from typing import Any
 
 from .. import GaveUp
+from ._base import is_kind
 from ._evaluation import evaluate
 from ._steps import Steps
 
 logger = logging.getLogger("batchfit")
-
-
-def _averages_weights(callback: object) -> bool:
-    """By name, since either package may have the class, and older versions have none."""
-    return any(kind.__name__ == "WeightAveraging" for kind in type(callback).__mro__)
 
 
 class Validation:
@@ -64,6 +60,7 @@ class Validation:
         is_in_epoch = trainer.state.fn == "fit" and trainer.validating
         if is_in_epoch and trainer.fit_loop._should_accumulate():
             self._abandon_window(error)
-        for callback in filter(_averages_weights, trainer.callbacks):
-            callback.on_validation_epoch_end(trainer, self._steps.module)
+        for callback in trainer.callbacks:
+            if is_kind(callback, "WeightAveraging"):
+                callback.on_validation_epoch_end(trainer, self._steps.module)
         trainer._evaluation_loop._on_evaluation_model_train()
