@@ -38,13 +38,11 @@ function(add_c_test name)
 endfunction()
 
 foreach(name arguments coupling diagnosis drill exactness fill journal kernels lockstep machine
-        model options own_memory ownership pace packing plan policy_hooks policy_loading pool
-        profile profile_kills profile_sharing properties ranks recovery remedies remedy_settings
-        search shipped_policies soak spans verdicts)
+        model options own_memory ownership pace packing plan policy_endings policy_hooks policy_loading
+        policy_reloading pool profile profile_kills profile_sharing properties ranks recovery remedies
+        remedy_settings search shipped_policies soak spans verdicts)
   add_c_test(${name} test_support)
 endforeach()
-add_c_test(policy_endings test_support)
-add_c_test(policy_reloading test_support)
 
 if(TARGET batchfit_cli)
   add_c_test(replay test_support batchfit_cli)

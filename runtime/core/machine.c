@@ -582,6 +582,8 @@ bf_status bf_request_check(const bf_request *request, const char *prefix, bf_err
     if (request->size < 0)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "%ssize must be 0 or more, not %" PRId64, prefix,
                        request->size);
+    if (request->min_slice < 0 || request->min_slice > BF_MAX_SAMPLES)
+        return BF_FAIL(error, BF_INVALID_ARGUMENT, "%smin_slice must be from 0 to 2^40", prefix);
     if (strnlen(request->name, BF_MAX_NAME_BYTES + 1) > BF_MAX_NAME_BYTES)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "%sname is longer than %d bytes", prefix,
                        BF_MAX_NAME_BYTES);

@@ -59,11 +59,6 @@ static bf_status refuse_unreadable(const char *path, int cause, bf_error *error)
                    "no such file or shipped policy; the nearest shipped one is '%s'", nearest.best);
 }
 
-static uint64_t hash_bytes(uint64_t hash, const char *bytes, size_t length) {
-    for (size_t i = 0; i < length; i++) hash = bf_hash(hash, (unsigned char)bytes[i]);
-    return hash;
-}
-
 /* Opening a pipe would block. */
 static bool is_regular(const char *path) {
     bf_file_facts facts;
@@ -79,7 +74,7 @@ uint64_t bf_script_hash_file(const char *path) {
     for (size_t total = 0, length = 1; cause == 0 && length > 0 && total <= MAX_SCRIPT_BYTES;
          total += length) {
         cause = bf_file_read_some(file, piece, sizeof piece, &length);
-        hash = hash_bytes(hash, piece, length);
+        hash = bf_hash_bytes(hash, piece, length);
     }
     bf_file_close(&file);
     return cause == 0 ? hash : 0;
@@ -100,7 +95,7 @@ static bf_status read_file(const char *path, bf_script_source *source, bf_script
     int cause = bf_file_read(path, script->buffer, MAX_SCRIPT_BYTES + 1, &script->length);
     if (cause != 0) return refuse_unreadable(path, cause, error);
     script->buffer[script->length] = '\0';
-    source->hash = hash_bytes(0, script->text, script->length);
+    source->hash = bf_hash_bytes(0, script->text, script->length);
     return clean(script, error);
 }
 

@@ -17,9 +17,7 @@ typedef struct {
 } span;
 
 static int64_t checksum(const char *from, const char *to) {
-    uint64_t hash = 0;
-    while (from < to) hash = bf_hash(hash, (unsigned char)*from++);
-    return (int64_t)(hash >> 32);
+    return (int64_t)(bf_hash_bytes(0, from, (size_t)(to - from)) >> 32);
 }
 
 static bool take_text(span *line, const char *text) {

@@ -12,11 +12,11 @@ static bool is_initialised(const bf_result *result) {
     return result->struct_size >= offsetof(bf_result, remedies);
 }
 
+/* The first release's job ended before these, and a later one's before its min_slice. */
 static bool has_coupling_and_sizes(const bf_job *job) {
     return job->struct_size >= offsetof(bf_job, min_slice);
 }
 
-/* The first release's job ended before its coupling and its sizes. */
 static bf_coupling coupling_of(const bf_job *job) {
     return has_coupling_and_sizes(job) ? job->coupling : BF_SAMPLES_UNCHECKED;
 }
@@ -42,13 +42,11 @@ static bf_status read_job(const bf_tuner *tuner, const bf_job *job, bf_request *
     if (job->name) request->name = job->name;
     request->samples = job->samples;
     request->size = job->size;
+    if (BF_IS_WHOLE(bf_job, job, min_slice)) request->min_slice = job->min_slice;
     if (bf_request_check(request, "job.", error) != BF_OK) return BF_INVALID_ARGUMENT;
     if (has_coupling_and_sizes(job) && job->sizes &&
         bf_request_take_sizes(request, job->sizes, "job.", error) != BF_OK)
         return BF_INVALID_ARGUMENT;
-    if (BF_IS_WHOLE(bf_job, job, min_slice)) request->min_slice = job->min_slice;
-    if (request->min_slice < 0 || request->min_slice > BF_MAX_SAMPLES)
-        return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.min_slice must be from 0 to 2^40");
     if (job->reduction != BF_MEAN && job->reduction != BF_SUM)
         return BF_FAIL(error, BF_INVALID_ARGUMENT, "job.reduction must be BF_MEAN or BF_SUM");
     if ((size_t)coupling_of(job) >= BF_COUNT(slicings))
