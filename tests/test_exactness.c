@@ -77,6 +77,9 @@ static void sweep_heap(const sweep *how) {
     assert_true(allocations >= 10);
     rig_close(NULL);
     int64_t kept_by_the_c_library = wrapped_heap.live_blocks;
+#ifndef _WIN32
+    assert_int_equal(kept_by_the_c_library, 0);
+#endif
     for (int64_t nth = 1; nth <= allocations; nth++) {
         run = open_sweep(how);
         wrapped_heap.fails_at = wrapped_heap.allocations + nth;
